@@ -1,0 +1,90 @@
+"""Fast multi-head attention whose heads can be seen, scored and pruned."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headwise import masks
+    from headwise.analysis.importance import score_heads
+    from headwise.analysis.recording import record
+    from headwise.analysis.roles import find_roles
+    from headwise.backends.routing import use_backend
+    from headwise.functional import additive_attention, attention, attention_stats, attention_weights, explain
+    from headwise.models.checkpoints import load, save
+    from headwise.models.gates import gate_heads
+    from headwise.models.heads import Head, list_heads
+    from headwise.models.patching import patch, unpatch
+    from headwise.models.removal import remove_heads
+    from headwise.nn.cache import KVCache
+    from headwise.nn.layer import MultiHeadAttention
+    from headwise.nn.rotary import Rotary
+    from headwise.pruning.prune import prune
+    from headwise.viewer.view import view
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Head",
+    "KVCache",
+    "MultiHeadAttention",
+    "Rotary",
+    "additive_attention",
+    "attention",
+    "attention_stats",
+    "attention_weights",
+    "explain",
+    "find_roles",
+    "gate_heads",
+    "list_heads",
+    "load",
+    "masks",
+    "patch",
+    "prune",
+    "record",
+    "remove_heads",
+    "save",
+    "score_heads",
+    "unpatch",
+    "use_backend",
+    "view",
+]
+
+# Names load on first use, so that `headwise --help` and `headwise.mlx` start without torch.
+_HOMES = {
+    "Head": "models.heads",
+    "KVCache": "nn.cache",
+    "MultiHeadAttention": "nn.layer",
+    "Rotary": "nn.rotary",
+    "additive_attention": "functional",
+    "attention": "functional",
+    "attention_stats": "functional",
+    "attention_weights": "functional",
+    "explain": "functional",
+    "find_roles": "analysis.roles",
+    "gate_heads": "models.gates",
+    "list_heads": "models.heads",
+    "load": "models.checkpoints",
+    "patch": "models.patching",
+    "prune": "pruning.prune",
+    "record": "analysis.recording",
+    "remove_heads": "models.removal",
+    "save": "models.checkpoints",
+    "score_heads": "analysis.importance",
+    "unpatch": "models.patching",
+    "use_backend": "backends.routing",
+    "view": "viewer.view",
+}
+_SUBMODULES = ("masks", "compat", "mlx", "distributed")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"headwise.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'headwise' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"headwise.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

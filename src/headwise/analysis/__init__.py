@@ -1,0 +1,1 @@
+"""What heads do, and how much each one matters."""

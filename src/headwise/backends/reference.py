@@ -1,0 +1,162 @@
+"""The formula in plain PyTorch. It serves every call, on any device and under any transform."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from headwise.backends.call import Call, Stats, sum_dtype
+from headwise.masks import Place
+
+NAME = "reference"
+LINEAR_MEMORY = False
+
+_SCORES_AT_ONCE = 2**24
+
+
+def refusal(call: Call) -> str | None:
+    return None
+
+
+def attend(call: Call, keep: Tensor | None = None) -> Tensor:
+    """`keep` [B, H, Q, K] replays a dropout mask in place of drawing one."""
+    with _without_autocast(call.q):
+        at = place(call)
+        scores, visible = _scores(call, at, None, None)
+        weights, empty = _normalise(scores, call.sink_logits)
+        if keep is not None:
+            weights = weights * keep * (1 / (1 - call.dropout) if call.dropout < 1 else 0)
+        elif call.dropout:
+            weights = torch.nn.functional.dropout(weights, call.dropout)
+        v = _for_query_heads(call.v, call, None, visible)
+        return (weights @ v).masked_fill(empty, 0).to(call.q.dtype)
+
+
+def weights(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
+    """The weights of the given heads and rows alone: nothing else is computed."""
+    with _without_autocast(call.q):
+        scores, _ = _scores(call, place(call, heads, rows), heads, rows)
+        sink_logits = None if call.sink_logits is None else _select(call.sink_logits, 0, heads)
+        return _normalise(scores, sink_logits)[0].to(call.q.dtype)
+
+
+def stats(call: Call) -> Stats:
+    """Statistics, from a few rows of weights at a time."""
+    batch, heads, queries, _ = call.q.shape
+    step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * call.k.shape[2]))
+    key_totals: Tensor | int = 0
+    parts = []
+    with _without_autocast(call.q):
+        for rows in torch.arange(queries, device=call.q.device).split(step):
+            *per_query, totals = _row_stats(call, rows)
+            parts.append(per_query)
+            key_totals = key_totals + totals
+    logsumexp, entropy, distance, top_key = (torch.cat(column, 2) for column in zip(*parts, strict=True))
+    return Stats(logsumexp, entropy, distance, top_key, torch.as_tensor(key_totals))
+
+
+def place(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> Place:
+    """The indices of the scores, each along its own one of the four axes."""
+    batch, head_count, queries, _ = call.q.shape
+    device = call.q.device
+    return Place(
+        torch.arange(batch, device=device)[:, None, None, None],
+        (torch.arange(head_count, device=device) if heads is None else heads)[None, :, None, None],
+        (torch.arange(queries, device=device) if rows is None else rows)[None, None, :, None],
+        torch.arange(call.k.shape[2], device=device)[None, None, None, :],
+        call.offset[:, None, None, None] if isinstance(call.offset, Tensor) else call.offset,
+    )
+
+
+def visibility(call: Call, at: Place) -> Tensor | None:
+    """The mask as booleans [B or 1, H or 1, Q or 1, K or 1]."""
+    if call.mask is None:
+        return None
+    visible = call.mask._sees(at)
+    return visible if visible.ndim else visible.reshape(1, 1, 1, 1)
+
+
+def distances(at: Place, dtype: torch.dtype) -> Tensor:
+    """|p - j|, exact wherever `dtype` can hold it."""
+    gap = at.key - at.query
+    # Beyond this the offset alone decides the rounded result, and the integers could overflow.
+    if isinstance(at.offset, Tensor):
+        near = at.offset.clamp(-(2**62), 2**62)
+        return (near - gap).abs().to(dtype) + (at.offset - near).abs().to(dtype)
+    if isinstance(at.offset, int) and abs(at.offset) > 2**62:
+        return (float(at.offset) - gap.to(dtype)).abs()
+    return (at.offset - gap).abs().to(dtype)
+
+
+def _scores(call: Call, at: Place, heads: Tensor | None, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    dtype = sum_dtype(call.q.dtype)
+    visible = visibility(call, at)
+    q = _select(_select(call.q, 1, heads), 2, rows).to(dtype)
+    k = _for_query_heads(call.k, call, heads, visible)
+    if visible is not None:
+        q = torch.where(visible.any(-1, keepdim=True), q, 0)
+    if call.score_weight is None:
+        scores = (q * call.scale) @ k.transpose(-1, -2)
+    else:
+        w = _select(call.score_weight, 0, heads)
+        scores = (torch.tanh(q[:, :, :, None] + k[:, :, None]) * w[:, None, None]).sum(-1)
+    if call.softcap is not None:
+        scores = call.softcap * torch.tanh(scores / call.softcap)
+    if call.score_bias is not None:
+        bias = call.score_bias
+        bias = bias if heads is None or bias.shape[1] == 1 else bias.index_select(1, heads)
+        bias = bias if rows is None or bias.shape[2] == 1 else bias.index_select(2, rows)
+        scores = scores + bias.to(dtype)
+    if call.alibi is not None:
+        scores = scores - _select(call.alibi, 0, heads)[:, None, None] * distances(at, dtype)
+    return (scores if visible is None else torch.where(visible, scores, -math.inf)), visible
+
+
+def _normalise(scores: Tensor, sink_logits: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Softmax, with zeros in place of NaN in the rows that see nothing; and which rows those are."""
+    empty = ~(scores != -math.inf).any(-1, keepdim=True)
+    weights = _with_sink(scores, sink_logits).masked_fill(empty, 0).softmax(-1)
+    return (weights if sink_logits is None else weights[..., :-1]).masked_fill(empty, 0), empty
+
+
+def _with_sink(scores: Tensor, sink_logits: Tensor | None) -> Tensor:
+    if sink_logits is None:
+        return scores
+    return torch.cat([scores, sink_logits[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+
+
+def _row_stats(call: Call, rows: Tensor) -> tuple[Tensor, ...]:
+    at = place(call, None, rows)
+    scores, _ = _scores(call, at, None, rows)
+    weights, empty = _normalise(scores, call.sink_logits)
+    # The column in front stands for "no key", and gives argmax something to pick when K is 0.
+    top_key = torch.nn.functional.pad(scores, (1, 0), value=-math.inf).argmax(-1) - 1
+    return (
+        _with_sink(scores, call.sink_logits).logsumexp(-1),
+        torch.special.entr(weights).sum(-1),
+        (weights * distances(at, weights.dtype)).sum(-1),
+        top_key.masked_fill(empty[..., 0], -1),
+        weights.sum(-2),
+    )
+
+
+def _for_query_heads(tensor: Tensor, call: Call, heads: Tensor | None, visible: Tensor | None) -> Tensor:
+    """Keys or values for each query head, zeroed where no query sees them, as 0 x NaN would be NaN."""
+    head_count, kv_heads = call.q.shape[1], tensor.shape[1]
+    if heads is None and head_count != kv_heads:
+        heads = torch.arange(head_count, device=tensor.device)
+    if heads is not None:
+        tensor = tensor.index_select(1, heads // max(1, head_count // max(1, kv_heads)))
+    tensor = tensor.to(sum_dtype(tensor.dtype))
+    return tensor if visible is None else torch.where(visible.any(-2)[..., None], tensor, 0)
+
+
+def _select(tensor: Tensor, axis: int, indices: Tensor | None) -> Tensor:
+    return tensor if indices is None else tensor.index_select(axis, indices)
+
+
+def _without_autocast(q: Tensor) -> AbstractContextManager[object]:
+    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(q.device.type):
+        return torch.autocast(q.device.type, enabled=False)
+    return nullcontext()

@@ -1,0 +1,20 @@
+"""Arguments and output that the commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+Device = Annotated[str, typer.Option(help="Where to run: cpu, cuda, cuda:1, mps ...")]
+Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16.")]
+
+# Users' text is never markup.
+results = Console(markup=False, emoji=False, highlight=False)
+progress = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))

@@ -1,0 +1,1 @@
+"""Whole models: patching them, finding and removing their heads, saving them."""

@@ -1,0 +1,1 @@
+"""Choosing heads to remove, and repairing what is left."""

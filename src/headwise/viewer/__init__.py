@@ -1,0 +1,1 @@
+"""Pictures of attention: the HTML page and Matplotlib figures."""
