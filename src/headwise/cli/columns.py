@@ -1,0 +1,16 @@
+"""The flags that pick a data file's columns. Their values go to `read_examples` as they are."""
+
+from typing import Annotated
+
+import typer
+
+
+def _column(flag: str, purpose: str) -> typer.models.OptionInfo:
+    return typer.Option(flag, metavar="COLUMN", help=purpose, rich_help_panel="Columns of the data file")
+
+
+TextColumn = Annotated[
+    str | None, _column("--text", "The text: a name, or a number from 1 if there is no header. Found if not given.")
+]
+PairColumn = Annotated[str | None, _column("--pair", "The second text of a pair, or 'none'. Found if not given.")]
+LabelColumn = Annotated[str | None, _column("--label", "The label or target text, or 'none'. Found if not given.")]

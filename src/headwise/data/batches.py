@@ -1,0 +1,233 @@
+"""Examples as a model's keyword arguments."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from headwise.data.examples import Example, Examples, spread
+from headwise.data.labels import LabelIds
+
+IGNORED = -100  # the label that transformers' losses skip
+
+Row = dict[str, Any]
+
+_LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
+
+
+@dataclass
+class Batches:
+    """Dictionaries of tensors, padded on the right."""
+
+    batches: list[dict[str, Tensor]]
+    examples: int
+    max_length: int
+    truncated: int = 0
+    notes: list[str] = field(default_factory=list)  # for the user: what was cut or left out
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+
+def longest_input(tokenizer: Any, config: Any = None, default: int = 512) -> int:
+    """The most tokens that the model takes, and at most `default`."""
+    limits = [getattr(tokenizer, "model_max_length", None), getattr(config, "max_position_embeddings", None)]
+    if limits[1] and "roberta" in getattr(config, "model_type", ""):
+        limits[1] -= 2  # its positions start after the padding id
+    return int(min([default, *(limit for limit in limits if limit and limit > 0)]))
+
+
+def make_batches(
+    examples: Examples,
+    tokenizer: Any,
+    *,
+    labels: Literal["class", "token", "target"] | None = None,
+    label2id: Mapping[str, int] | None = None,
+    max_length: int | None = None,
+    limit: int | None = None,
+    batch_size: int = 16,
+    device: torch.device | str = "cpu",
+) -> Batches:
+    """Tokenise at most `limit` examples, evenly spaced through the file, and batch them by length.
+
+    If the file has labels and `labels` says what they are, each batch has "labels": a class id an example, a class id
+    on each word's first token, or the target's tokens.
+    """
+    max_length = longest_input(tokenizer) if max_length is None else max_length
+    if max_length <= tokenizer.num_special_tokens_to_add(examples.columns.pair is not None):
+        raise ValueError(f"a length of {max_length} tokens leaves no room for text: raise it")
+    kind = labels if examples.has_labels else None
+    ids = LabelIds(label2id or {}, examples.label_names)
+    rows, truncated, empty = [], 0, 0
+    for example in spread(examples, len(examples), limit):
+        encoding, cut = _encode(tokenizer, max_length, example.text, example.pair)
+        row = dict(encoding)
+        if not row["input_ids"]:
+            empty += 1
+            continue
+        try:
+            if kind == "target":
+                row["labels"], cut_target = _target(example, tokenizer, max_length)
+                cut |= cut_target
+            elif kind is not None:
+                row["labels"] = _class(example, ids) if kind == "class" else _word_classes(example, encoding, ids)
+        except ValueError as error:
+            raise examples.mistake(example.line, str(error)) from None
+        rows.append(row)
+        truncated += cut
+    if not rows:
+        raise ValueError(f"the tokenizer finds no tokens in {examples.path}: give a file of text")
+
+    rows.sort(key=lambda row: len(row["input_ids"]))
+    made = Batches(collate(rows, tokenizer, batch_size, device), len(rows), max_length, truncated)
+    if len(rows) + empty < len(examples):
+        made.notes.append(f"using {len(rows):,} of {len(examples):,} examples, evenly spaced")
+    if truncated:
+        made.notes.append(f"{truncated:,} of {len(rows):,} texts were truncated to {max_length} tokens")
+    if examples.skipped + empty:
+        made.notes.append(f"rows skipped because they have no text: {examples.skipped + empty:,}")
+    return made
+
+
+def make_windows(
+    examples: Examples,
+    tokenizer: Any,
+    *,
+    length: int = 256,
+    limit: int | None = None,
+    batch_size: int = 4,
+    device: torch.device | str = "cpu",
+) -> Batches:
+    """Cut the file, as running text, into windows of `length` tokens; keep at most `limit`, evenly spaced.
+
+    Each window has the special tokens that the tokenizer puts around a text. The last, shorter window is kept only if
+    there is no other.
+    """
+    before, after = special_ends(tokenizer)
+    room = length - len(before) - len(after)
+    if room < 2:
+        raise ValueError(f"a length of {length} tokens leaves no room for text: raise it")
+    # A stretch holds a few windows, so no more of a long file is tokenised than a few times what is kept.
+    size = max(16 * length, 1024)
+    total = sum(1 for _ in _stretches(examples, size))
+    whole = limit is None or total <= limit
+    windows: list[list[int]] = []
+    tokens: list[int] = []
+    for stretch in spread(_stretches(examples, size), total, limit):
+        tokens += tokenizer(stretch, add_special_tokens=False, verbose=False)["input_ids"]
+        while len(tokens) >= room:
+            windows.append(tokens[:room])
+            tokens = tokens[room:] if whole else []
+    if not windows and len(tokens) < 2:
+        raise ValueError(f"{examples.path} has fewer than two tokens: give more text")
+    windows = windows or [tokens]
+    rows = [{"input_ids": before + window + after} for window in spread(windows, len(windows), limit)]
+    made = Batches(collate(rows, tokenizer, batch_size, device), len(rows), length)
+    if not whole or len(rows) < len(windows):
+        made.notes.append(f"using {len(rows):,} windows of {length} tokens, evenly spaced")
+    return made
+
+
+def special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    encoding = tokenizer("a", return_special_tokens_mask=True)
+    ids, added = list(encoding["input_ids"]), list(encoding["special_tokens_mask"])
+    if 0 not in added:
+        return ids[:1], ids[1:]
+    return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+
+
+def collate(
+    rows: Sequence[Row], tokenizer: Any, batch_size: int, device: torch.device | str
+) -> list[dict[str, Tensor]]:
+    """Pad on the right whatever the tokenizer prefers: positions then start at 0, and no pad token is needed."""
+    if batch_size < 1:
+        raise ValueError(f"the batch size must be at least 1; got {batch_size}")
+    fillers = {"input_ids": getattr(tokenizer, "pad_token_id", None) or 0, "labels": IGNORED}
+    batches = []
+    for start in range(0, len(rows), batch_size):
+        group = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows[start : start + batch_size]]
+        batch = {}
+        for key in group[0]:
+            values = [row[key] for row in group]
+            if isinstance(values[0], list):
+                width = max(map(len, values))
+                values = [value + [fillers.get(key, 0)] * (width - len(value)) for value in values]
+            batch[key] = torch.tensor(values, dtype=torch.int64, device=device)
+        batches.append(batch)
+    return batches
+
+
+def _encode(tokenizer: Any, max_length: int, text: str | tuple[str, ...], pair: str | None) -> tuple[Any, bool]:
+    """The encoding, and whether it was truncated."""
+    most = max_length * _LONGEST_TOKEN
+    split = isinstance(text, tuple)
+    parts: list[Any] = [list(text[:most]) if split else text[:most]]
+    if pair is not None:
+        parts.append(pair[:most].split() if split else pair[:most])
+    encoding = tokenizer(*parts, is_split_into_words=split, verbose=False)
+    if len(encoding["input_ids"]) <= max_length:
+        return encoding, max(len(text), len(pair or "")) > most
+    return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length), True
+
+
+def _label(example: Example) -> str | tuple[str, ...]:
+    if example.label is None:
+        raise ValueError("this row has no label, though others do: fill it in, or pass --label none")
+    return example.label
+
+
+def _class(example: Example, ids: LabelIds) -> int:
+    label = _label(example)
+    if isinstance(label, tuple):
+        raise ValueError("the label is a list, where the model predicts one class: pass --label none")
+    return ids(label)
+
+
+def _word_classes(example: Example, encoding: Any, ids: LabelIds) -> list[int]:
+    label = _label(example)
+    if not isinstance(label, tuple) or not isinstance(example.text, tuple) or len(label) != len(example.text):
+        raise ValueError("a token classifier needs a list of words and a list of as many labels: or pass --label none")
+    classes = [IGNORED if name == str(IGNORED) else ids(name) for name in label]
+    words = [
+        word if part == 0 else None for word, part in zip(encoding.word_ids(), encoding.sequence_ids(), strict=True)
+    ]
+    return [
+        IGNORED if word is None or word == previous else classes[word]
+        for previous, word in zip([None, *words], words, strict=False)
+    ]
+
+
+def _target(example: Example, tokenizer: Any, max_length: int) -> tuple[list[int], bool]:
+    label = _label(example)
+    target = (" ".join(label) if isinstance(label, tuple) else label)[: max_length * _LONGEST_TOKEN]
+    tokens = tokenizer(text_target=target, verbose=False)["input_ids"]
+    if len(tokens) <= max_length:
+        return tokens, False
+    return tokenizer(text_target=target, truncation=True, max_length=max_length)["input_ids"], True
+
+
+def _stretches(examples: Examples, size: int) -> Iterator[str]:
+    """The running text in pieces of about `size` characters, cut before a space so that tokens stay whole."""
+    pending = ""
+    for piece in examples.plain.lines(longest=size) if examples.plain else map(as_passage, examples):
+        pending += piece
+        start = 0
+        while len(pending) - start > size:
+            space = pending.rfind(" ", start + size // 2, start + size)
+            end = space if space > 0 else start + size
+            yield pending[start:end]
+            start = end
+        pending = pending[start:]
+    if pending:
+        yield pending
+
+
+def as_passage(example: Example) -> str:
+    text = " ".join(example.text) if isinstance(example.text, tuple) else example.text
+    return f"{text} {example.pair}\n" if example.pair else f"{text}\n"

@@ -1,0 +1,167 @@
+"""CSV and TSV files: their separator, header and quoting, and then their rows."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from headwise.data.columns import Columns, is_prose, names_text, simplify
+from headwise.data.text import TextFile, mistake, quote
+
+_SEPARATORS = "\t,;|"
+_LOOK_AHEAD = 50
+_LONGEST_CELL = 1 << 26
+
+
+@dataclass(frozen=True)
+class Table:
+    file: TextFile
+    separator: str
+    names: tuple[str, ...]
+    first_line: int  # of the rows, below any title and header
+    has_header: bool
+    quoted: bool = True
+
+    def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        width = len(self.names)
+        for line, cells in self._cells():
+            if self.has_header and tuple(cells[:width]) == self.names:
+                continue  # joined files repeat their header
+            if any(cells[width:]):
+                cure = "remove the stray tab" if self.separator == "\t" else f"quote cells that hold {self.separator!r}"
+                raise mistake(self.file.path, line, f"{len(cells)} cells for {width} columns: {cure}")
+            if len(cells) < width:
+                problem = f"{quote(self.separator.join(cells))} fills {len(cells)} of {width} columns"
+                raise mistake(self.file.path, line, f"{problem}: complete the row or remove it")
+            yield line, dict(zip(self.names, cells, strict=False))
+
+    def _lines(self) -> Iterator[str]:
+        return islice(self.file.lines(), self.first_line - 1, None)
+
+    def _cells(self) -> Iterator[tuple[int, list[str]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        reader = csv.reader(
+            self._lines(), delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=True
+        )
+        line = self.first_line
+        try:
+            for row in reader:
+                cells = [cell.strip() for cell in row]
+                if any(cells):
+                    yield line, cells
+                line = self.first_line + reader.line_num
+        except csv.Error:
+            problem = 'a quote does not close at the end of its cell: quote the whole cell, and write " in it as ""'
+            raise mistake(self.file.path, line, problem) from None
+
+
+def open_table(file: TextFile, asked: Columns) -> Table:
+    table = find_header(file, asked, _SEPARATORS) or _first_full_row(file, asked)
+    return replace(table, quoted=_uses_quotes(table)) if table.separator == "\t" else table
+
+
+def find_header(file: TextFile, asked: Columns, separators: str) -> Table | None:
+    """The table under the first line that names a text column."""
+    if asked.text is not None and asked.text.isdecimal():
+        return None
+    start = _start(file)
+    lone = None
+    for number, line in start:
+        splits = [(cells, mark) for mark in separators if names_text(cells := _split(line, mark), asked)]
+        if not splits:
+            continue
+        cells, separator = max(splits, key=lambda split: len(split[0]))
+        if len(cells) == 1:
+            separator = "\t" if file.path.suffix.lower() != ".csv" else ","
+        table = Table(file, separator, _trimmed(cells), number + 1, has_header=True)
+        # One word may be a title, such as "Sentences"; and a row of data may hold a word such as "question".
+        if sum(map(bool, cells)) == 1:
+            lone = lone or table
+        elif not any(map(is_prose, cells)) or (lone is None and number == start[0][0] and _is_names(cells)):
+            return table
+    return lone
+
+
+def _first_full_row(file: TextFile, asked: Columns) -> Table:
+    """A table whose header has no familiar name, or that has no header and whose columns are given by number."""
+    start = _start(file)
+    if not start:
+        raise ValueError(f"{file.path} is empty: give a file with at least one example")
+
+    def agreement(mark: str) -> tuple[int, int]:
+        widths = [len(_split(line, mark)) for _, line in start]
+        return max(((widths.count(width), width) for width in set(widths) if width > 1), default=(0, 1))
+
+    separator = max(_SEPARATORS, key=lambda mark: agreement(mark)[0])
+    count, width = agreement(separator)
+    if 2 * count <= len(start):
+        separator, width = "," if file.path.suffix.lower() == ".csv" else "\t", 1
+    rows = [(number, _split(line, separator)) for number, line in start]
+    number, cells = next(
+        (row for row in rows if len(row[1]) == width and sum(map(bool, row[1])) >= min(2, width)), rows[0]
+    )
+    if asked.text is not None and asked.text.isdecimal():
+        names = tuple(str(place + 1) for place in range(len(cells)))
+        return Table(file, separator, names, number + names_text(cells, Columns()), has_header=False)
+    if not _is_names(cells):
+        problem = f"{quote(separator.join(cells))} does not look like a header"
+        raise mistake(file.path, number, f"{problem}: add one, or give columns by number, as in --text 1 --label 2")
+    return Table(file, separator, _trimmed(cells), number + 1, has_header=True)
+
+
+def _start(file: TextFile) -> list[tuple[int, str]]:
+    filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip(_SEPARATORS + ' "\n'))
+    return list(islice(filled, _LOOK_AHEAD))
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        cells = line.split(separator)
+    return [cell.strip() for cell in cells]
+
+
+def _trimmed(cells: list[str]) -> tuple[str, ...]:
+    """Without the nameless columns that a spreadsheet leaves on the right."""
+    return tuple(cells[: max(place for place, cell in enumerate(cells) if cell or not place) + 1])
+
+
+def _is_names(cells: list[str]) -> bool:
+    return not any(simplify(cell).isdecimal() or len(cell.split()) > 3 or cell.endswith((".", "!")) for cell in cells)
+
+
+def _uses_quotes(table: Table) -> bool:
+    """In GLUE's TSV files a quote is just text; spreadsheets and pandas wrap cells in quotes, as in CSV.
+
+    Quotes wrap cells only if the whole file obeys CSV's rules, and something in it shows that a writer needed them.
+    """
+    width = len(table.names)
+    wrapped = re.compile(r' *"(?:[^"]|"")*+" *')
+    needed, all_wrapped, inside, for_commas, other = False, True, False, 0, 0
+    for line in table._lines():
+        cells = line.rstrip("\n").split("\t")
+        if not line.strip():
+            continue
+        broken = len(cells) < width or any(cell.strip() for cell in cells[width:])
+        all_wrapped = all_wrapped and any(cell.lstrip().startswith('"') for cell in cells)
+        for cell in cells:
+            if inside or cell.lstrip().startswith('"'):
+                needed = needed or broken or ('""' in cell and wrapped.fullmatch(cell) is not None)
+                for_commas, other = for_commas + ("," in cell), other + ("," not in cell)
+                inside ^= cell.count('"') % 2 == 1
+            elif '"' in cell:
+                return False
+            else:
+                other += "," in cell
+    header = next(islice(table.file.lines(), table.first_line - 2, None)) if table.has_header else ""
+    # Excel also wraps every cell that holds a comma.
+    if not (needed or '"' in header or (all_wrapped and for_commas + other > 2) or (for_commas > 1 and not other)):
+        return False
+    try:
+        return all(len(cells) >= width and not any(cells[width:]) for _, cells in table._cells())
+    except ValueError:
+        return False
