@@ -1,0 +1,304 @@
+"""torch's attention layer and function, with their arguments, mask polarity and state dict, on headwise's kernels."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear, pad
+
+from headwise import masks
+from headwise.backends.call import is_eager, is_transformed
+from headwise.functional import attention, attention_weights
+from headwise.masks import Mask
+from headwise.nn.projections import check_count, check_tokens, in_projections, merge_heads, project, split_heads
+from headwise.observers import Pass, is_observed, report
+
+__all__ = ["MultiheadAttention", "scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`. In a boolean `attn_mask`, True lets a pair take part."""
+    q, k, v = _with_matching_heads(query, key, value, enable_gqa)
+    mask, bias, offset = masks.causal() if is_causal else None, None, 0
+    if type(attn_mask).__name__ == "CausalBias":  # importing this class would load the compiler
+        mask, offset = masks.causal(), _causal_bias_offset(attn_mask, q, k, is_causal)
+    elif attn_mask is not None:
+        _check_mask_type(attn_mask, "attn_mask")
+        attn_mask = _with_rank(attn_mask, q.ndim)
+        if attn_mask.dtype == torch.bool:
+            mask = _both(mask, masks.allow(attn_mask))
+        else:
+            bias = attn_mask
+    output = attention(q, k, v, mask, offset=offset, scale=scale, score_bias=bias, dropout=dropout_p)
+    return output[0] if query.ndim == key.ndim == value.ndim == 2 else output
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`. In its boolean masks, True hides a key."""
+
+    # Heads may have been removed, so num_heads x head_dim is not always embed_dim.
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if check_count(embed_dim, "embed_dim") % check_count(num_heads, "num_heads"):
+            raise ValueError(
+                f"embed_dim must be divisible by num_heads; got {embed_dim} and {num_heads}. "
+                "headwise.MultiHeadAttention takes any head_dim"
+            )
+        super().__init__(
+            embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype
+        )
+        self.register_forward_pre_hook(insist_on_being_called)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the weights that made it (after dropout) if `need_weights`."""
+        if isinstance(query, Tensor) and query.is_nested:
+            if not (query is key is value and key_padding_mask is None and attn_mask is None):
+                raise ValueError("a nested tensor must be the query, the key and the value, with no mask")
+            output, weights = self._forward_nested(query, need_weights, is_causal)
+        else:
+            q, k, v = self._project(query, key, value)
+            batched = query.ndim == 3
+            keep, mask, bias = self._translate_masks(
+                q, k, batched, key_padding_mask, attn_mask, is_causal, need_weights
+            )
+            output, weights = self._attend(q, k, v, keep, mask, bias, need_weights)
+            if not batched:
+                output, weights = output[0], None if weights is None else weights[0]
+            elif not self.batch_first:
+                output = output.transpose(0, 1).contiguous()
+        if weights is not None and average_attn_weights:
+            weights = weights.mean(-3) if self.num_heads else weights.sum(-3)
+        return output, weights
+
+    def _forward_nested(self, x: Tensor, need_weights: bool, is_causal: bool) -> tuple[Tensor, Tensor | None]:
+        """The input that nn.TransformerEncoder makes of a padded batch in inference."""
+        if x.layout != torch.strided or x.ndim != 3 or self.in_proj_weight is None or self._extra_keys:
+            raise ValueError(
+                "a nested tensor must be strided and [batch, length, embed_dim], in a layer without kdim, vdim, "
+                "add_bias_kv or add_zero_attn"
+            )
+        samples = x.unbind()
+        counts = [len(sample) for sample in samples]
+        tokens = torch.cat(samples)
+        check_tokens(tokens, "query", self.embed_dim)
+        packed = self._linear(tokens, "query", self.in_proj_weight, self.in_proj_bias)
+        padded = nn.utils.rnn.pad_sequence(list(packed.split(counts)), batch_first=True)
+        q, k, v = (split_heads(part, self.num_heads, self.head_dim) for part in padded.chunk(3, -1))
+        mask = _both(masks.lengths(counts, counts), masks.causal() if is_causal else None)
+        output, weights = self._attend(q, k, v, None, mask, None, need_weights)
+        return torch.nested.as_nested_tensor([row[:count] for row, count in zip(output, counts, strict=True)]), weights
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """q, k and v as [B, H, length, D], with any extra keys and values at the end."""
+        inputs = (query, "query", self.embed_dim), (key, "key", self.kdim), (value, "value", self.vdim)
+        for x, name, width in inputs:
+            check_tokens(x, name, width)
+        batch_axis = 0 if self.batch_first else 1
+        if (
+            not query.ndim == key.ndim <= 3
+            or key.shape[:-1] != value.shape[:-1]
+            or (query.ndim == 3 and query.shape[batch_axis] != key.shape[batch_axis])
+        ):
+            layout = "[batch, length, width]" if self.batch_first else "[length, batch, width]"
+            raise ValueError(
+                f"expected query, key and value all {layout} with one batch size, or all [length, width], and as many "
+                f"values as keys; got {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
+            )
+        if query is key and key is value and self.in_proj_weight is not None:
+            parts = list(self._linear(query, "query", self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
+        else:
+            parts = [
+                self._linear(x, name, weight, bias)
+                for (x, name, _), (weight, bias) in zip(inputs, in_projections(self), strict=True)
+            ]
+        if query.ndim == 2 or not self.batch_first:
+            parts = [part[None] if part.ndim == 2 else part.transpose(0, 1) for part in parts]
+        for index, learned in ((1, self.bias_k), (2, self.bias_v)):
+            part = parts[index]
+            if learned is not None:
+                part = torch.cat([part, learned.to(part.dtype).expand(part.shape[0], 1, part.shape[2])], 1)
+            parts[index] = pad(part, (0, 0, 0, 1)) if self.add_zero_attn else part
+        return [split_heads(part, self.num_heads, self.head_dim) for part in parts]
+
+    def _linear(self, x: Tensor, name: str, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return project(partial(linear, weight=weight, bias=bias), x, name, self)
+
+    @property
+    def _extra_keys(self) -> int:
+        return int(self.bias_k is not None) + int(bool(self.add_zero_attn))
+
+    def _translate_masks(
+        self,
+        q: Tensor,
+        k: Tensor,
+        batched: bool,
+        key_padding_mask: Tensor | None,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+        need_weights: bool,
+    ) -> tuple[Tensor | None, Mask | None, Tensor | None]:
+        """The keys to keep [B, K], any other mask and the score bias. Every query sees the extra keys."""
+        batch, heads, queries, _ = q.shape
+        extra = self._extra_keys
+        keys = k.shape[2] - extra
+        keep = mask = bias = None
+        if attn_mask is not None:
+            _check_mask(attn_mask, "attn_mask", [queries, keys], [batch * heads, queries, keys])
+            # The hint is taken on trust only where torch takes it so.
+            if not (is_causal and key_padding_mask is None and not need_weights):
+                pairs = _as_flags_if_possible(attn_mask) if attn_mask.ndim == 2 else attn_mask
+                is_causal = is_causal and _hides_just_the_future(pairs)
+                if not is_causal:
+                    pairs = pad(pairs, (0, extra)) if extra else pairs
+                    pairs = pairs.unflatten(0, (batch, heads)) if pairs.ndim == 3 else pairs
+                    mask, bias = (masks.block(pairs), None) if pairs.dtype == torch.bool else (None, pairs)
+        if is_causal:
+            mask = masks.causal()
+            if extra:
+                mask = mask | masks.padding(torch.arange(keys + extra, device=q.device)[None] >= keys)
+        if key_padding_mask is not None:
+            _check_mask(key_padding_mask, "key_padding_mask", [batch, keys] if batched else [keys])
+            padding = _as_flags_if_possible(key_padding_mask if batched else key_padding_mask[None])
+            padding = pad(padding, (0, extra)) if extra else padding
+            if padding.dtype == torch.bool:
+                keep = ~padding
+            else:
+                bias = padding[:, None, None] if bias is None else bias + padding[:, None, None]
+        return keep, mask, bias
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keep: Tensor | None,
+        mask: Mask | None,
+        bias: Tensor | None,
+        need_weights: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output [B, Q, embed_dim], and the weights [B, H, Q, K]."""
+        mask = mask if keep is None else _both(mask, masks.padding(keep))
+        options: dict[str, Any] = {"offset": 0, "score_bias": bias}
+        dropped = self.dropout if self.training else 0.0
+        weights = None
+        if need_weights:
+            weights = dropout(attention_weights(q, k, mask, **options), dropped)
+            heads = weights @ (v if keep is None else torch.where(keep[:, None, :, None], v, 0))  # 0 x NaN is NaN
+        else:
+            heads = attention(q, k, v, mask, dropout=dropped, **options)
+        if is_observed(self):
+            report(self, Pass(q, k, mask, options, False))
+        return self.out_proj(merge_heads(heads)), weights
+
+
+def insist_on_being_called(module: nn.Module, args: tuple[Any, ...]) -> None:
+    """In inference nn.TransformerEncoderLayer reads its attention's weights and never calls it, unless it has a hook."""
+
+
+def _both(left: Mask | None, right: Mask | None) -> Mask | None:
+    return right if left is None else left if right is None else left & right
+
+
+def _check_mask_type(mask: Any, name: str) -> None:
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{name} must be a boolean or floating-point tensor; got {found}")
+
+
+def _check_mask(mask: Tensor, name: str, *shapes: list[int]) -> None:
+    _check_mask_type(mask, name)
+    if not any(mask.ndim == len(shape) and list(mask.shape) == shape for shape in shapes):
+        raise ValueError(f"expected {name} of shape {' or '.join(map(str, shapes))}; got {list(mask.shape)}")
+
+
+def _is_readable(mask: Tensor) -> bool:
+    return is_eager(mask) and mask.is_cpu and not mask.requires_grad and not is_transformed()
+
+
+def _as_flags_if_possible(mask: Tensor) -> Tensor:
+    """torch's transformer layers turn boolean masks into 0 and -inf. As booleans again, they let work be skipped."""
+    if mask.dtype == torch.bool or not _is_readable(mask):
+        return mask
+    hidden = mask == -math.inf
+    return hidden if torch.equal(hidden, mask != 0) else mask
+
+
+def _hides_just_the_future(mask: Tensor) -> bool:
+    if mask.dtype != torch.bool or mask.ndim != 2 or not _is_readable(mask):
+        return False
+    return torch.equal(mask, torch.ones_like(mask).triu_(1))
+
+
+def _causal_bias_offset(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> int:
+    if is_causal:
+        raise ValueError("pass a CausalBias or is_causal=True, not both")
+    made_for, lengths = [bias.seq_len_q, bias.seq_len_kv], [q.shape[-2], k.shape[-2]]
+    if made_for != lengths:
+        raise ValueError(f"expected a CausalBias for the query and key lengths {lengths}; got one for {made_for}")
+    return lengths[1] - lengths[0] if bias.variant.name == "LOWER_RIGHT" else 0
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.ndim >= rank else tensor[(None,) * (rank - tensor.ndim)]
+
+
+def _with_matching_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v of one rank, with torch's broadcasting of the head axis written out."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.is_nested:
+            found = "a nested one" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"{name} must be a dense torch.Tensor; got {found}")
+        if x.ndim < 2:
+            raise ValueError(f"expected {name} of shape [..., length, width]; got {list(x.shape)}")
+    rank = max(3, query.ndim, key.ndim, value.ndim)
+    q, k, v = _with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank)
+    counts = q.shape[-3], k.shape[-3], v.shape[-3]
+    if counts[0] == counts[1] == counts[2]:
+        return q, k, v
+    heads = counts[0] if enable_gqa else max(counts)
+    if not all(count == heads or count == 1 or (enable_gqa and count and heads % count == 0) for count in counts):
+        rule = "the key's and value's to divide the query's" if enable_gqa else "them equal or 1 (see enable_gqa)"
+        raise ValueError(f"query, key and value have {list(counts)} heads along axis -3; expected {rule}")
+    kv_heads = counts[1] if counts[1] == counts[2] else heads
+    return _with_heads(q, heads), _with_heads(k, kv_heads), _with_heads(v, kv_heads)
+
+
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    if x.shape[-3] == heads:
+        return x
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)

@@ -1,0 +1,50 @@
+"""Switch the torch attention layers inside a model to headwise's drop-in, and back.
+
+Each layer changes class and stays the same object, so its parameters, hooks and ties to other modules all remain.
+"""
+
+from torch import nn
+
+from headwise import compat
+
+
+def swap_in(model: nn.Module) -> int:
+    """Make every nn.MultiheadAttention in `model` headwise's, and return how many changed. A refusal changes none."""
+    found = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
+    }
+    if "" in found:
+        raise TypeError(
+            "a bare nn.MultiheadAttention cannot be patched: make a headwise.compat.MultiheadAttention with the same "
+            "arguments and load its state dict, or patch the model that holds it"
+        )
+    for name, module in found.items():
+        if type(module) is not nn.MultiheadAttention:
+            raise TypeError(
+                f"cannot patch {name}: {type(module).__name__} is a subclass of nn.MultiheadAttention, and its own "
+                "behaviour would be lost. Derive it from headwise.compat.MultiheadAttention instead"
+            )
+        if "forward" in vars(module):
+            raise TypeError(f"cannot patch {name}: its forward has been replaced. Patch the model before wrapping it")
+    for module in found.values():
+        module.__class__ = compat.MultiheadAttention
+        module.register_forward_pre_hook(compat.insist_on_being_called)
+    return len(found)
+
+
+def swap_out(model: nn.Module) -> int:
+    """Make every compat.MultiheadAttention inside `model` torch's, and return how many changed."""
+    found = {
+        name: module for name, module in model.named_modules() if name and type(module) is compat.MultiheadAttention
+    }
+    for name, module in found.items():
+        if module.num_heads * module.head_dim != module.embed_dim:
+            raise ValueError(f"cannot unpatch {name}: it has lost heads, and torch's layer cannot run without them")
+    for module in found.values():
+        module.__class__ = nn.MultiheadAttention  # type: ignore[assignment]
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if hook is compat.insist_on_being_called:
+                del module._forward_pre_hooks[key]
+    return len(found)

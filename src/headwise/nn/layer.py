@@ -1,0 +1,291 @@
+"""The multi-head attention layer."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from headwise import functional, shapes
+from headwise.backends.call import TorchFramework
+from headwise.masks import Mask
+from headwise.nn.cache import KVCache
+from headwise.nn.projections import check_count, check_tokens, in_projections, merge_heads, project, split_heads
+from headwise.nn.rotary import Rotary
+from headwise.observers import Pass, is_observed, report
+
+
+class MultiHeadAttention(nn.Module):
+    """out_proj of the joined heads, where head i attends with its rows of q_proj, k_proj and v_proj.
+
+    Inputs are [..., length, width]: batch first, with any number of batch axes, or none.
+
+    Args:
+        dim: the output width.
+        query_dim, key_dim, value_dim: the input widths. Each defaults to the one before it, starting from `dim`.
+        head_dim, value_head_dim: the size of a head's queries and keys (dim / num_heads), and of its values (the same).
+        num_kv_heads: fewer key-value heads than `num_heads` gives grouped-query attention.
+        dropout, output_dropout: the share of the weights, and of the output, dropped in training.
+        scoring: "dot", or "additive" for the score score_weight . tanh(q + k).
+        scale, softcap: as in `attention`.
+        alibi: one slope for each head. They are constants unless given as an nn.Parameter.
+        rotary: a `Rotary`, or a module called like one, applied to the queries and keys.
+    """
+
+    score_weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        query_dim: int | None = None,
+        key_dim: int | None = None,
+        value_dim: int | None = None,
+        head_dim: int | None = None,
+        value_head_dim: int | None = None,
+        num_kv_heads: int | None = None,
+        bias: bool = True,
+        dropout: float = 0.0,
+        output_dropout: float = 0.0,
+        scoring: str = "dot",
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi: Any = None,
+        rotary: nn.Module | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim = check_count(dim, "dim")
+        self.num_heads = check_count(num_heads, "num_heads")
+        if head_dim is None and dim % num_heads:
+            raise ValueError(f"dim {dim} does not divide into {num_heads} heads: pass head_dim to set their size")
+        self.query_dim = _count_or(query_dim, "query_dim", self.dim)
+        self.key_dim = _count_or(key_dim, "key_dim", self.query_dim)
+        self.value_dim = _count_or(value_dim, "value_dim", self.key_dim)
+        self.head_dim = _count_or(head_dim, "head_dim", self.dim // self.num_heads)
+        self.value_head_dim = _count_or(value_head_dim, "value_head_dim", self.head_dim)
+        self.num_kv_heads = _count_or(num_kv_heads, "num_kv_heads", self.num_heads)
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(f"num_heads must be a multiple of num_kv_heads; got {num_heads} and {num_kv_heads}")
+        # Each query head's key-value head, set where removing heads has left groups of unequal size.
+        self.kv_head_of: tuple[int, ...] | None = None
+
+        if scoring not in ("dot", "additive"):
+            raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
+        if scoring == "additive" and not (scale is None and softcap is None and alibi is None):
+            raise ValueError('scale, softcap and alibi need scoring="dot": additive scores take none of them')
+        self.scoring = scoring
+        self.dropout = shapes.check_probability(dropout, "dropout")
+        self.output_dropout = shapes.check_probability(output_dropout, "output_dropout")
+        self.scale = None if scale is None else shapes.check_number(scale, "scale")
+        self.softcap = None if softcap is None else shapes.check_softcap(softcap)
+        self.alibi = None if alibi is None else _slopes(alibi, self.num_heads)
+        if rotary is not None and not isinstance(rotary, nn.Module):
+            raise TypeError(f"rotary must be a module such as headwise.Rotary(); got {type(rotary).__name__}")
+        if isinstance(rotary, Rotary):
+            rotary.turned_width(self.head_dim)
+        self.rotary = rotary
+
+        self.q_proj = nn.Linear(self.query_dim, self.num_heads * self.head_dim, bias, device, dtype)
+        self.k_proj = nn.Linear(self.key_dim, self.num_kv_heads * self.head_dim, bias, device, dtype)
+        self.v_proj = nn.Linear(self.value_dim, self.num_kv_heads * self.value_head_dim, bias, device, dtype)
+        self.out_proj = nn.Linear(self.num_heads * self.value_head_dim, self.dim, bias, device, dtype)
+        self.score_weight = None
+        if scoring == "additive":
+            self.score_weight = nn.Parameter(torch.empty(self.num_heads, self.head_dim, device=device, dtype=dtype))
+        self._reset_score_weight()
+
+    @classmethod
+    def from_torch(cls, module: nn.MultiheadAttention) -> Self:
+        """A layer with a copy of the weights of torch's. It is batch first, whatever `module.batch_first` says."""
+        if not isinstance(module, nn.MultiheadAttention):
+            raise TypeError(f"expected a torch.nn.MultiheadAttention; got {type(module).__name__}")
+        if module.bias_k is not None or module.add_zero_attn:
+            raise ValueError("this layer has no add_bias_kv or add_zero_attn: use headwise.compat.MultiheadAttention")
+        layer = cls(
+            module.embed_dim,
+            module.num_heads,
+            key_dim=module.kdim,
+            value_dim=module.vdim,
+            head_dim=module.head_dim,
+            dropout=module.dropout,
+            device="meta",
+        )
+        with torch.enable_grad():  # so that the thirds of a packed weight say whether it is frozen
+            sources = [*in_projections(module), (module.out_proj.weight, module.out_proj.bias)]
+        projections = layer.q_proj, layer.k_proj, layer.v_proj, layer.out_proj
+        for projection, (weight, bias) in zip(projections, sources, strict=True):
+            for name, tensor in (("weight", weight), ("bias", bias)):
+                copied = None if tensor is None else nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+                projection.register_parameter(name, copied)
+        return layer.train(module.training)
+
+    def reset_parameters(self) -> None:
+        for projection in (self.q_proj, self.k_proj, self.v_proj, self.out_proj):
+            projection.reset_parameters()
+        self._reset_score_weight()
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        *,
+        mask: Mask | None = None,
+        score_bias: Any = None,
+        offset: Any = None,
+        positions: Any = None,
+        key_positions: Any = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        """The output, [..., Q, dim]. `key` defaults to `query`, and `value` to `key`.
+
+        Args:
+            mask, score_bias, offset: as in `attention`. With a cache they cover all keys, the cached ones first.
+            positions: for rotary, [Q] or [B, Q]. By default key j is at j, and query i at i + offset.
+            key_positions: the same for this call's keys; it defaults to `positions`.
+            cache: holds the keys and values of earlier calls, and takes those of this one.
+        """
+        heads = self.head_outputs(
+            query,
+            key,
+            value,
+            mask=mask,
+            score_bias=score_bias,
+            offset=offset,
+            positions=positions,
+            key_positions=key_positions,
+            cache=cache,
+        )
+        output = self.out_proj(merge_heads(heads))
+        return nn.functional.dropout(output, self.output_dropout) if self.training and self.output_dropout else output
+
+    def head_outputs(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        *,
+        mask: Mask | None = None,
+        score_bias: Any = None,
+        offset: Any = None,
+        positions: Any = None,
+        key_positions: Any = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        """`forward` up to `out_proj`: each head's output, [..., H, Q, Dv]."""
+        if cache is not None and not isinstance(cache, KVCache):
+            raise TypeError(f"cache must be a headwise.KVCache; got {type(cache).__name__}")
+        q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
+        contents = None if cache is None else cache._recall(self, key)
+        if contents is None:
+            key = query if key is None else key
+            value = key if value is None else value
+            k = self._keys(key, positions, key_positions, 0 if cache is None else len(cache))
+            v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
+            if self.kv_head_of is not None:
+                v = self._for_query_heads(v)
+            if cache is not None:
+                contents = cache._extended(k, v, key, is_cross=key is not query)
+        if contents is not None:
+            k, v = contents.keys, contents.values
+        q = self._placed_queries(q, k, offset, positions)
+
+        options = self._score_options(score_bias, offset)
+        dropout = self.dropout if self.training else 0.0
+        attend = functional.attention if self.scoring == "dot" else functional.additive_attention
+        heads = attend(q, k, v, mask=mask, dropout=dropout, **options)  # type: ignore[operator]
+        if is_observed(self):
+            report(self, Pass(q, k, mask, options, cache is not None and len(cache) > 0))
+        if cache is not None and contents is not None:
+            cache._store(self, contents)
+        return heads
+
+    def attention_weights(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        *,
+        mask: Mask | None = None,
+        score_bias: Any = None,
+        offset: Any = None,
+        positions: Any = None,
+        key_positions: Any = None,
+        heads: Any = None,
+        rows: Any = None,
+    ) -> Tensor:
+        """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
+        q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
+        k = self._keys(query if key is None else key, positions, key_positions, 0)
+        q = self._placed_queries(q, k, offset, positions)
+        options = self._score_options(score_bias, offset)
+        return functional.attention_weights(q, k, mask, heads=heads, rows=rows, **options)
+
+    def extra_repr(self) -> str:
+        usual = {"num_kv_heads": self.num_heads, "dropout": 0, "output_dropout": 0, "scoring": "dot"}
+        names = ("dim", "num_heads", "head_dim", *usual, "scale", "softcap")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != usual.get(name))
+
+    def _heads(self, projection: nn.Module, x: Tensor, name: str, width: int, heads: int, head_dim: int) -> Tensor:
+        check_tokens(x, name, width)
+        return split_heads(project(projection, x, name, projection), heads, head_dim)
+
+    def _keys(self, key: Tensor, positions: Any, key_positions: Any, cached: int) -> Tensor:
+        k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+        key_positions = positions if key_positions is None else key_positions
+        if self.rotary is not None:
+            if key_positions is None:
+                key_positions = torch.arange(cached, cached + k.shape[-2], device=k.device)
+            k = self.rotary(k, key_positions)
+        elif key_positions is not None:
+            raise ValueError("positions are for rotary embedding, and this layer has none; masks and alibi use offset")
+        return k if self.kv_head_of is None else self._for_query_heads(k)
+
+    def _placed_queries(self, q: Tensor, k: Tensor, offset: Any, positions: Any) -> Tensor:
+        if self.rotary is None:
+            return q
+        if positions is None:
+            sizes = shapes.check_sizes(q.shape, k.shape, None)
+            # One offset for each sample, whatever other batch axes there are.
+            start = shapes.check_offset(offset, sizes._replace(leading=sizes.leading[:1]), TorchFramework(q))
+            positions = torch.arange(q.shape[-2], device=q.device) + (
+                start[:, None] if isinstance(start, Tensor) else start
+            )
+        return self.rotary(q, positions)
+
+    def _for_query_heads(self, tensor: Tensor) -> Tensor:
+        return tensor.index_select(-3, torch.tensor(self.kv_head_of, dtype=torch.int64, device=tensor.device))
+
+    def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
+        if self.scoring == "additive":
+            if score_bias is not None:
+                raise ValueError('score_bias needs scoring="dot": additive scores take a mask only')
+            return {"offset": offset, "w": self.score_weight}
+        return {
+            "offset": offset,
+            "score_bias": score_bias,
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "alibi": self.alibi,
+        }
+
+    def _reset_score_weight(self) -> None:
+        if self.score_weight is not None:
+            nn.init.uniform_(self.score_weight, -(self.head_dim**-0.5), self.head_dim**-0.5)
+
+
+def _count_or(value: Any, name: str, default: int) -> int:
+    return default if value is None else check_count(value, name)
+
+
+def _slopes(alibi: Any, heads: int) -> nn.Parameter | tuple[float, ...]:
+    """Constant slopes stay Python numbers, which no cast rounds and no trip through the meta device loses."""
+    if isinstance(alibi, nn.Parameter):
+        return shapes.per_head(alibi, "alibi", heads)
+    slopes = alibi.tolist() if hasattr(alibi, "tolist") else alibi
+    if not isinstance(slopes, list | tuple):
+        raise TypeError(f"alibi takes a slope for each head, such as 2 ** (-8 * (h + 1) / num_heads); got {alibi!r}")
+    if len(slopes) != heads:
+        raise ValueError(f"expected {heads} alibi slopes, one for each head; got {len(slopes)}")
+    return tuple(shapes.check_number(slope, "an alibi slope") for slope in slopes)

@@ -1,0 +1,63 @@
+"""From tokens to heads and back, with the checks that both layers make on their inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headwise.shapes import is_integer
+
+
+def split_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:
+    """[..., length, heads x head_dim] as [..., heads, length, head_dim], without a copy."""
+    return x.unflatten(-1, (heads, head_dim)).transpose(-3, -2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """The inverse of `split_heads`."""
+    return x.transpose(-3, -2).flatten(-2)
+
+
+def in_projections(module: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor | None]]:
+    """The weight and bias that make queries, keys and values in torch's layer."""
+    packed, bias = module.in_proj_weight, module.in_proj_bias
+    weights = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight) if packed is None else packed.chunk(3)
+    return list(zip(weights, (None,) * 3 if bias is None else bias.chunk(3), strict=True))
+
+
+def check_tokens(x: Any, name: str, width: int) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(x).__name__}")
+    if x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got a nested one. Pad it, and mask the padding")
+    if x.ndim < 2 or x.shape[-1] != width:
+        raise ValueError(f"expected {name} with a length axis and a last axis of {width}; got {list(x.shape)}")
+
+
+def project(projection: Callable[[Tensor], Tensor], x: Tensor, name: str, owner: nn.Module) -> Tensor:
+    """`projection(x)`, with a clear error if x does not suit the parameters of `owner`.
+
+    They are read only after a failure, as quantised, offloaded and autocast projections take inputs unlike them.
+    """
+    try:
+        return projection(x)
+    except RuntimeError:
+        weight = next(owner.parameters(), x)
+        if x.device != weight.device:
+            raise ValueError(f"expected {name} on the layer's device, {weight.device}; got {x.device}") from None
+        if x.dtype != weight.dtype and not (torch._C._is_any_autocast_enabled() and _autocasts(x, weight)):
+            raise TypeError(f"expected {name} in the layer's dtype, {weight.dtype}; got {x.dtype}") from None
+        raise
+
+
+def check_count(value: Any, name: str) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an int; got {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1; got {value}")
+    return int(value)
+
+
+def _autocasts(*tensors: Tensor) -> bool:
+    return all(tensor.is_floating_point() and tensor.dtype != torch.float64 for tensor in tensors)
