@@ -17,6 +17,7 @@ class Pass(NamedTuple):
     mask: Mask | None
     options: dict[str, Any]
     extends_cache: bool  # its queries follow those of the module's last pass
+    first_key: int = 0  # how many earlier keys a sliding cache has dropped
 
 
 Observer = Callable[[Pass], None]

@@ -1,0 +1,123 @@
+"""Keep attention maps while a model runs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from headwise.analysis.stitching import Tape, following_beams
+from headwise.functional import attention_weights
+from headwise.models.heads import Head, HeadLike, Site, attention_sites, resolve_heads
+from headwise.models.patching import patched
+from headwise.observers import Pass, observing
+
+Heads = HeadLike | Iterable[HeadLike] | None
+
+
+class Maps(Mapping[Head, Tensor]):
+    """Each recorded head that has run, and its weights [B, Q, K]. A name serves as a key too."""
+
+    def __init__(self, places: dict[Head, tuple[Tape, int]]) -> None:
+        self._places = places
+
+    def __getitem__(self, head: HeadLike) -> Tensor:
+        if not isinstance(head, Head | str):
+            raise TypeError(f'a head is a Head or a name in quotes, such as "7.10"; got {head!r}')
+        if head not in self._places:
+            raise KeyError(f"head {head} is not among the {len(self._places)} being recorded")
+        tape, column = self._places[head]  # type: ignore[index]
+        if tape.is_empty:
+            raise KeyError(f"head {head} has no map: its layer has not run inside the `record` block")
+        return tape.stitched().select(-3, column)
+
+    def __iter__(self) -> Iterator[Head]:
+        return (head for head, (tape, _) in self._places.items() if not tape.is_empty)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"<maps of {len(self)} heads>"
+
+
+@contextmanager
+def record(model: nn.Module, heads: Heads = None) -> Iterator[Maps]:
+    """Keep the weights of `heads` (all by default) from the passes that `model` makes within the block.
+
+    `maps[head]` is [B, Q, K], detached and before dropout. Passes that extend a cache are stitched, and any other pass
+    replaces the map. After beam search, there is one map for each sequence returned.
+    """
+    with patched(model), ExitStack() as stack:
+        chosen = resolve_heads(model, heads)
+        wanted = set(chosen)
+        places = {}
+        tapes = []
+        sites = attention_sites(model)
+        for number, site in enumerate(sites):
+            columns = [column for column, head in enumerate(site.heads) if head in wanted]
+            if not columns:
+                continue
+            tapes.append(tape := Tape())
+            places.update({site.heads[column]: (tape, kept) for kept, column in enumerate(columns)})
+            recorder = _Recorder(site, columns, tape)
+            stack.enter_context(observing(site.module, recorder.keep))
+            if (leader := _self_attention_of(site, sites[:number], sites[number:])) is not None:
+                stack.enter_context(observing(leader.module, recorder.follow))
+        stack.enter_context(following_beams(model, tapes))
+        yield Maps({head: places[head] for head in chosen})
+
+
+@contextmanager
+def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: Heads = None) -> Iterator[None]:
+    """Show `observer` each pass of the attention modules that hold `heads`. Nothing is computed or kept."""
+    with patched(model), ExitStack() as stack:
+        wanted = set(resolve_heads(model, heads))
+        for site in attention_sites(model):
+            if wanted.intersection(site.heads):
+                stack.enter_context(observing(site.module, partial(observer, site)))
+        yield
+
+
+class _Recorder:
+    """Puts one attention module's passes on its tape."""
+
+    def __init__(self, site: Site, columns: list[int], tape: Tape) -> None:
+        self.heads = None if len(columns) == len(site.heads) else columns
+        self.tape = tape
+        # transformers' caches may be preallocated, or cut back, so a pass says where its queries stand.
+        self.is_positioned = site.layout is not None and getattr(site.module, "is_causal", False)
+        self.leader_position: int | None = None
+
+    def follow(self, seen: Pass) -> None:
+        self.leader_position = _position(seen) if seen.extends_cache else 0
+
+    def keep(self, seen: Pass) -> None:
+        with torch.no_grad():
+            weights = attention_weights(seen.q, seen.k, seen.mask, heads=self.heads, **seen.options)
+        if weights.ndim == 3:
+            weights = weights[None]
+        if self.leader_position is not None:
+            row = self.leader_position
+        elif self.is_positioned:
+            row = _position(seen)
+            written = row - seen.first_key + weights.shape[-2]
+            if written < weights.shape[-1] and not weights[..., written:].any():
+                weights = weights[..., :written].clone()
+        else:
+            row = self.tape.end if seen.extends_cache else 0
+        self.tape.write(weights, row, seen.first_key)
+
+
+def _position(seen: Pass) -> int:
+    """The place of a pass's first query in the whole sequence."""
+    offset = seen.options.get("offset")
+    return seen.first_key + max(0, int(seen.k.shape[-2] - seen.q.shape[-2] if offset is None else offset))
+
+
+def _self_attention_of(site: Site, earlier: list[Site], later: list[Site]) -> Site | None:
+    """In transformers, cross attention cannot tell where its queries stand, and the decoder's self attention can."""
+    if site.layout is None or not site.stack.endswith("cross"):
+        return None
+    return next((other for other in (*earlier[::-1], *later) if getattr(other.module, "is_causal", False)), None)

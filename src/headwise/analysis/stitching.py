@@ -1,0 +1,150 @@
+"""Join the pieces of attention maps that generation makes, step by step."""
+
+import copy
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Piece(NamedTuple):
+    weights: Tensor  # [B, ..., heads, Q, K]
+    row: int
+    column: int
+    step: int | None  # of the beam search that made it
+
+    @property
+    def end(self) -> int:
+        return self.row + self.weights.shape[-2]
+
+    def before(self, row: int) -> "Piece":
+        """Without the queries from `row` on, and the keys that only they had."""
+        cut = self.end - row
+        return self._replace(weights=self.weights[..., :-cut, :]) if cut > 0 else self
+
+
+class Tape:
+    """The passes of one attention module that belong to one sequence."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.step: int | None = None  # set while a beam search runs
+        self._whole: Tensor | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.pieces
+
+    @property
+    def end(self) -> int:
+        return self.pieces[-1].end if self.pieces else 0
+
+    def write(self, weights: Tensor, row: int, column: int) -> None:
+        """Add a pass whose first query stands at `row`, and first key at `column`. One that does not follow on starts anew."""
+        if self.step and row == 0 and weights.shape[-2] == self.end + 1:
+            # Beam search with no cache repeats the earlier rows, which beams that have ended still need.
+            weights, row = weights[..., -1:, :].clone(), self.end
+        if row > self.end or (self.pieces and self.pieces[-1].weights.shape[:-2] != weights.shape[:-2]):
+            self.pieces = []
+        if row < self.end:  # the cache was cut back, as after a rejected draft
+            self.pieces = [piece.before(row) for piece in self.pieces if piece.row < row]
+        self.pieces.append(Piece(weights, row, column, self.step))
+        self._whole = None
+
+    def stitched(self) -> Tensor:
+        if self._whole is None:
+            self._whole = _join(self.pieces)
+            if self.step is None:  # keep one copy
+                self.pieces = [Piece(self._whole, self.pieces[0].row, 0, None)]
+        return self._whole
+
+    def choose_beams(self, beams: Tensor) -> None:
+        """Keep the sequences that a search returned. `beams` [sequences, steps] has each one's beams, then -1."""
+        if all(piece.step is None for piece in self.pieces):
+            return
+        chosen = []
+        for weights, row, column, step in self.pieces:
+            if (step or 0) < beams.shape[1]:
+                beam = beams[:, step or 0].long().to(weights.device)
+                if int(beam.max()) >= len(weights):  # not a pass over the beams, such as a vision tower's
+                    chosen = self.pieces
+                    break
+                picked = weights[beam]
+                picked[beam < 0] = 0
+                chosen.append(Piece(picked, row, column, None))
+        self.pieces = [piece._replace(step=None) for piece in chosen]
+        self._whole = None
+
+
+def _join(pieces: list[Piece]) -> Tensor:
+    first = pieces[0]
+    if len(pieces) == 1 and first.column == 0:
+        return first.weights
+    keys = max(piece.column + piece.weights.shape[-1] for piece in pieces)
+    whole = first.weights.new_zeros((*first.weights.shape[:-2], pieces[-1].end - first.row, keys))
+    for piece in pieces:
+        rows = slice(piece.row - first.row, piece.end - first.row)
+        whole[..., rows, piece.column : piece.column + piece.weights.shape[-1]] = piece.weights
+    return whole
+
+
+# Beam search shuffles its batch at each step, and tells no hook. So it is wrapped while any recording lasts: on the
+# class, since a wrapper on the model would travel with its copies.
+_followed: dict[object, tuple[nn.Module, list[Tape]]] = {}
+_lock = threading.Lock()
+
+
+@contextmanager
+def following_beams(model: nn.Module, tapes: list[Tape]) -> Iterator[None]:
+    """Within the block, a beam search leaves on `tapes` the history of the sequences that it returns."""
+    generation = sys.modules.get("transformers.generation.utils")
+    if generation is None:
+        yield
+        return
+    mixin, key = generation.GenerationMixin, object()
+    with _lock:
+        if not _followed:
+            mixin._beam_search = _followed_search(mixin._beam_search)
+        _followed[key] = (model, tapes)
+    try:
+        yield
+    finally:
+        with _lock:
+            del _followed[key]
+            if not _followed:
+                mixin._beam_search = mixin._beam_search.__wrapped__
+
+
+def _followed_search(search: Callable) -> Callable:
+    @wraps(search)
+    def followed(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        parts = set(model.modules())
+        watched = [held for owner, held in list(_followed.values()) if not parts.isdisjoint(owner.modules())]
+        tapes = [tape for held in watched for tape in held]
+        if not tapes:
+            return search(model, *args, **kwargs)
+
+        def count_step(_: Tensor, scores: Tensor) -> Tensor:
+            for tape in tapes:
+                tape.step = (tape.step or 0) + 1
+            return scores
+
+        asked, processors = kwargs["generation_config"], kwargs["logits_processor"]
+        kwargs.update(generation_config=copy.copy(asked), logits_processor=type(processors)([*processors, count_step]))
+        kwargs["generation_config"].return_dict_in_generate = True
+        for tape in tapes:
+            tape.step = 0
+        try:
+            result = search(model, *args, **kwargs)
+        finally:
+            for tape in tapes:
+                tape.step = None
+        for tape in tapes:
+            tape.choose_beams(result.beam_indices)
+        return result if asked.return_dict_in_generate else result.sequences
+
+    return followed

@@ -1,0 +1,104 @@
+"""The attention function for transformers. Importing this module registers it under the name "headwise"."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils.output_capturing import _active_collector
+
+from headwise import masks
+from headwise.functional import attention, attention_weights
+from headwise.masks import Mask
+from headwise.models.backend_masks import ModelMask, make_mask
+from headwise.observers import Pass, is_observed, report
+
+NAME = "headwise"
+
+
+class Replaced(NamedTuple):
+    """What a config and its sub-configs used before patching. Unpickling one imports, and so registers, the backend."""
+
+    implementations: tuple[str | None, ...]
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: ModelMask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The output [B, Q, H, Dv], and the weights where the model was asked for them."""
+    weights_wanted = kwargs.get("output_attentions") or _model_collects_weights()
+    offset: int | Tensor | None = None
+    first_key = 0
+    if isinstance(attention_mask, ModelMask):
+        mask, offset, first_key = attention_mask.mask, attention_mask.offset, attention_mask.first_key
+        if weights_wanted:  # activation checkpointing repeats this call after the model has stopped collecting
+            attention_mask.weights_wanted = True
+        weights_wanted = attention_mask.weights_wanted
+    elif attention_mask is None:
+        mask = _implied_mask(module, kwargs)
+    else:
+        mask, position_bias = _split_tensor_mask(attention_mask, position_bias, query)
+
+    options = {
+        "offset": offset,
+        "scale": scaling,
+        "softcap": softcap,
+        "score_bias": position_bias,
+        "sink_logits": s_aux,
+    }
+    if is_observed(module):
+        past = first_key + int(key.shape[2] - query.shape[2] if offset is None else offset)
+        extends_cache = past > 0 and (offset is not None or _is_causal(module, kwargs))
+        report(module, Pass(query, key, mask, options, extends_cache, first_key))
+    if not weights_wanted:
+        return attention(query, key, value, mask, dropout=dropout, **options).transpose(1, 2).contiguous(), None
+    # As in eager attention, the output is made from the weights returned, so that gradients reach them.
+    weights = nn.functional.dropout(attention_weights(query, key, mask, **options), dropout)
+    output = weights @ value.repeat_interleave(query.shape[1] // max(1, value.shape[1]), 1)
+    return output.transpose(1, 2).contiguous(), weights
+
+
+def _model_collects_weights() -> bool:
+    """Some models (GPT-2, and any that is told by its config) keep `output_attentions` from their modules."""
+    collected = _active_collector.global_var if torch.compiler.is_compiling() else _active_collector.get()
+    return bool(collected) and any(name.endswith("attentions") for name in collected)
+
+
+def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    causal = kwargs.get("is_causal")
+    return getattr(module, "is_causal", False) if causal is None else causal
+
+
+def _implied_mask(module: nn.Module, kwargs: dict[str, Any]) -> Mask | None:
+    causal, width = _is_causal(module, kwargs), kwargs.get("sliding_window")
+    if causal and kwargs.get("cu_seq_lens_k") is not None:
+        raise ValueError("continuous batching gives headwise no mask to keep requests apart: unpatch the model first")
+    if width is not None:
+        return masks.window(width - 1, 0 if causal else width - 1)
+    return masks.causal() if causal else None
+
+
+def _split_tensor_mask(tensor: Tensor, bias: Tensor | None, query: Tensor) -> tuple[Mask | None, Tensor | None]:
+    """A ready-made mask says everything: booleans are True where seen, and numbers are added to the scores."""
+    tensor = tensor[(None,) * (4 - tensor.ndim)]
+    if tensor.dtype == torch.bool:
+        return masks.allow(tensor), bias
+    if not tensor.is_floating_point():
+        raise TypeError(f"a 4-D attention mask must hold booleans (True is seen) or floats to add; got {tensor.dtype}")
+    if tensor.dtype == torch.float64 != query.dtype:
+        tensor = tensor.float()
+    return None, tensor if bias is None else bias + tensor
+
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, make_mask)

@@ -1,0 +1,153 @@
+"""transformers' masks, kept symbolic."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils as stock
+
+from headwise import masks
+from headwise.backends.call import is_eager, is_transformed
+from headwise.masks import Mask
+
+# Every function that one of these factories makes shares its code.
+_AND = stock.and_masks().__code__
+_RECENT = stock.sliding_window_overlay(1).__code__
+_NEAR = stock.sliding_window_bidirectional_overlay(1).__code__
+_PACKED = stock.packed_sequence_mask_function(Tensor()).__code__
+_REMAPPED = stock.remap_positions_for_packed_sequence(stock.causal_mask_function, Tensor()).__code__
+
+
+class ModelMask:
+    """What a model hands to its attention modules in place of a [B, 1, Q, K] tensor.
+
+    A model that computes with it, as a few do, gets the tensor that eager attention would have had.
+    """
+
+    ndim = 4
+
+    def __init__(self, mask: Mask | None, offset: int | Tensor, first_key: int, request: dict[str, Any]) -> None:
+        self.mask = mask
+        self.offset = offset  # the first query's place among the keys
+        self.first_key = first_key  # how many keys a sliding cache has dropped
+        self.request = request
+        self.weights_wanted = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.request["batch_size"], 1, self.request["q_length"], self.request["kv_length"]
+
+    def additive(self) -> Tensor:
+        return stock.eager_mask(**self.request)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.additive(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _as_tensor_method(name: str) -> Callable:
+    return lambda self, *others: getattr(self.additive(), name)(*others)
+
+
+for _operator in "getitem add radd sub rsub mul rmul truediv neg eq ne lt le gt ge".split():  # noqa: SIM905
+    setattr(ModelMask, f"__{_operator}__", _as_tensor_method(f"__{_operator}__"))
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable = stock.causal_mask_function,
+    attention_mask: Tensor | ModelMask | None = None,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> ModelMask | None:
+    """The function for `AttentionMaskInterface`. It runs once a forward pass, so it does all that layers can share."""
+    if isinstance(attention_mask, ModelMask):  # generation with a static cache prepares the mask, and feeds it back
+        return attention_mask
+    if isinstance(q_offset, Tensor):  # a static cache's counter, which its first layer is about to advance
+        q_offset = int(q_offset) if _is_readable(q_offset) and q_offset.is_cpu else q_offset.clone()
+    request = {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "use_vmap": use_vmap,
+        "dtype": dtype,
+        "device": device,
+    }
+    offset = q_offset - kv_offset
+    parts = _recognise(mask_function)
+    if parts is None:
+        parts = [masks.allow(stock.sdpa_mask(**request, allow_is_causal_skip=False))]
+    else:
+        causal = any(isinstance(part, masks.Window) and part.after == 0 for part in parts)
+        # A static cache's unwritten slots count as padding, which causality hides anyway.
+        reach = offset + q_length if causal and type(offset) is int else kv_length
+        if mask_function is stock.causal_mask_function and q_length == 1 and reach == kv_length and type(offset) is int:
+            parts = []
+        if attention_mask is not None:
+            keep = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+            keep = keep[:, kv_offset : kv_offset + kv_length]
+            if not (_is_readable(keep) and keep[:, :reach].all()):
+                parts.append(masks.padding(keep))
+        if not parts and allow_is_bidirectional_skip:
+            return None
+    return ModelMask(reduce(operator.and_, parts) if parts else None, offset, kv_offset, request)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return is_eager(tensor) and not tensor.is_meta and not is_transformed()
+
+
+def _recognise(function: Callable) -> list[Mask] | None:
+    """Masks whose intersection is `function`, or None where it is not built wholly from known parts."""
+    if function is stock.causal_mask_function:
+        return [masks.causal()]
+    if function is stock.bidirectional_mask_function:
+        return []
+    code = getattr(function, "__code__", None)
+    if code is _RECENT and _captured(function, "sliding_window") > 0:
+        return [masks.window(_captured(function, "sliding_window") - 1, None)]
+    if code is _NEAR and _captured(function, "sliding_window") >= 0:
+        return [masks.window(_captured(function, "sliding_window"), _captured(function, "sliding_window"))]
+    if code is not _AND:
+        return None
+    operands = _captured(function, "mask_functions")
+    if len(operands) == 2 and _is_made_by(operands[0], _REMAPPED) and _is_made_by(operands[1], _PACKED):
+        # Positions are consecutive within each packed sequence, so windows over positions are windows over slots.
+        within = _recognise(_captured(operands[0], "mask_function"))
+        return None if within is None else [*within, masks.documents(_captured(operands[1], "packed_sequence_mask"))]
+    parts: list[Mask] = []
+    for operand in operands:
+        found = _recognise(operand)
+        if found is None:
+            return None
+        parts += found
+    return parts
+
+
+def _is_made_by(function: Callable, code: Any) -> bool:
+    return getattr(function, "__code__", None) is code
+
+
+def _captured(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
