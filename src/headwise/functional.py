@@ -126,7 +126,7 @@ def explain(
     """Which backend would take this call and why, without running it. With `w`, the call is `additive_attention`."""
     call = check_call(q, k, _given(v, "v"), mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout, w)
     backend, reason = route(call)
-    return Explanation(backend.NAME, reason, backend.LINEAR_MEMORY)
+    return Explanation(backend.NAME, reason, backend.linear_memory(call))
 
 
 def _given(tensor: Tensor, name: str) -> Tensor:

@@ -10,7 +10,6 @@ from headwise.backends.call import Call, Stats, sum_dtype
 from headwise.masks import Place
 
 NAME = "reference"
-LINEAR_MEMORY = False
 
 _SCORES_AT_ONCE = 2**24
 
@@ -19,9 +18,13 @@ def refusal(call: Call) -> str | None:
     return None
 
 
+def linear_memory(call: Call) -> bool:
+    return False
+
+
 def attend(call: Call, keep: Tensor | None = None) -> Tensor:
     """`keep` [B, H, Q, K] replays a dropout mask in place of drawing one."""
-    with _without_autocast(call.q):
+    with without_autocast(call.q):
         at = place(call)
         scores, visible = _scores(call, at, None, None)
         weights, empty = _normalise(scores, call.sink_logits)
@@ -35,7 +38,7 @@ def attend(call: Call, keep: Tensor | None = None) -> Tensor:
 
 def weights(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
     """The weights of the given heads and rows alone: nothing else is computed."""
-    with _without_autocast(call.q):
+    with without_autocast(call.q):
         scores, _ = _scores(call, place(call, heads, rows), heads, rows)
         sink_logits = None if call.sink_logits is None else _select(call.sink_logits, 0, heads)
         return _normalise(scores, sink_logits)[0].to(call.q.dtype)
@@ -47,7 +50,7 @@ def stats(call: Call) -> Stats:
     step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * call.k.shape[2]))
     key_totals: Tensor | int = 0
     parts = []
-    with _without_autocast(call.q):
+    with without_autocast(call.q):
         for rows in torch.arange(queries, device=call.q.device).split(step):
             *per_query, totals = _row_stats(call, rows)
             parts.append(per_query)
@@ -156,7 +159,7 @@ def _select(tensor: Tensor, axis: int, indices: Tensor | None) -> Tensor:
     return tensor if indices is None else tensor.index_select(axis, indices)
 
 
-def _without_autocast(q: Tensor) -> AbstractContextManager[object]:
+def without_autocast(q: Tensor) -> AbstractContextManager[object]:
     if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(q.device.type):
         return torch.autocast(q.device.type, enabled=False)
     return nullcontext()

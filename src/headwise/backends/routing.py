@@ -1,6 +1,6 @@
 """Which backend takes a call.
 
-A backend is a module with NAME, LINEAR_MEMORY, `refusal(call)` (why it cannot honour the call, or None) and
+A backend is a module with NAME, `refusal(call)` (why it cannot honour the call, or None), `linear_memory(call)` and
 `attend(call)`.
 """
 
@@ -14,7 +14,6 @@ from headwise.backends.call import Call
 
 _BACKENDS = {backend.NAME: backend for backend in (cpu, sdpa, flex, reference)}
 _ON_CPU = (cpu, reference)
-_ELSEWHERE = (sdpa, flex, reference)
 
 
 class _Choice(threading.local):
@@ -43,9 +42,18 @@ def route(call: Call) -> tuple[ModuleType, str]:
         if (refusal := backend.refusal(call)) is not None:
             raise ValueError(f"the {backend.NAME} backend cannot serve this call: {refusal}")
         return backend, "chosen with use_backend"
-    passed = []
-    for backend in _ON_CPU if call.q.is_cpu else _ELSEWHERE:
+    backends, passed = (_ON_CPU, []) if call.q.is_cpu else _on_accelerator(call)
+    for backend in backends:
         if (refusal := backend.refusal(call)) is None:
             break
         passed.append(f"not {backend.NAME}: {refusal}")
     return backend, "; ".join(passed) or "the fastest backend for this device serves the call"
+
+
+def _on_accelerator(call: Call) -> tuple[tuple[ModuleType, ...], list[str]]:
+    """The backends to try in turn, and why any was put back."""
+    if not call.q.is_cuda:
+        return (sdpa, reference), []
+    if sdpa.refusal(call) is None and sdpa.needs_dense_mask(call):
+        return (flex, sdpa, reference), ["sdpa needs a Q x K mask here"]
+    return (sdpa, flex, reference), []
