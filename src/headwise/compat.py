@@ -227,7 +227,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
 
 def insist_on_being_called(module: nn.Module, args: tuple[Any, ...]) -> None:
-    """In inference nn.TransformerEncoderLayer reads its attention's weights and never calls it, unless it has a hook."""
+    """Without a hook, nn.TransformerEncoderLayer in inference reads its attention's weights and never calls it."""
 
 
 def _both(left: Mask | None, right: Mask | None) -> Mask | None:

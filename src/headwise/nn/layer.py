@@ -69,7 +69,7 @@ class MultiHeadAttention(nn.Module):
         if self.num_heads % self.num_kv_heads:
             raise ValueError(f"num_heads must be a multiple of num_kv_heads; got {num_heads} and {num_kv_heads}")
         # Each query head's key-value head, set where removing heads has left groups of unequal size.
-        self.kv_head_of: tuple[int, ...] | None = None
+        self.kv_index: tuple[int, ...] | None = None
 
         if scoring not in ("dot", "additive"):
             raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
@@ -184,12 +184,11 @@ class MultiHeadAttention(nn.Module):
             value = key if value is None else value
             k = self._keys(key, positions, key_positions, 0 if cache is None else len(cache))
             v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
-            if self.kv_head_of is not None:
-                v = self._for_query_heads(v)
             if cache is not None:
                 contents = cache._extended(k, v, key, is_cross=key is not query)
         if contents is not None:
             k, v = contents.keys, contents.values
+        k, v = self._for_query_heads(k), self._for_query_heads(v)
         q = self._placed_queries(q, k, offset, positions)
 
         options = self._score_options(score_bias, offset)
@@ -217,7 +216,7 @@ class MultiHeadAttention(nn.Module):
     ) -> Tensor:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
-        k = self._keys(query if key is None else key, positions, key_positions, 0)
+        k = self._for_query_heads(self._keys(query if key is None else key, positions, key_positions, 0))
         q = self._placed_queries(q, k, offset, positions)
         options = self._score_options(score_bias, offset)
         return functional.attention_weights(q, k, mask, heads=heads, rows=rows, **options)
@@ -240,7 +239,7 @@ class MultiHeadAttention(nn.Module):
             k = self.rotary(k, key_positions)
         elif key_positions is not None:
             raise ValueError("positions are for rotary embedding, and this layer has none; masks and alibi use offset")
-        return k if self.kv_head_of is None else self._for_query_heads(k)
+        return k
 
     def _placed_queries(self, q: Tensor, k: Tensor, offset: Any, positions: Any) -> Tensor:
         if self.rotary is None:
@@ -255,7 +254,9 @@ class MultiHeadAttention(nn.Module):
         return self.rotary(q, positions)
 
     def _for_query_heads(self, tensor: Tensor) -> Tensor:
-        return tensor.index_select(-3, torch.tensor(self.kv_head_of, dtype=torch.int64, device=tensor.device))
+        if self.kv_index is None:
+            return tensor
+        return tensor.index_select(-3, torch.tensor(self.kv_index, dtype=torch.int64, device=tensor.device))
 
     def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
         if self.scoring == "additive":
