@@ -16,10 +16,13 @@ class Layout:
     output: str  # the output projection; after "../", a path from the module's parent
     counts: tuple[str, ...] = ()  # attributes that hold the number of heads
     widths: tuple[str, ...] = ()  # attributes that hold the heads' total width
+    shared_bias: bool = False  # the layers share one position bias, with a row for each of the original heads
 
 
 _QKV = {"q_proj": "q", "k_proj": "k", "v_proj": "v"}
-_BERT = Layout({"query": "q", "key": "k", "value": "v"}, "../output.dense", ("num_attention_heads",), ("all_head_size",))
+_BERT = Layout(
+    {"query": "q", "key": "k", "value": "v"}, "../output.dense", ("num_attention_heads",), ("all_head_size",)
+)
 _BART = Layout(_QKV, "out_proj", ("num_heads",))
 _VIT = Layout(_QKV, "o_proj", ("num_attention_heads",))
 _LLAMA = Layout(_QKV, "o_proj")
@@ -41,8 +44,7 @@ FAMILIES: dict[str, tuple[Layout, ...]] = {
     "qwen2": (_LLAMA,),
     "qwen3": (_LLAMA,),
     "roberta": (_BERT,),
-    # T5's n_heads stays as it is: it sizes the position bias, which the layers share.
-    "t5": (Layout({"q": "q", "k": "k", "v": "v"}, "o", widths=("inner_dim",)),),
+    "t5": (Layout({"q": "q", "k": "k", "v": "v"}, "o", widths=("inner_dim",), shared_bias=True),),
     "vit": (_VIT,),
     "wav2vec2": (_BART,),
     "whisper": (_BART,),

@@ -1,0 +1,83 @@
+"""What a pruned transformers module needs beyond smaller matrices, under whichever attention function is active.
+
+A module finds its attention function by the name in its config. One with uneven query groups, a shared position bias
+or no heads gets a stand-in config that names `attend` below, which adapts the call and passes it on.
+"""
+
+import copy
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
+
+from headwise.observers import is_observed
+
+_NAME = "headwise_pruned"
+_FEW_QUERIES = 32
+
+
+class StandInConfig:
+    """The model's own config in all but the name of its attention function."""
+
+    _attn_implementation = _NAME
+
+    def __init__(self, config: Any, kv_index: tuple[int, ...] | None) -> None:
+        self.real: Any = config.real if isinstance(config, StandInConfig) else config
+        self.kv_index = kv_index  # each query head's KV head, where the groups are uneven
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "real":
+            raise AttributeError(name)
+        return getattr(self.real, name)
+
+
+class EmptiedProjection(nn.Linear):
+    """A projection of a layer with no heads. Its weight is empty, and it acts as if for one head of zeros.
+
+    That placeholder keeps reshapes valid, and lets the KV cache count its length.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = input.new_zeros((*input.shape[:-1], self.out_features))
+        if self.bias is not None and self.bias.numel():
+            output = output + self.bias
+        return _depending_on(output, input, *self.parameters()) if self.training else output
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not module.kept_heads:
+        output = _depending_on(query, key, value) if module.training else query
+        return output.transpose(1, 2), query.new_zeros((query.shape[0], 0, query.shape[2], key.shape[2]))
+    if options.get("position_bias") is not None:
+        options["position_bias"] = options["position_bias"][:, list(module.kept_heads)]
+
+    config, kv_index = module.config.real, module.config.kv_index
+    name = config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(name, sys.modules[type(module).__module__].eager_attention_forward)
+    if "flash" in name:  # these pick their kernel by the name in the module's config
+        module = copy.copy(module)
+        module.config = config
+    if kv_index is None:
+        return function(module, query, key, value, attention_mask, **options)
+    if name == "headwise" and (is_observed(module) or query.shape[2] > _FEW_QUERIES):
+        return function(module, query, key[:, list(kv_index)], value[:, list(kv_index)], attention_mask, **options)
+
+    # Filling the short groups with repeats of a query head costs less than copying the whole cache on every step.
+    size = module.num_key_value_groups
+    filled = [
+        kv_index.index(kv) + min(slot, kv_index.count(kv) - 1) for kv in range(key.shape[1]) for slot in range(size)
+    ]
+    real = [kv * size + head - kv_index.index(kv) for head, kv in enumerate(kv_index)]
+    output, weights = function(module, query[:, filled], key, value, attention_mask, **options)
+    return output[:, :, real], None if weights is None else weights[:, real]
+
+
+def _depending_on(result: Tensor, *sources: Tensor) -> Tensor:
+    """Give `sources` gradients of zero, not None: distributed training waits for every parameter."""
+    return result + sum(source[..., :0].sum().to(result.dtype) for source in sources)
+
+
+AttentionInterface.register(_NAME, attend)
