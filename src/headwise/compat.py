@@ -50,6 +50,8 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     # Heads may have been removed, so num_heads x head_dim is not always embed_dim.
 
+    _padded_length = 0  # nested input is padded to at least this
+
     def __init__(
         self,
         embed_dim: int,
@@ -118,6 +120,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         check_tokens(tokens, "query", self.embed_dim)
         packed = self._linear(tokens, "query", self.in_proj_weight, self.in_proj_bias)
         padded = nn.utils.rnn.pad_sequence(list(packed.split(counts)), batch_first=True)
+        if padded.shape[1] < self._padded_length:
+            padded = pad(padded, (0, 0, 0, self._padded_length - padded.shape[1]))
         q, k, v = (split_heads(part, self.num_heads, self.head_dim) for part in padded.chunk(3, -1))
         mask = _both(masks.lengths(counts, counts), masks.causal() if is_causal else None)
         output, weights = self._attend(q, k, v, None, mask, None, need_weights)

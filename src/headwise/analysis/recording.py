@@ -11,6 +11,7 @@ from headwise.analysis.stitching import Tape, following_beams
 from headwise.functional import attention_weights
 from headwise.models.heads import Head, HeadLike, Site, attention_sites, resolve_heads
 from headwise.models.patching import patched
+from headwise.models.torch_layers import keeping_padded_length
 from headwise.observers import Pass, observing
 
 Heads = HeadLike | Iterable[HeadLike] | None
@@ -49,7 +50,7 @@ def record(model: nn.Module, heads: Heads = None) -> Iterator[Maps]:
     `maps[head]` is [B, Q, K], detached and before dropout. Passes that extend a cache are stitched, and any other pass
     replaces the map. After beam search, there is one map for each sequence returned.
     """
-    with patched(model), ExitStack() as stack:
+    with patched(model), keeping_padded_length(model), ExitStack() as stack:
         chosen = resolve_heads(model, heads)
         wanted = set(chosen)
         places = {}

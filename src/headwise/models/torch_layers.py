@@ -3,7 +3,11 @@
 Each layer changes class and stays the same object, so its parameters, hooks and ties to other modules all remain.
 """
 
-from torch import nn
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
 
 from headwise import compat
 
@@ -48,3 +52,26 @@ def swap_out(model: nn.Module) -> int:
             if hook is compat.insist_on_being_called:
                 del module._forward_pre_hooks[key]
     return len(found)
+
+
+@contextmanager
+def keeping_padded_length(model: nn.Module) -> Iterator[None]:
+    """Give maps the length of an nn.TransformerEncoder's input, which is lost when it nests a padded batch."""
+
+    def tell(encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        source = args[0] if args else kwargs.get("src")
+        if isinstance(source, Tensor) and source.ndim == 3 and not source.is_nested:
+            for module in encoder.modules():
+                if isinstance(module, compat.MultiheadAttention):
+                    module._padded_length = source.shape[1]
+
+    def forget(encoder: nn.Module, *_: Any) -> None:
+        for module in encoder.modules():
+            vars(module).pop("_padded_length", None)
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                stack.enter_context(module.register_forward_pre_hook(tell, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(forget, always_call=True))
+        yield

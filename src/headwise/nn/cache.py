@@ -104,11 +104,11 @@ class KVCache:
             )
         return held
 
-    def _extended(self, k: Tensor, v: Tensor, key: Tensor, is_cross: bool) -> Contents:
+    def _extended(self, k: Tensor, v: Tensor, query: Tensor, key: Tensor) -> Contents:
         """The contents with k and v added. Until they are stored, the cache reads as before."""
         held = self._contents
         if held is None:
-            fixed = is_cross if self._fixed is None else self._fixed
+            fixed = not _is_view_of(query, key) if self._fixed is None else self._fixed
             return Contents(k.contiguous(), v.contiguous(), k.shape[-2], key if fixed else None)
         return Contents(
             _appended(held.key_buffer, held.length, k),
@@ -140,6 +140,13 @@ def _appended(buffer: Tensor, length: int, new: Tensor) -> Tensor:
         buffer = grown
     buffer[..., length:end, :] = new
     return buffer
+
+
+def _is_view_of(query: Tensor, key: Tensor) -> bool:
+    """Whether both are the same elements, as two slices x[:, t : t + 1] are."""
+    if key is query or not (is_eager(key) and is_eager(query)) or key.is_meta or is_transformed():
+        return key is query
+    return key.data_ptr() == query.data_ptr() and key.shape == query.shape
 
 
 def _same(key: Any, memory: Tensor) -> bool:

@@ -182,14 +182,14 @@ class MultiHeadAttention(nn.Module):
         if contents is None:
             key = query if key is None else key
             value = key if value is None else value
-            k = self._keys(key, positions, key_positions, 0 if cache is None else len(cache))
+            k = self._keys(key, q.shape[-2], positions, key_positions, 0 if cache is None else len(cache))
             v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
             if cache is not None:
-                contents = cache._extended(k, v, key, is_cross=key is not query)
+                contents = cache._extended(k, v, query, key)
         if contents is not None:
             k, v = contents.keys, contents.values
         k, v = self._for_query_heads(k), self._for_query_heads(v)
-        q = self._placed_queries(q, k, offset, positions)
+        q = self._placed_queries(q, k, offset, positions, key_positions)
 
         options = self._score_options(score_bias, offset)
         dropout = self.dropout if self.training else 0.0
@@ -216,8 +216,8 @@ class MultiHeadAttention(nn.Module):
     ) -> Tensor:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
-        k = self._for_query_heads(self._keys(query if key is None else key, positions, key_positions, 0))
-        q = self._placed_queries(q, k, offset, positions)
+        k = self._for_query_heads(self._keys(query if key is None else key, q.shape[-2], positions, key_positions, 0))
+        q = self._placed_queries(q, k, offset, positions, key_positions)
         options = self._score_options(score_bias, offset)
         return functional.attention_weights(q, k, mask, heads=heads, rows=rows, **options)
 
@@ -230,19 +230,24 @@ class MultiHeadAttention(nn.Module):
         check_tokens(x, name, width)
         return split_heads(project(projection, x, name, projection), heads, head_dim)
 
-    def _keys(self, key: Tensor, positions: Any, key_positions: Any, cached: int) -> Tensor:
+    def _keys(self, key: Tensor, queries: int, positions: Any, key_positions: Any, cached: int) -> Tensor:
         k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
-        key_positions = positions if key_positions is None else key_positions
-        if self.rotary is not None:
-            if key_positions is None:
-                key_positions = torch.arange(cached, cached + k.shape[-2], device=k.device)
-            k = self.rotary(k, key_positions)
-        elif key_positions is not None:
-            raise ValueError("positions are for rotary embedding, and this layer has none; masks and alibi use offset")
-        return k
-
-    def _placed_queries(self, q: Tensor, k: Tensor, offset: Any, positions: Any) -> Tensor:
         if self.rotary is None:
+            return k
+        if key_positions is None and positions is not None:
+            if k.shape[-2] != queries:
+                raise ValueError(
+                    f"{k.shape[-2]} keys cannot share the positions of {queries} queries: pass key_positions"
+                )
+            key_positions = positions
+        if key_positions is None:
+            key_positions = torch.arange(cached, cached + k.shape[-2], device=k.device)
+        return self.rotary(k, key_positions)
+
+    def _placed_queries(self, q: Tensor, k: Tensor, offset: Any, positions: Any, key_positions: Any) -> Tensor:
+        if self.rotary is None:
+            if positions is not None or key_positions is not None:
+                raise ValueError("positions are for rotary embedding, and this layer has none; masks use offset")
             return q
         if positions is None:
             sizes = shapes.check_sizes(q.shape, k.shape, None)
