@@ -88,9 +88,9 @@ def test_layer_matches_torch(seed):
     ours, theirs = pair(heads * rng.choice((1, 4)), heads, **options)
     call = random_call(rng, ours)
     their_call = {name: widened(value) for name, value in call.items()}
-    if call.get("is_causal") and ("add_bias_kv" in options or "add_zero_attn" in options):
-        if "key_padding_mask" not in call and not call["need_weights"]:  # here alone, torch's hint hides the extra keys
-            their_call |= {"is_causal": False, "attn_mask": torch.ones(call["attn_mask"].shape).triu(1).bool()}
+    trusts_the_hint = call.get("is_causal") and "key_padding_mask" not in call and not call["need_weights"]
+    if trusts_the_hint and options.keys() & {"add_bias_kv", "add_zero_attn"}:  # here alone, torch hides the extra keys
+        their_call |= {"is_causal": False, "attn_mask": torch.ones(call["attn_mask"].shape).triu(1).bool()}
 
     found, expected = ours(**call), theirs(**their_call)
     assert (found[1] is None) == (expected[1] is None)
