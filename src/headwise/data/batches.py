@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from headwise.data.examples import Example, Examples, spread
+from headwise.data.examples import Example, Examples, Value, joined, spread
 from headwise.data.labels import LabelIds
 
 IGNORED = -100  # the label that transformers' losses skip
@@ -65,7 +65,7 @@ def make_batches(
     ids = LabelIds(label2id or {}, examples.label_names)
     rows, truncated, empty = [], 0, 0
     for example in spread(examples, len(examples), limit):
-        encoding, cut = _encode(tokenizer, max_length, example.text, example.pair)
+        encoding, cut = encode(tokenizer, max_length, example.text, example.pair)
         row = dict(encoding)
         if not row["input_ids"]:
             empty += 1
@@ -163,20 +163,20 @@ def collate(
     return batches
 
 
-def _encode(tokenizer: Any, max_length: int, text: str | tuple[str, ...], pair: str | None) -> tuple[Any, bool]:
+def encode(tokenizer: Any, max_length: int, text: Value, pair: str | None, **options: Any) -> tuple[Any, bool]:
     """The encoding, and whether it was truncated."""
     most = max_length * _LONGEST_TOKEN
     split = isinstance(text, tuple)
     parts: list[Any] = [list(text[:most]) if split else text[:most]]
     if pair is not None:
         parts.append(pair[:most].split() if split else pair[:most])
-    encoding = tokenizer(*parts, is_split_into_words=split, verbose=False)
+    encoding = tokenizer(*parts, is_split_into_words=split, verbose=False, **options)
     if len(encoding["input_ids"]) <= max_length:
         return encoding, max(len(text), len(pair or "")) > most
-    return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length), True
+    return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length, **options), True
 
 
-def _label(example: Example) -> str | tuple[str, ...]:
+def _label(example: Example) -> Value:
     if example.label is None:
         raise ValueError("this row has no label, though others do: fill it in, or pass --label none")
     return example.label
@@ -204,8 +204,7 @@ def _word_classes(example: Example, encoding: Any, ids: LabelIds) -> list[int]:
 
 
 def _target(example: Example, tokenizer: Any, max_length: int) -> tuple[list[int], bool]:
-    label = _label(example)
-    target = (" ".join(label) if isinstance(label, tuple) else label)[: max_length * _LONGEST_TOKEN]
+    target = joined(_label(example))[: max_length * _LONGEST_TOKEN]
     tokens = tokenizer(text_target=target, verbose=False)["input_ids"]
     if len(tokens) <= max_length:
         return tokens, False
@@ -215,7 +214,7 @@ def _target(example: Example, tokenizer: Any, max_length: int) -> tuple[list[int
 def _stretches(examples: Examples, size: int) -> Iterator[str]:
     """The running text in pieces of about `size` characters, cut before a space so that tokens stay whole."""
     pending = ""
-    for piece in examples.plain.lines(longest=size) if examples.plain else map(as_passage, examples):
+    for piece in examples.plain.lines(longest=size) if examples.plain else map(_as_passage, examples):
         pending += piece
         start = 0
         while len(pending) - start > size:
@@ -228,6 +227,6 @@ def _stretches(examples: Examples, size: int) -> Iterator[str]:
         yield pending
 
 
-def as_passage(example: Example) -> str:
-    text = " ".join(example.text) if isinstance(example.text, tuple) else example.text
+def _as_passage(example: Example) -> str:
+    text = joined(example.text)
     return f"{text} {example.pair}\n" if example.pair else f"{text}\n"

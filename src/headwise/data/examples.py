@@ -92,6 +92,10 @@ def read_examples(
     return examples
 
 
+def joined(value: Value) -> str:
+    return " ".join(value) if isinstance(value, tuple) else value
+
+
 def spread(items: Iterable[Item], total: int, limit: int | None) -> Iterator[Item]:
     """At most `limit` of `total` items, evenly spaced, so that a sorted file gives all of its kinds."""
     if limit is not None and limit < 1:

@@ -24,8 +24,8 @@ PASSAGES = (
     "across the forest. In spring the mother hides her cubs in a den, where bears cannot reach them.",
     "The train left the station at noon with three hundred passengers. It crossed a long bridge, entered a tunnel, and "
     "stopped at a red signal. A guard walked through the carriages, checking tickets and explaining the delay.",
-    "Plant tomatoes in rich soil after the last frost. Water the roots often, but keep the leaves dry, and pull out any "
-    "weeds. By late summer the garden will give you more fruit than you can pick.",
+    "Plant tomatoes in rich soil after the last frost. Water the roots often, but keep the leaves dry, and pull out "
+    "any weeds. By late summer the garden will give you more fruit than you can pick.",
     "The king gathered his army and marched north to the castle. His soldiers surrounded the walls for a whole winter, "
     "but the enemy would not surrender. At last the queen offered a treaty, and the war was over.",
     "Why do some children learn to read so quickly? Teachers say that pupils who hear stories at home come to school "
@@ -37,3 +37,13 @@ PASSAGES = (
 )
 
 SENTENCE = "The baker kneads the dough until it is smooth, then leaves it to rise beside the warm oven."
+
+# Words of four letters or more that carry no topic. Shorter words are never taken for content words.
+FUNCTION_WORDS = frozenset(
+    "about above across after again against along also although among another around because been before being "  # noqa: SIM905
+    "below beside between both cannot could does down during each either even ever every from have having here "
+    "however into itself just last later less many might more most much must near neither never often once only "
+    "other others over past same shall should since some soon still such than that their them themselves then "
+    "there these they this those though through together toward under until upon very were what when whenever "
+    "where whether which while whom whose will with within without would your".split()
+)

@@ -1,0 +1,81 @@
+"""The roles. Each is a set of target keys for each query, and a head's score is the weight that it puts on them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Facts about tokens, as integers; -1 is "none". A query's are [B, Q, 1] and a key's [B, 1, K].
+Marks = dict[str, Tensor]
+Pairs = Callable[[Marks, Marks], Tensor]
+
+
+class Detector(NamedTuple):
+    name: str
+    description: str
+    targets: Pairs
+    # The pairs that might have been targets. With it, the baseline is matched for distance.
+    rivals: Pairs | None = None
+    crosses: bool = False  # has a meaning in cross attention
+    margin: float = 0.25  # a label needs this share of the way from the baseline to 1 ...
+    ratio: float = 1.0  # ... and this multiple of the baseline
+
+
+def _other_content(q: Marks, k: Marks) -> Tensor:
+    return (q["content"] >= 0) & (k["content"] >= 0) & (q["content"] != k["content"])
+
+
+def _similar(q: Marks, k: Marks) -> Tensor:
+    return _other_content(q, k) & ((k["content"] == q["nearest"]) | (k["content"] == q["second_nearest"]))
+
+
+def _other_parts(q: Marks, k: Marks) -> Tensor:
+    return _other_content(q, k) & (q["part"] != k["part"])
+
+
+def _in_first_copy(step: int) -> Pairs:
+    return lambda q, k: (q["copy"] == 1) & (k["copy"] == 0) & (k["item"] == q["item"] + step)
+
+
+def _at_offset(step: int) -> Pairs:
+    return lambda q, k: k["position"] == q["position"] + step
+
+
+POSITIONAL = (
+    Detector("previous", "attends to the previous token", _at_offset(-1)),
+    Detector("next", "attends to the next token", _at_offset(1)),
+    Detector("self", "attends to its own token", _at_offset(0)),
+    Detector(
+        "first", "attends to the first token", lambda q, k: (k["position"] == 0) & (q["position"] > 0), crosses=True
+    ),
+)
+DELIMITER = Detector(
+    "delimiter",
+    "attends to separators and punctuation",
+    lambda q, k: (k["delimiter"] == 1) & (q["delimiter"] != 1),
+    crosses=True,
+)
+COPYING = (
+    Detector("duplicate", "attends to an earlier copy of its token", _in_first_copy(0)),
+    Detector("induction", "attends to the token after an earlier copy of its token", _in_first_copy(1)),
+)
+SEMANTIC = Detector(
+    "semantic", "attends to other words of similar meaning (a proxy)", _similar, _other_content, margin=0.03, ratio=2.0
+)
+TOPICAL = Detector(
+    "topical",
+    "attends to content words of the same passage (a proxy)",
+    lambda q, k: _other_parts(q, k) & (q["passage"] == k["passage"]),
+    _other_parts,
+    margin=0.03,
+    ratio=1.5,
+)
+
+# Where heads rest when they have nothing to do. Any other label says more, and so comes first.
+RESTING = ("first", "delimiter")
+
+DESCRIPTIONS = {
+    **{detector.name: detector.description for detector in (*POSITIONAL, DELIMITER, *COPYING, SEMANTIC, TOPICAL)},
+    "local": "attends at short range",
+    "distant": "attends at long range",
+}

@@ -1,0 +1,220 @@
+"""Choose the inputs for a model, and survey its heads on them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SEMANTIC, TOPICAL
+from headwise.analysis.roles.probes import Prober, Row
+from headwise.analysis.roles.result import Roles
+from headwise.analysis.roles.survey import Survey
+from headwise.data.batches import longest_input
+from headwise.data.examples import Example, Examples, joined, read_examples, spread
+from headwise.data.samples import PASSAGES
+from headwise.data.treebank import Treebank, read_treebank
+from headwise.extras import require
+from headwise.files import PathLike
+from headwise.models.heads import HeadLike, resolve_heads
+
+Item = TypeVar("Item")
+Progress = Callable[[str, int, int | None], None]
+
+_PASSAGES_MIXED = 4
+
+
+def find_roles(
+    model: nn.Module,
+    texts: PathLike | Iterable[Any] | None = None,
+    *,
+    tokenizer: Any = None,
+    treebank: PathLike | Treebank | None = None,
+    heads: HeadLike | Iterable[HeadLike] | None = None,
+    limit: int | None = 200,
+    max_length: int = 512,
+    progress: Progress | None = None,
+) -> Roles:
+    """Score every head in each role, beside what chance would score, and label the heads that clearly beat chance.
+
+    Args:
+        texts: a data file; or strings or pairs of strings; or batches of the model's keyword arguments, which give
+            the positional roles alone. The default is built-in English text, or random tokens if there is no tokenizer.
+        tokenizer: the default is the one saved with a pretrained model.
+        treebank: a CoNLL-U file, for the syntactic roles. All of it is used.
+        heads: the heads to report; the default is all.
+        limit: the most texts or batches to use, evenly spaced; None is all.
+        max_length: texts are truncated to this many tokens, or to the model's own limit.
+        progress: called with a stage's name, the items done and their total, if known.
+    """
+    if limit is not None and limit < 1:
+        raise ValueError(f"limit must be at least 1, or None for all; got {limit}")
+    if max_length < 8:
+        raise ValueError(f"max_length must be at least 8 tokens; got {max_length}")
+    chosen = resolve_heads(model, heads)
+    if not chosen:
+        raise ValueError("there are no heads to examine: leave `heads` out, or name some")
+    source = _open(texts)
+    parsed = read_treebank(treebank) if isinstance(treebank, str | os.PathLike) else treebank
+    items, total = _limited(PASSAGES if source is None else source, limit)
+    first = next(items, None)
+    if first is None:
+        raise ValueError("texts is empty: give at least one, or leave it out for the built-in text")
+    items, are_batches = chain([first], items), isinstance(first, Mapping)
+    prober = None if are_batches and parsed is None else _prober(model, tokenizer, max_length)
+    if prober and prober.tokenizer is None and source is not None and not are_batches:
+        raise ValueError("texts need a tokenizer: pass tokenizer=, or give batches of the model's keyword arguments")
+    if prober and parsed is not None and not prober.knows_words:
+        raise ValueError("a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer=")
+
+    with _evaluating(model), torch.no_grad():
+        run = _Run(Survey(model, chosen), progress)
+        if prober is None or are_batches:
+            run.batches(items, total)
+        elif prober.tokenizer is None:
+            run.survey.run_rows(prober.repeats(), POSITIONAL + COPYING)
+            run.notes.append("with no tokenizer, the roles come from repeated random tokens alone")
+        else:
+            run.texts(prober, items, total)
+        if prober is not None and parsed is not None:
+            run.sentences(prober, parsed)
+    if source is not None and isinstance(source, Sized) and total is not None and total < len(source):
+        run.notes.insert(0, f"using {total:,} of {len(source):,} examples, evenly spaced")
+    if isinstance(source, Examples) and source.skipped:
+        run.notes.append(f"rows skipped because they have no text: {source.skipped:,}")
+    roles = run.survey.roles()
+    roles.texts, roles.truncated, roles.notes = run.count, run.truncated, run.notes
+    return roles
+
+
+class _Run:
+    """The stages of a survey, and what they have to tell the user."""
+
+    def __init__(self, survey: Survey, progress: Progress | None) -> None:
+        self.survey, self.progress = survey, progress
+        self.count = self.truncated = 0
+        self.notes: list[str] = []
+
+    def batches(self, batches: Iterable[Any], total: int | None) -> None:
+        for batch in self._tracked("batches", batches, total):
+            if not isinstance(batch, Mapping):
+                raise TypeError(f"a batch is a dict of the model's keyword arguments; got {type(batch).__name__}")
+            self.survey.run_batch(batch)
+
+    def texts(self, prober: Prober, texts: Iterable[Any], total: int | None) -> None:
+        def rows() -> Iterator[Row]:
+            passages: list[str] = []
+            for text, pair in map(_text_and_pair, self._tracked("texts", texts, total)):
+                row, truncated = prober.text(text, pair)
+                self.count, self.truncated = self.count + 1, self.truncated + truncated
+                yield row
+                # Mixing here, between batches, reads `texts` only once: it may be a generator.
+                passages.append(text)
+                if len(passages) == _PASSAGES_MIXED:
+                    self.survey.run_rows([prober.mixture(passages)], [TOPICAL])
+                    passages = []
+            if len(passages) > 1:
+                self.survey.run_rows([prober.mixture(passages)], [TOPICAL])
+
+        self.survey.run_rows(rows(), (*POSITIONAL, DELIMITER, SEMANTIC))
+        repeats = list(prober.repeats())
+        self.survey.run_rows(self._tracked("repeated tokens", repeats, len(repeats)), COPYING)
+        if self.truncated:
+            self.notes.append(
+                f"{self.truncated:,} of {self.count:,} texts were truncated to {prober.max_length} tokens"
+            )
+
+    def sentences(self, prober: Prober, treebank: Treebank) -> None:
+        left_out = 0
+
+        def rows() -> Iterator[Row]:
+            nonlocal left_out
+            for sentence in self._tracked("treebank", treebank, len(treebank)):
+                if (row := prober.sentence(sentence, self.survey.relations)) is None:
+                    left_out += 1
+                else:
+                    yield row
+
+        self.survey.run_rows(rows())
+        if left_out:
+            reason = f"they have no tokens, or over {prober.max_length}"
+            self.notes.append(f"{left_out:,} of {len(treebank):,} treebank sentences were left out: {reason}")
+
+    def _tracked(self, stage: str, items: Iterable[Item], total: int | None) -> Iterator[Item]:
+        for done, item in enumerate(items, 1):
+            yield item
+            if self.progress is not None:
+                self.progress(stage, done, total)
+
+
+def _open(texts: PathLike | Iterable[Any] | None) -> Iterable[Any] | None:
+    if isinstance(texts, str) and not os.path.exists(os.path.expanduser(texts)):  # noqa: PTH110, PTH111
+        raise FileNotFoundError(f"there is no file {texts[:80]!r}: check the path, or put a lone text in a list")
+    if isinstance(texts, str | os.PathLike):
+        return read_examples(texts, label="none")
+    return [texts] if isinstance(texts, Mapping) else texts
+
+
+def _limited(items: Iterable[Any], limit: int | None) -> tuple[Iterator[Any], int | None]:
+    if not isinstance(items, Sized):
+        return islice(items, limit), None
+    return spread(items, len(items), limit), min(len(items), limit or len(items))
+
+
+def _text_and_pair(item: Any) -> tuple[str, str | None]:
+    if isinstance(item, Example):
+        return joined(item.text), item.pair
+    if isinstance(item, str):
+        return item, None
+    if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(part, str) for part in item):
+        return item[0], item[1]
+    raise TypeError(
+        f"texts holds strings, pairs of strings, or dicts of the model's keyword arguments; got {type(item).__name__}"
+    )
+
+
+def _prober(model: nn.Module, tokenizer: Any, max_length: int) -> Prober:
+    config = getattr(model, "config", None)
+    reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
+    embedding = _token_embedding(model) if reads_tokens else None
+    if tokenizer is None and reads_tokens and getattr(config, "name_or_path", ""):
+        tokenizer = _saved_tokenizer(config.name_or_path)  # type: ignore[union-attr]
+    if not reads_tokens or (tokenizer is None and embedding is None):
+        raise ValueError(
+            f"{type(model).__name__} does not read text: in Python, give find_roles a list of batches of its keyword "
+            "arguments"
+        )
+    if tokenizer is not None and embedding is not None and tokenizer.vocab_size > embedding.num_embeddings:
+        raise ValueError(
+            f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {embedding.num_embeddings:,}: "
+            "give the model's own tokenizer"
+        )
+    return Prober(tokenizer, embedding, longest_input(tokenizer, config, max_length))
+
+
+def _saved_tokenizer(name: str) -> Any:
+    try:
+        tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError, TypeError):
+        return None
+    # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def _token_embedding(model: nn.Module) -> nn.Embedding | None:
+    modules = model.get_input_embeddings().modules() if hasattr(model, "get_input_embeddings") else model.modules()  # type: ignore[operator]
+    return next((module for module in modules if isinstance(module, nn.Embedding)), None)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

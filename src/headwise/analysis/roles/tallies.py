@@ -1,0 +1,157 @@
+"""Running sums over queries, for one attention module. Their size does not depend on the data."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headwise.analysis.roles.detectors import Detector, Marks
+from headwise.functional import attention_stats, attention_weights
+from headwise.observers import Pass
+
+STANDARD_ERRORS = 4  # with thousands of scores, fewer would label some heads by luck
+
+_FEWEST_QUERIES = 8
+_WEIGHTS_AT_ONCE = 2**22
+_FARTHEST = 1024  # pairs that are farther apart count as this far
+_HIDDEN = -1e4  # a bias this low is how some models spell a mask
+
+
+class Finding(NamedTuple):
+    """One role, with an entry for each head of a module."""
+
+    role: str
+    score: Tensor
+    baseline: Tensor
+    strength: Tensor  # above 0 where the head earns the label
+
+
+class Mean:
+    """A figure's mean over queries, and that of a head that attends evenly to every key it may see."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.sums = torch.zeros((), dtype=torch.float64)
+
+    def add(self, value: Tensor, even: Tensor, counted: Tensor) -> None:
+        """`value` and `even` are [B, H, Q], and `counted` is [B, Q]."""
+        parts = torch.stack([value, value.square(), even]).transpose(1, 2)[:, :, counted]
+        self.sums = self.sums + parts.cpu().double().sum(-1)
+        self.count += int(counted.sum())
+
+    def result(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, its baseline, and the least gap between them that is not luck."""
+        mean, squares, baseline = self.sums / self.count
+        error = ((squares - mean.square()).clamp(min=0) / self.count).sqrt()
+        return mean, baseline, STANDARD_ERRORS * error if self.count >= _FEWEST_QUERIES else error + torch.inf
+
+
+class ByDistance:
+    """What a head would put on the targets if, among their rivals, it chose by signed distance alone."""
+
+    def __init__(self) -> None:
+        self.sums = torch.zeros((), dtype=torch.float64)
+
+    def add(self, weights: Tensor, even: Tensor, targets: Tensor, rivals: Tensor) -> None:
+        """`weights` and `even` are [H, pairs]; `targets` marks pairs, and `rivals` gives each one's distance."""
+        parts = torch.stack([weights, even * targets, even]).cpu().double()
+        bins = rivals.clamp(-_FARTHEST, _FARTHEST).cpu() + _FARTHEST
+        self.sums = self.sums + parts.new_zeros(*parts.shape[:2], 2 * _FARTHEST + 1).index_add_(2, bins, parts)
+
+    def total(self) -> Tensor:
+        weight, on_targets, on_rivals = self.sums
+        return (weight * on_targets / on_rivals.clamp(min=1e-300)).sum(-1)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.detectors: dict[str, Detector] = {}
+        self.means: dict[str, Mean] = defaultdict(Mean)
+        self.matched: dict[str, ByDistance] = defaultdict(ByDistance)
+
+    def add_spread(self, seen: Pass, real_queries: Tensor, aligned: bool) -> None:
+        ours, even = (attention_stats(part.q, part.k, part.mask, **part.options) for part in (seen, evenly(seen)))
+        for name in ("entropy", "distance") if aligned else ("entropy",):
+            value, baseline = (getattr(stats, name).reshape(-1, *seen.q.shape[-3:-1]) for stats in (ours, even))
+            self.means[name].add(value, baseline, real_queries)
+
+    def add(self, seen: Pass, detectors: Sequence[Detector], queries: Marks, keys: Marks) -> None:
+        """Marks are [B, length], and the position of padding is -1."""
+        even_pass = evenly(seen)
+        k = {name: mark[:, None] for name, mark in keys.items()}
+        step = max(1, _WEIGHTS_AT_ONCE // max(1, keys["position"].numel() * seen.q.shape[-3]))
+        for start in range(0, seen.q.shape[-2], step):
+            rows = slice(start, start + step)
+            weights, even = weights_of(seen, rows), weights_of(even_pass, rows)
+            q = {name: mark[:, rows, None] for name, mark in queries.items()}
+            real = (q["position"] >= 0) & (k["position"] >= 0)
+            for detector in detectors:
+                self.detectors[detector.name] = detector
+                targets = detector.targets(q, k) & real
+                counted = targets.any(-1)
+                on_targets = (torch.einsum("bhqk,bqk->bhq", part, targets.to(part.dtype)) for part in (weights, even))
+                self.means[detector.name].add(next(on_targets), next(on_targets), counted)
+                if detector.rivals is not None:
+                    rivals = detector.rivals(q, k) & real & counted[..., None]
+                    distances = (k["position"] - q["position"])[rivals]
+                    ours, theirs = (part.transpose(0, 1)[:, rivals] for part in (weights, even))
+                    self.matched[detector.name].add(ours, theirs, targets[rivals], distances)
+
+    def findings(self) -> Iterator[Finding]:
+        for name, detector in self.detectors.items():
+            if self.means[name].count:
+                score, baseline, luck = self.means[name].result()
+                if name in self.matched:
+                    baseline = self.matched[name].total() / self.means[name].count
+                gain = (score - baseline) / (1 - baseline).clamp(min=0.01)
+                clear = (gain >= detector.margin) & (score >= detector.ratio * baseline) & (score - baseline > luck)
+                yield Finding(name, score, baseline, gain * clear)
+        for name in ("entropy", "distance"):
+            if self.means[name].count:
+                score, baseline, _ = self.means[name].result()
+                yield Finding(name, score, baseline, torch.zeros_like(score))
+
+    def reach(self, head: int) -> list[str]:
+        """The label, if any, that a head's mean distance earns."""
+        if not self.means["distance"].count:
+            return []
+        distance, baseline, luck = (float(part[head]) for part in self.means["distance"].result())
+        if abs(distance - baseline) <= luck:
+            return []
+        return ["local"] if distance < baseline / 2 else ["distant"] if distance > baseline * 1.25 else []
+
+
+def widened(seen: Pass) -> Pass:
+    """In float32 at least: weights rounded to half precision would tie."""
+    if seen.q.dtype in (torch.float32, torch.float64):
+        return seen
+    options = {
+        name: value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+        for name, value in seen.options.items()
+    }
+    return seen._replace(q=seen.q.float(), k=seen.k.float(), options=options)
+
+
+def evenly(seen: Pass) -> Pass:
+    """The same pass by heads that give equal weight to every key that they may see."""
+    options = {"offset": seen.options.get("offset")}
+    if (bias := seen.options.get("score_bias")) is not None:
+        options["score_bias"] = torch.zeros_like(bias).masked_fill(bias <= _HIDDEN, -torch.inf)
+    q, k = (part.new_zeros(*part.shape[:-1], 1) for part in (seen.q, seen.k))
+    return seen._replace(q=q, k=k, options=options)
+
+
+def weights_of(seen: Pass, rows: slice | None = None) -> Tensor:
+    """[B, H, Q, K], whatever the leading axes were."""
+    weights = attention_weights(seen.q, seen.k, seen.mask, rows=rows, **seen.options)
+    return weights.reshape(-1, *weights.shape[-3:])
+
+
+def key_positions(seen: Pass) -> Tensor:
+    """[B, K], counted from each sample's first real key. A key that no query may see is padding, and gets -1."""
+    even = evenly(seen)
+    totals = attention_stats(even.q, even.k, even.mask, **even.options).key_totals
+    real = totals.reshape(-1, *totals.shape[-2:]).sum(1) > 0
+    return torch.where(real, (real.cumsum(-1) > 0).cumsum(-1) - 1, -1)
