@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from headwise.masks import Both, Dense, Either, KeyLengths, Mask, Padding, QueryLengths, Window
-from headwise.shapes import is_integer
+from headwise.masks import Both, Dense, Either, KeyLengths, Mask, Padding, Place, QueryLengths, Window
+from headwise.shapes import Array, is_integer
 
 
 def terms_of(
@@ -37,6 +37,15 @@ def diagonal_of(terms: list[Mask], offset: Any) -> Any:
     if isinstance(term, Window) and term.before is None and term.after is not None:
         return offset + term.after
     return None
+
+
+def booleans(mask: Mask, at: Place) -> Array:
+    """`mask._sees` over all the scores, taking the arrays that hold booleans as they are instead of indexing them."""
+    if isinstance(mask, Both):
+        return booleans(mask.left, at) & booleans(mask.right, at)
+    if isinstance(mask, Dense):
+        return ~mask.flags if mask.true_blocks else mask.flags
+    return mask.keep[:, None, None] if isinstance(mask, Padding) else mask._sees(at)
 
 
 def varies_by_query(mask: Mask) -> bool:

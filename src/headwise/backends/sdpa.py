@@ -131,7 +131,7 @@ def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor
     if call.alibi is not None:
         bias = bias - call.alibi[:, None, None] * reference.distances(at, dtype)
     if form.mask is not None:
-        bias = torch.where(form.mask._sees(at), bias, -math.inf)
+        bias = torch.where(mask_terms.booleans(form.mask, at), bias, -math.inf)
     bias = bias.expand(-1, -1, -1, call.k.shape[2])
     top = bias.detach().amax(-1, keepdim=True)
     empty = top == -math.inf
