@@ -17,7 +17,7 @@ def main_output(outputs):
 
 
 def real_rows(family, inputs):
-    """The output rows whose queries see a key in every layer. In the others, eager attention spreads its weight evenly."""
+    """The output rows that see a key in every layer. Eager attention spreads the weight of the others evenly."""
     return inputs["attention_mask"].cumsum(-1) > 0 if family in CAUSAL else ...
 
 

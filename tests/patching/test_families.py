@@ -21,7 +21,7 @@ def test_outputs_and_weights_match(family):
     )
     close(main_output(plain), main_output(expected))
     close(main_output(found), main_output(expected))
-    names = [name for name in expected if name.endswith("attentions")]
+    names = [name for name in expected if name.endswith("attentions") and expected[name]]
     assert names
     for name in names:
         assert len(found[name]) == 2
@@ -99,7 +99,8 @@ def test_gradients(family):
     gradients = []
     for model in eager_and_patched(family):
         inputs = tiny_inputs(family)
+        learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
         with torch.enable_grad():
             loss = main_output(model(**inputs))[real_rows(family, inputs)].sin().mean()
-            gradients.append(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
+            gradients.append(torch.autograd.grad(loss, learned, materialize_grads=True))
     close(gradients[1], gradients[0])

@@ -22,7 +22,6 @@ class Piece(NamedTuple):
         return self.row + self.weights.shape[-2]
 
     def before(self, row: int) -> "Piece":
-        """Without the queries from `row` on, and the keys that only they had."""
         cut = self.end - row
         return self._replace(weights=self.weights[..., :-cut, :]) if cut > 0 else self
 
@@ -44,7 +43,7 @@ class Tape:
         return self.pieces[-1].end if self.pieces else 0
 
     def write(self, weights: Tensor, row: int, column: int) -> None:
-        """Add a pass whose first query stands at `row`, and first key at `column`. One that does not follow on starts anew."""
+        """Add a pass whose first query is at `row` and first key at `column`. Unless it follows on, it starts anew."""
         if self.step and row == 0 and weights.shape[-2] == self.end + 1:
             # Beam search with no cache repeats the earlier rows, which beams that have ended still need.
             weights, row = weights[..., -1:, :].clone(), self.end
@@ -84,11 +83,13 @@ def _join(pieces: list[Piece]) -> Tensor:
     first = pieces[0]
     if len(pieces) == 1 and first.column == 0:
         return first.weights
-    keys = max(piece.column + piece.weights.shape[-1] for piece in pieces)
+    keys = pieces[-1].column + pieces[-1].weights.shape[-1]  # any others were cut from the cache
     whole = first.weights.new_zeros((*first.weights.shape[:-2], pieces[-1].end - first.row, keys))
     for piece in pieces:
         rows = slice(piece.row - first.row, piece.end - first.row)
-        whole[..., rows, piece.column : piece.column + piece.weights.shape[-1]] = piece.weights
+        whole[..., rows, piece.column : piece.column + piece.weights.shape[-1]] = piece.weights[
+            ..., : keys - piece.column
+        ]
     return whole
 
 

@@ -124,6 +124,8 @@ def _recognise(function: Callable) -> list[Mask] | None:
         return [masks.causal()]
     if function is stock.bidirectional_mask_function:
         return []
+    if torch.compiler.is_dynamo_compiling():  # it cannot look inside a closure
+        return None
     code = getattr(function, "__code__", None)
     if code is _RECENT and _captured(function, "sliding_window") > 0:
         return [masks.window(_captured(function, "sliding_window") - 1, None)]

@@ -29,15 +29,18 @@ def patch(model: Model) -> Model:
     holders = _config_holders(model)
     swap_in(model)
     if holders:
+        from headwise.models import quirks
         from headwise.models.backend import NAME, Replaced
 
         trees = [_config_tree(holder.config) for holder in holders]
         for holder, tree in zip(holders, trees, strict=True):
             if holder.config._attn_implementation != NAME:
                 holder._headwise_replaced = Replaced(tuple(config._attn_implementation for config in tree))
+            quirks.hold_on(holder)
         for tree in trees:
             for config in tree:
                 config._attn_implementation_internal = NAME
+                quirks.allow_saving(config)
     return model
 
 
@@ -51,7 +54,7 @@ def unpatch(model: Model) -> Model:
     from headwise.models.backend import NAME
 
     for holder in holders:
-        if (replaced := holder.__dict__.pop("_headwise_replaced", None)) is not None:
+        if (replaced := _unmark(holder)) is not None:
             for config, earlier in zip(_config_tree(holder.config), replaced.implementations, strict=False):
                 if config._attn_implementation == NAME:
                     config._attn_implementation_internal = earlier
@@ -66,10 +69,10 @@ def unpatch(model: Model) -> Model:
 @contextmanager
 def patched(model: Model) -> Iterator[Model]:
     """Patch `model` for a block, then leave every part of it as it was, patched or not."""
-    _check_module(model)
+    _check_patchable(model)
     holders = _config_holders(model)
     configs = [(config, config._attn_implementation) for holder in holders for config in _config_tree(holder.config)]
-    unmarked = [holder for holder in holders if "_headwise_replaced" not in holder.__dict__]
+    unmarked = [holder for holder in holders if "_headwise_replaced" not in vars(holder)]
     stock_layers = nn.ModuleList(module for module in model.modules() if type(module) is nn.MultiheadAttention)
     try:
         yield patch(model)
@@ -77,8 +80,16 @@ def patched(model: Model) -> Iterator[Model]:
         for config, implementation in configs:
             config._attn_implementation_internal = implementation
         for holder in unmarked:
-            holder.__dict__.pop("_headwise_replaced", None)
+            _unmark(holder)
         swap_out(stock_layers)
+
+
+def _unmark(holder: nn.Module) -> Any:
+    """Take off what `patch` put on a module, and return its note of the attention that it replaced."""
+    from headwise.models import quirks
+
+    quirks.let_go(holder)
+    return holder.__dict__.pop("_headwise_replaced", None)
 
 
 def _check_module(model: object) -> None:
