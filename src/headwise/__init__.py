@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from headwise.models.heads import Head, list_heads
     from headwise.models.patching import patch, unpatch
     from headwise.models.removal import remove_heads
+    from headwise.models.stub import PrunedModel
     from headwise.nn.cache import KVCache
     from headwise.nn.layer import MultiHeadAttention
     from headwise.nn.rotary import Rotary
@@ -27,6 +28,7 @@ __all__ = [
     "Head",
     "KVCache",
     "MultiHeadAttention",
+    "PrunedModel",
     "Rotary",
     "additive_attention",
     "attention",
@@ -54,6 +56,7 @@ _HOMES = {
     "Head": "models.heads",
     "KVCache": "nn.cache",
     "MultiHeadAttention": "nn.layer",
+    "PrunedModel": "models.stub",
     "Rotary": "nn.rotary",
     "additive_attention": "functional",
     "attention": "functional",

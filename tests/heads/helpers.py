@@ -1,11 +1,14 @@
 """An independent way to switch heads off, and ways to compare models."""
 
 import copy
+import json
 
 import torch
+import transformers
 
 import headwise as hw
-from tests.tiny_models import CAUSAL, tiny_inputs
+from headwise.models.heads import attention_sites
+from tests.tiny_models import CAUSAL, VOCAB, tiny_inputs
 
 
 def some_heads(model):
@@ -19,8 +22,6 @@ def first_layers(model):
 
 def zeroed(model, heads):
     """A copy in which the value of these heads never reaches the output: their columns of the projection are zero."""
-    from headwise.models.heads import attention_sites
-
     twin = copy.deepcopy(model)
     with torch.no_grad():
         for site in attention_sites(twin):
@@ -50,3 +51,18 @@ def assert_close(actual, expected):
 
 def count_parameters(model):
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def tiny_tokenizer():
+    words = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *(f"w{index}" for index in range(5, VOCAB))]
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

@@ -177,7 +177,9 @@ def _stack_names(paths: list[str], modules: dict[str, nn.Module]) -> list[str]:
     if "" in names.values() or len(set(names.values())) < len(stacks):
         places = {place for place, _ in stacks}
         for place, cross in stacks:
-            names[place, cross] = ".".join(_shortest_prefix(place, places) + ("cross",) * cross)
+            # Unnumbered layers go by the path of the first.
+            prefix = _shortest_prefix(place, places) or (paths[keys.index((place, cross))],)
+            names[place, cross] = ".".join((*prefix, "cross") if cross and place else prefix)
     return [names[key] for key in keys]
 
 

@@ -1,43 +1,28 @@
 """Open a hub name or a folder as the right kind of model."""
 
-from typing import Any, Literal, NamedTuple
+import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from headwise.extras import require
 from headwise.files import PathLike
+from headwise.models.checksums import verify_checksums
+from headwise.models.patching import patch
+from headwise.models.record import read_record
+from headwise.models.stub import cut_to_config
+from headwise.models.tasks import Task, task_of
 
-Task = Literal[
-    "sequence-classification",
-    "token-classification",
-    "question-answering",
-    "causal-lm",
-    "masked-lm",
-    "seq2seq",
-    "speech-seq2seq",
-    "image-classification",
-    "audio-classification",
-    "ctc",
-    "embedding",
-    "other",
-]
+__all__ = ["Task", "load_model", "load_pretrained", "load_processor", "quiet_transformers", "task_of"]
 
-# In order of preference: BART for generation is also listed as a masked language model.
-_AUTO_CLASSES: dict[str, Task] = {
-    "AutoModelForSequenceClassification": "sequence-classification",
-    "AutoModelForTokenClassification": "token-classification",
-    "AutoModelForQuestionAnswering": "question-answering",
-    "AutoModelForSeq2SeqLM": "seq2seq",
-    "AutoModelForSpeechSeq2Seq": "speech-seq2seq",
-    "AutoModelForCausalLM": "causal-lm",
-    "AutoModelForMaskedLM": "masked-lm",
-    "AutoModelForImageClassification": "image-classification",
-    "AutoModelForAudioClassification": "audio-classification",
-    "AutoModelForCTC": "ctc",
-    "AutoModel": "embedding",
-}
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+_PROCESSOR_FILES = ("token*", "vocab*", "*.model", "*processor_config.json")
+_UNUSED_IN_INFERENCE = ("pooler.", "masked_spec_embed")
 
 
 class Pretrained(NamedTuple):
@@ -47,24 +32,178 @@ class Pretrained(NamedTuple):
 
 def load_pretrained(source: PathLike, device: str = "cpu", dtype: str = "float32") -> Pretrained:
     """The model in its saved class, patched and in eval mode, and what prepares its inputs."""
-    from headwise.models.patching import patch
+    model = load_model(source, device, dtype)
+    return Pretrained(model, load_processor(model))
 
+
+def load_model(source: PathLike, device: Any = "cpu", dtype: Any = None) -> Any:
+    """Never runs code from `source`. With no `dtype`, the weights keep the one they were saved in."""
     transformers = require("transformers", "transformers")
-    config = transformers.AutoConfig.from_pretrained(source)
-    model_class = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    model = model_class.from_pretrained(source, dtype=_DTYPES[dtype]).to(device).eval()
-    return Pretrained(patch(model), transformers.AutoProcessor.from_pretrained(source))
+    device, dtype, name = _checked_device(device), _checked_dtype(dtype), _checked_source(source)
+    with quiet_transformers(), _explaining_failure(name):
+        config = _read_config(transformers, name)
+        is_ours = hasattr(config, "headwise")
+        if is_ours:
+            record = read_record(config.headwise)
+            if Path(name).is_dir():
+                verify_checksums(Path(name), record)
+        model, info = _cut_when_built(_saved_class(transformers, config)).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            use_safetensors=is_ours or None,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        _check_weights(info, strict=hasattr(model.config, "headwise"), exact=is_ours)
+    # The model is of transformers' own class, whose save_pretrained would not copy the code that this names.
+    vars(model.config).pop("auto_map", None)
+    return patch(model.to(device).eval())
 
 
-def task_of(model: nn.Module) -> Task:
-    """What a transformers model is for, by its class. A bare encoder is "embedding", and any other module "other"."""
-    if hasattr(model, "get_base_model"):  # a PEFT wrapper
-        model = model.get_base_model()  # type: ignore[operator]
-    config = getattr(model, "config", None)
-    if not hasattr(config, "model_type"):
-        return "other"
+def load_processor(model: Any) -> Any:
+    """The tokenizer or processor in the place that `model` came from, or None."""
     transformers = require("transformers", "transformers")
-    for name, task in _AUTO_CLASSES.items():
-        if isinstance(model, getattr(transformers, name)._model_mapping.get(type(config), ())):
-            return task
-    return "other"
+    name, folder = model.name_or_path, Path(model.name_or_path)
+    if not name or (folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _PROCESSOR_FILES)):
+        return None
+    is_text = model.main_input_name == "input_ids" and not hasattr(model.config, "vision_config")
+    auto = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
+    with quiet_transformers(), _explaining_failure(f"the {'tokenizer' if is_text else 'processor'} of {name}"):
+        processor = auto.from_pretrained(_checked_source(name), trust_remote_code=False)
+    # Where the vocabulary is missing, transformers makes up a tokenizer of special tokens alone.
+    return None if is_text and len(processor) <= len(processor.all_special_tokens) + 1 else processor
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hold back its log, which our errors replace, and its progress bars unless someone is watching."""
+    logging = require("transformers.utils.logging", "transformers")
+    verbosity, hide_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    logging.set_verbosity(logging.CRITICAL)
+    if hide_bars:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hide_bars:
+            logging.enable_progress_bar()
+
+
+def _checked_device(device: Any) -> torch.device:
+    try:
+        torch.zeros(1, device=device).cpu()
+    except Exception:  # torch raises a different kind for each absent backend
+        found = torch.accelerator.current_accelerator(check_available=True)
+        usable = f"cpu or {found.type}" if found else "cpu, as torch finds no accelerator here"
+        raise ValueError(f"cannot use the device {str(device)!r}: choose {usable}") from None
+    return torch.device(device)
+
+
+def _checked_dtype(dtype: Any) -> torch.dtype | str:
+    if dtype is None:
+        return "auto"
+    if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {name!r}")
+    return _DTYPES[name]
+
+
+def _checked_source(source: PathLike) -> str:
+    """A folder's full path, or else a name that the hub might have."""
+    path = Path(source).expanduser()
+    if str(source) and path.is_dir():
+        return str(path.resolve())
+    if path.is_file():
+        raise NotADirectoryError(f"{path} is a file: give the folder that holds config.json and the weights")
+    try:
+        require("huggingface_hub.utils", "transformers").validate_repo_id(source)
+    except ValueError:
+        raise FileNotFoundError(
+            f"there is no folder {str(source)!r}, and that is not a model's name on the hub"
+        ) from None
+    return str(source)
+
+
+def _read_config(transformers: Any, name: str) -> Any:
+    if Path(name).is_dir():
+        file = Path(name, "config.json")
+        if not file.is_file():
+            raise FileNotFoundError("it has no config.json: give a folder that a model was saved to")
+        try:
+            entries = json.loads(file.read_text(encoding="utf-8"))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"config.json is damaged: it must be JSON in UTF-8 with no BOM ({error})") from None
+        if not isinstance(entries, dict):
+            raise ValueError("config.json is damaged: it must be a JSON object")
+        if "headwise" in entries:
+            read_record(entries["headwise"])  # a newer format explains whatever else might fail
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        if Path(name).is_dir():
+            raise
+        raise OSError(_hub_failure(error)) from error
+
+
+def _hub_failure(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
+            return (
+                "it is not a folder here, and the Hugging Face hub has no such model for you. Check the spelling, and "
+                "for a private or gated model run `hf auth login`"
+            )
+        cause = cause.__cause__
+    return "it is not a folder here, nor in the download cache, and the hub cannot be reached. Check the network"
+
+
+def _saved_class(transformers: Any, config: Any) -> Any:
+    names = config.architectures
+    saved = getattr(transformers, names[0], None) if names else None
+    if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel):
+        return saved
+    if getattr(config, "headwise", None) is not None:
+        raise ValueError(f'config.json is damaged: "architectures" must name a class of transformers, got {names!r}')
+    bare = transformers.MODEL_MAPPING[type(config)]
+    return bare[0] if isinstance(bare, tuple) else bare
+
+
+def _cut_when_built(model_class: Any) -> Any:
+    """A class whose `from_pretrained` fills a model of exactly `model_class`, cut to its config beforehand."""
+
+    def build(_: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        model = model_class(config, *args, **kwargs)
+        cut_to_config(model)
+        return model
+
+    return type(model_class.__name__, (model_class,), {"__new__": build, "__module__": model_class.__module__})
+
+
+def _check_weights(info: dict[str, Any], *, strict: bool, exact: bool) -> None:
+    """transformers fills what is missing with random numbers, and carries on."""
+    if info["mismatched_keys"]:
+        name, stored, wanted = min(info["mismatched_keys"])
+        raise ValueError(f"it is damaged: {name} has shape {list(stored)}, and config.json implies {list(wanted)}")
+    missing = sorted(name for name in info["missing_keys"] if exact or not any(map(name.count, _UNUSED_IN_INFERENCE)))
+    if missing and strict:
+        raise ValueError(f"it is damaged: {len(missing)} weights are missing, such as {missing[0]}")
+    if missing:
+        warnings.warn(f"{len(missing)} weights were not saved and are random, such as {missing[0]}", stacklevel=4)
+    if exact and info["unexpected_keys"]:
+        raise ValueError(f"it is damaged: config.json leaves no place for the weight {min(info['unexpected_keys'])}")
+
+
+@contextmanager
+def _explaining_failure(what: str) -> Iterator[None]:
+    """A bad file can make transformers raise anything at all."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        if not isinstance(error, OSError | ValueError):
+            cause = f"its files are damaged or do not fit each other ({type(error).__name__}: {cause})"
+        kind = type(error) if type(error) in (OSError, FileNotFoundError, PermissionError) else ValueError
+        raise kind(f"cannot load {what}: {cause}") from error

@@ -1,6 +1,6 @@
 """The "headwise" entry in a checkpoint's config: the format version, and which heads each pruned layer kept."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,17 +12,41 @@ FORMAT = 1
 
 class Record(NamedTuple):
     kept_heads: dict[str, list[int]]  # by layer name, such as "5" or "cross.5"; other layers are whole
-    added_biases: list[str]  # layers whose output projection has a bias that the family lacks
+    added_biases: list[str]  # layers whose output projection has a bias, where the family has none
 
 
 def layer_name(site: Site) -> str:
     return f"{site.stack}.{site.layer}" if site.stack else str(site.layer)
 
 
-def write_record(model: nn.Module) -> dict[str, Any]:
+def write_record(model: nn.Module, added_biases: Iterable[str]) -> dict[str, Any]:
     sites = attention_sites(model, emptied=True)
     return {
         "format": FORMAT,
         "kept_heads": {layer_name(s): list(s.module.kept_heads) for s in sites if hasattr(s.module, "kept_heads")},
-        "output_biases": [layer_name(site) for site in sites if site.output_bias is not None],
+        "added_biases": list(added_biases),
     }
+
+
+def read_record(entry: Any) -> Record:
+    """Check the form of an entry. Whether it fits the model shows once that is built."""
+    version = entry.get("format") if isinstance(entry, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError('config.json is damaged: its "headwise" entry has no format number')
+    if version > FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {version}, from a newer version of headwise, and this one reads up to format "
+            f"{FORMAT}: pip install --upgrade headwise"
+        )
+    kept, biases = entry.get("kept_heads"), entry.get("added_biases")
+    if not isinstance(kept, dict) or not all(
+        is_index_list(heads) and heads == sorted(set(heads)) for heads in kept.values()
+    ):
+        raise ValueError('config.json is damaged: "kept_heads" must give each pruned layer its heads, in rising order')
+    if not isinstance(biases, list) or not all(isinstance(name, str) for name in biases):
+        raise ValueError('config.json is damaged: "added_biases" must be a list of layer names')
+    return Record(kept, biases)
+
+
+def is_index_list(value: Any) -> bool:
+    return isinstance(value, list) and all(type(index) is int and index >= 0 for index in value)

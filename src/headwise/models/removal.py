@@ -234,7 +234,8 @@ def _note_removal(owner: Any, sites: list[Site]) -> None:
     """Let the model's own `save_pretrained` write a folder that `load` opens."""
     inside = set(owner.modules())
     if any(site.module in inside for site in sites):
-        owner.config.headwise = write_record(owner)
+        earlier = getattr(owner.config, "headwise", {})
+        owner.config.headwise = write_record(owner, earlier.get("added_biases", ()))
         size_static_cache(owner)
 
 

@@ -1,0 +1,57 @@
+"""A checksum inside each weights file. It travels with the weights, so no other tool's save can leave it stale."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from headwise.models.record import Record
+
+_KEY = "headwise_sha256"
+_MAX_HEADER = 100_000_000  # safetensors' own limit
+
+
+def add_checksums(folder: Path, record: Record) -> None:
+    for file in sorted(folder.glob("model*.safetensors")):
+        stamped = file.with_suffix(".stamped")
+        with file.open("rb") as source, stamped.open("wb") as target:
+            header, start = _read_header(source), source.tell()
+            header.setdefault("__metadata__", {})[_KEY] = _digest(source, record)
+            text = json.dumps(header, separators=(",", ":")).encode()
+            text += b" " * (-len(text) % 8)  # keeps the tensors aligned
+            target.write(len(text).to_bytes(8, "little") + text)
+            source.seek(start)
+            shutil.copyfileobj(source, target)
+        stamped.replace(file)
+
+
+def verify_checksums(folder: Path, record: Record) -> None:
+    """Files that other tools wrote have no checksum, and pass."""
+    for file in sorted(folder.glob("model*.safetensors")):
+        with file.open("rb") as source:
+            metadata = _read_header(source).get("__metadata__")
+            if isinstance(metadata, dict) and _KEY in metadata and metadata[_KEY] != _digest(source, record):
+                raise ValueError(
+                    f"{file.name} is damaged, or the kept heads in config.json have been changed: the checksum does "
+                    "not match. Copy or save the checkpoint again"
+                )
+
+
+def _read_header(source: BinaryIO) -> dict[str, Any]:
+    size = int.from_bytes(source.read(8), "little")
+    try:
+        header = json.loads(source.read(size)) if size <= _MAX_HEADER else None
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise ValueError(f"{Path(source.name).name} is damaged or was not fully downloaded: copy it again")
+    return header
+
+
+def _digest(tensors: BinaryIO, record: Record) -> str:
+    """The kept heads count too: other heads in equal number would fit the shapes, and give wrong answers."""
+    digest = hashlib.sha256(json.dumps(record.kept_heads, sort_keys=True, separators=(",", ":")).encode())
+    while block := tensors.read(1 << 20):
+        digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,57 @@
+"""What a transformers model is for."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from headwise.extras import require
+
+Task = Literal[
+    "sequence-classification",
+    "token-classification",
+    "question-answering",
+    "causal-lm",
+    "masked-lm",
+    "seq2seq",
+    "speech-seq2seq",
+    "image-classification",
+    "audio-classification",
+    "ctc",
+    "embedding",
+    "other",
+]
+
+# In order of preference: BART for generation is also listed as a masked language model.
+_AUTO_CLASSES: dict[str, Task] = {
+    "AutoModelForSequenceClassification": "sequence-classification",
+    "AutoModelForTokenClassification": "token-classification",
+    "AutoModelForQuestionAnswering": "question-answering",
+    "AutoModelForSeq2SeqLM": "seq2seq",
+    "AutoModelForSpeechSeq2Seq": "speech-seq2seq",
+    "AutoModelForCausalLM": "causal-lm",
+    "AutoModelForMaskedLM": "masked-lm",
+    "AutoModelForImageClassification": "image-classification",
+    "AutoModelForAudioClassification": "audio-classification",
+    "AutoModelForCTC": "ctc",
+    "AutoModel": "embedding",
+    "AutoModelForTextEncoding": "embedding",
+    "AutoModelForMultipleChoice": "other",
+    "AutoModelForPreTraining": "other",
+}
+
+
+def task_of(model: nn.Module) -> Task:
+    """By the model's class. A transformers model with no task head is "embedding", and any other module "other"."""
+    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    if not hasattr(getattr(inner, "config", None), "model_type"):
+        return "other"
+    return next(
+        (_AUTO_CLASSES[auto] for auto, kind in auto_classes(inner.config).items() if isinstance(inner, kind)), "other"
+    )
+
+
+def auto_classes(config: Any) -> dict[str, Any]:
+    """The model class that each Auto class, by name, gives for this config."""
+    transformers = require("transformers", "transformers")
+    found = {auto: getattr(transformers, auto)._model_mapping.get(type(config), None) for auto in _AUTO_CLASSES}
+    return {auto: kind for auto, kind in found.items() if kind is not None}
