@@ -1,7 +1,9 @@
 """Head names, read without importing torch."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 _NAME = re.compile(r"(?:(.+)\.)?(\d+)\.(\d+)")
 
@@ -26,3 +28,25 @@ def place_of(head: object) -> Place:
     if match is None:
         raise ValueError(f'a head\'s name is "layer.head", such as "5.3" or "cross.5.3", not {name!r}')
     return Place(match[1] or "", int(match[2]), int(match[3]))
+
+
+def choose_heads(places: Sequence[Place], heads: Any) -> list[Place]:
+    """Those of `places` that `heads` names, in the order asked for. A * stands for anything: "5.*" is layer 5."""
+    if heads is None:
+        return list(places)
+    one = isinstance(heads, str) or hasattr(heads, "name") or not isinstance(heads, Iterable)
+    chosen: list[Place] = []
+    for head in [heads] if one else heads:
+        pattern = head.strip() if isinstance(head, str) and "*" in head else str(place_of(head))
+        found = [place for place in places if fnmatchcase(str(place), pattern)]
+        if not found:
+            raise ValueError(f"there is no head {pattern}: the heads here run from {places[0]} to {places[-1]}")
+        chosen += found
+    if not chosen:
+        raise ValueError("heads is empty: name at least one head, or leave it out to see all")
+    return list(dict.fromkeys(chosen))
+
+
+def split_names(text: str) -> list[str]:
+    """The names in "4.11, 5.*", checked for their form."""
+    return [name if "*" in name else str(place_of(name)) for name in text.replace(",", " ").split()]

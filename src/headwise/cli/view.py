@@ -1,0 +1,65 @@
+"""headwise view"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headwise.cli.options import Device, Dtype, Model, progress, results
+from headwise.extras import require
+from headwise.files import check_output_file
+
+
+def view(
+    model: Model,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="The text to read; for a vision model, an image file.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A page (.html), or a figure (.png, .svg, .pdf).")
+    ] = Path("attention.html"),
+    pair: Annotated[str | None, typer.Option(help="The second sentence of a pair.")] = None,
+    target: Annotated[str | None, typer.Option(help="What a decoder reads. The default is the model's output.")] = None,
+    heads: Annotated[str | None, typer.Option(help='Only these heads, such as "4.11,5.*".')] = None,
+    max_length: Annotated[int | None, typer.Option(min=1, help="Truncate the text to this many tokens.")] = None,
+    roles: Annotated[bool, typer.Option(help="Measure roles on built-in text, and not on TEXT alone.")] = True,
+    device: Device = "cpu",
+    dtype: Dtype = "float32",
+) -> None:
+    """Draw every head of a model on a text or an image, as one HTML page or as a figure."""
+    from headwise.viewer.names import split_names
+    from headwise.viewer.view import is_figure
+    from headwise.viewer.view import view as make_view
+
+    check_output_file(output, inputs=[text] if _is_file(text) else [])
+    is_figure(output)
+    names = None if heads is None else split_names(heads)
+
+    from headwise.models.loading import load_pretrained, task_of
+
+    network, processor = load_pretrained(model, device, dtype)
+    inputs: Any = text
+    if network.main_input_name == "pixel_values":
+        inputs = _read_image(text)
+    elif network.main_input_name != "input_ids":
+        raise ValueError(f"{model} is a {task_of(network)} model: in Python, give headwise.view a batch of its inputs")
+    elif _is_file(text):
+        progress.print(f'showing the words "{text}", not that file: for its contents, pass "$(cat {text})"')
+    made = make_view(
+        network, inputs, tokenizer=processor, pair=pair, target=target, heads=names, max_length=max_length, roles=roles
+    )
+    for note in made.notes:
+        progress.print(note)
+    results.print(str(made.save(output)), soft_wrap=True)
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).is_file()
+    except OSError:  # too long for a name
+        return False
+
+
+def _read_image(name: str) -> Any:
+    if not _is_file(name):
+        raise FileNotFoundError(f"this model reads images, and there is no file {name[:80]!r}: give an image's path")
+    with require("PIL.Image", "transformers").open(name) as image:
+        return require("PIL.ImageOps", "transformers").exif_transpose(image).convert("RGB")

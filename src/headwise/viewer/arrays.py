@@ -1,0 +1,80 @@
+"""Attention weights in the forms that people have them, from any framework and without importing one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headwise.viewer.names import Place, place_of
+
+_OUTPUT_STACKS = {
+    "attentions": "",
+    "encoder_attentions": "encoder",
+    "decoder_attentions": "decoder",
+    "cross_attentions": "cross",
+}
+_NO_WEIGHTS = (
+    "there are no attention weights here. Fast attention returns none: pass the model and its inputs to view, "
+    "or the maps that headwise.record gives"
+)
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    if hasattr(array, "detach"):  # torch
+        array = array.detach().cpu()
+        return (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
+    if "mlx.core.bfloat16" in str(getattr(array, "dtype", "")):
+        array = array.astype(array.__array_namespace__().float32)
+    return np.asarray(array)
+
+
+def split_heads(source: Any, *, samples: int | None) -> dict[Place, Any]:
+    """Each head's [B, Q, K] weights, still in their own framework. `samples` tells [B, H, Q, K] from [L, H, Q, K]."""
+    if source is None:
+        raise ValueError(_NO_WEIGHTS)
+    if not isinstance(source, Mapping):
+        maps = _split_stack("", source, samples)
+    elif hasattr(source, "to_tuple") or any(key in _OUTPUT_STACKS for key in source):  # a transformers output
+        maps = {}
+        for key, stack in _OUTPUT_STACKS.items():
+            maps |= _split_stack(stack, source[key], samples) if key in source and source[key] is not None else {}
+    else:
+        maps = {place_of(head): _of_rank(_as_array(weights), 3, f"head {head}") for head, weights in source.items()}
+    if not maps:
+        raise ValueError(_NO_WEIGHTS)
+    return maps
+
+
+def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Place, Any]:
+    if isinstance(source, list | tuple) and all(layer is None or hasattr(layer, "shape") for layer in source):
+        layers = list(source)
+    elif isinstance(source, tuple) and all(isinstance(step, tuple) and hasattr(step[0], "shape") for step in source):
+        raise ValueError("these are the pieces of each step of generate: run it inside headwise.record to join them")
+    else:
+        array = _as_array(source)
+        has_layers = array.ndim >= 5 or (array.ndim == 4 and samples in (None, 1))
+        layers = [array[number] for number in range(array.shape[0])] if has_layers else [array]
+    maps = {}
+    for number, layer in enumerate(layers):
+        if layer is not None:
+            layer = _of_rank(layer, 4, "a layer")
+            maps |= {Place(stack, number, head): layer[:, head] for head in range(layer.shape[1])}
+    return maps
+
+
+def _as_array(source: Any) -> Any:
+    if hasattr(source, "shape"):
+        return source
+    if not isinstance(source, list | tuple):
+        raise TypeError(f"view takes a model, a model's name, or attention weights, not {type(source).__name__}")
+    try:
+        return np.asarray(source, dtype=float)
+    except (ValueError, TypeError):
+        raise ValueError("attention weights in lists must be numbers, in rows of equal length") from None
+
+
+def _of_rank(array: Any, rank: int, what: str) -> Any:
+    if not 2 <= array.ndim <= rank:
+        shapes = " or ".join(["[Q, K]", "[B, Q, K]"] if rank == 3 else ["[Q, K]", "[H, Q, K]", "[B, H, Q, K]"])
+        raise ValueError(f"the weights of {what} must be {shapes}, not {list(array.shape)}")
+    return array[(None,) * (rank - array.ndim)] if array.ndim < rank else array

@@ -1,0 +1,129 @@
+// The grid of all heads, in layer order or ranked.
+
+const THUMBNAIL_PIXELS = 64;
+
+class Grid {
+  constructor(onChoose) {
+    this.onChoose = onChoose;
+    this.tiles = new Map();
+    this.paintings = 0;
+    $("grid").addEventListener("keydown", (event) => this.press(event));
+  }
+
+  show(maps) {
+    this.tiles = new Map(maps.map((map) => [map, this.tile(map)]));
+  }
+
+  tile(map) {
+    const label = map.held.length ? roleElement("div", map.held[0]) : element("div", "");
+    const tile = element("div", "head", element("canvas", map.keys.picture ? "smooth" : ""), element("div", "caption"), label);
+    Object.assign(tile, { tabIndex: -1, title: [map.name, ...map.held].join("  ") });
+    tile.dataset.head = map.name;
+    tile.setAttribute("role", "option");
+    tile.setAttribute("aria-label", tile.title);
+    tile.addEventListener("focus", () => this.onChoose(map));
+    return tile;
+  }
+
+  // `order` is "layer", "role", "role:NAME" or "measure:NAME".
+  arrange(order) {
+    const maps = [...this.tiles.keys()];
+    const name = order.slice(order.indexOf(":") + 1);
+    const section = (title, body) => (title ? [element("h3", "", title), body] : [body]);
+    let sections;
+    if (order === "layer") {
+      const stacks = [...new Set(maps.map((map) => map.stack))];
+      sections = stacks.map((stack) => section(stack, this.layers(maps.filter((map) => map.stack === stack))));
+    } else if (order === "role") {
+      sections = [...Object.keys(data.meanings), null].map((role) => {
+        const members = maps.filter((map) => (map.held[0] ?? null) === role);
+        const title = role ? [role, data.meanings[role]].filter(Boolean).join(": ") : "no clear role";
+        return members.length ? section(title, this.ranked(members, (map) => map.roles[role]?.score)) : [];
+      });
+    } else {
+      const score = order.startsWith("role:") ? (map) => map.roles[name]?.score : (map) => map.measures[name];
+      sections = [[this.ranked(maps, score)]];
+    }
+    $("grid").replaceChildren(...sections.flat());
+  }
+
+  layers(maps) {
+    const present = (key) => [...new Set(maps.map((map) => map[key]))].sort((a, b) => a - b);
+    const [layers, heads] = [present("layer"), present("head")];
+    const tiles = new Map(maps.map((map) => [`${map.layer}.${map.head}`, this.tiles.get(map)]));
+    const table = element("div", "layers", element("div", "tick"), ...heads.map((head) => element("div", "tick", `H${head}`)));
+    table.style.setProperty("--heads", heads.length);
+    for (const layer of layers) {
+      table.append(element("div", "tick layer", `L${layer}`), ...heads.map((head) => tiles.get(`${layer}.${head}`) ?? element("div", "gone")));
+    }
+    return table;
+  }
+
+  ranked(maps, score) {
+    const list = element("div", "ranked");
+    for (const map of [...maps].sort((a, b) => (score(b) ?? -1e9) - (score(a) ?? -1e9))) {
+      const tile = this.tiles.get(map);
+      const name = map.stack.length > 5 && !map.stack.includes(".") ? `${map.stack.slice(0, 3)}.${map.layer}.${map.head}` : map.name;
+      tile.querySelector(".caption").replaceChildren(element("b", "", name), score(map) == null ? "" : ` ${scoreText(score(map))}`);
+      list.append(tile);
+    }
+    return list;
+  }
+
+  mark(chosen) {
+    for (const [map, tile] of this.tiles) {
+      tile.setAttribute("aria-selected", map === chosen);
+      tile.tabIndex = map === chosen ? 0 : -1;
+    }
+  }
+
+  // A few at a time, so that the page answers while they fill in. `query` is the one laid over an image.
+  async paint(query) {
+    const painting = ++this.paintings;
+    const waiting = [...this.tiles];
+    $("grid").setAttribute("aria-busy", true);
+    const work = async () => {
+      while (waiting.length) {
+        const [packed, tile] = waiting.shift();
+        const map = await unpack(packed);
+        if (map.keys.picture) await loadPicture(map.keys.picture);
+        if (painting !== this.paintings) return;
+        paintThumbnail(tile.firstChild, map, Math.min(query, map.rows - 1));
+        if (waiting.length % 8 === 0) await new Promise((resume) => setTimeout(resume));
+      }
+    };
+    await Promise.all([work(), work(), work(), work()]);
+    if (painting === this.paintings) $("grid").setAttribute("aria-busy", false);
+  }
+
+  // Up and down go by what is on the screen, so they work in any order and past removed heads.
+  press(event) {
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    const tiles = [...$("grid").querySelectorAll(".head")];
+    const [down, right] = ARROWS[event.key] ?? [];
+    let next = { Home: tiles[0], End: tiles.at(-1) }[event.key];
+    if (right) next = tiles[tiles.indexOf(event.target) + right] ?? event.target;
+    if (down) {
+      const here = event.target.getBoundingClientRect();
+      const distance = (tile) => {
+        const { top, left } = tile.getBoundingClientRect();
+        return (top - here.top) * down > 1 ? Math.abs(top - here.top) * 1000 + Math.abs(left - here.left) : Infinity;
+      };
+      next = tiles.reduce((best, tile) => (distance(tile) < distance(best) ? tile : best), event.target);
+    }
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+  }
+}
+
+function paintThumbnail(canvas, map, query) {
+  if (map.keys.picture) {
+    canvas.width = canvas.height = 2 * THUMBNAIL_PIXELS;
+    paintOverlay(canvas.getContext("2d"), map, query, 0, 0, canvas.width, canvas.height);
+    return;
+  }
+  // A browser that shrinks a canvas drops rows of it, so make none larger than its place on the screen.
+  const room = Math.min(canvas.clientWidth || THUMBNAIL_PIXELS, THUMBNAIL_PIXELS) * devicePixelRatio;
+  paintWeights(canvas, map, 0, 0, map.rows, map.columns, [Math.ceil(map.rows / room), Math.ceil(map.columns / room)]);
+}

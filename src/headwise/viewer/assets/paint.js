@@ -1,0 +1,69 @@
+// Colours and canvases.
+
+const theme = {
+  read() {
+    const style = getComputedStyle(document.body);
+    for (const name of ["page", "rule", "ink", "soft", "accent", "line"]) this[name] = style.getPropertyValue(`--${name}`);
+    this.font = style.fontFamily;
+    const stops = style.getPropertyValue("--ramp").match(/\w{6}/g).map((hex) => hex.match(/../g).map((pair) => parseInt(pair, 16)));
+    this.ramp = Array.from({ length: 256 }, (_, level) => {
+      const at = (level / 256) * (stops.length - 1);
+      const [from, to] = stops.slice(Math.floor(at));
+      return [...from.map((value, channel) => value + (to[channel] - value) * (at % 1)), 255];
+    });
+  },
+};
+const NAN_COLOUR = [230, 40, 160, 255];
+
+// The square root keeps small weights visible beside a sink that takes nearly everything.
+const shade = (step, peak) => Math.sqrt(step / peak);
+
+// Paint `rows` by `columns` weights from (top, left) on, `merge` of them a pixel each way. A pixel shows its
+// largest weight, so that a line one weight wide survives at any size.
+function paintWeights(canvas, map, top, left, rows, columns, merge) {
+  const [height, width] = [Math.ceil(rows / merge[0]), Math.ceil(columns / merge[1])];
+  const { steps } = map;
+  const largest = new Uint16Array(height * width);
+  const pixelOf = Uint32Array.from({ length: columns }, (_, column) => column / merge[1]);
+  for (let row = 0; row < rows; row++) {
+    const [from, to] = [(top + row) * map.columns + left, Math.floor(row / merge[0]) * width];
+    for (let column = 0; column < columns; column++) {
+      const step = steps[from + column];
+      if (step > largest[to + pixelOf[column]]) largest[to + pixelOf[column]] = step;
+    }
+  }
+  const colours = new Uint32Array(Uint8Array.from([...theme.ramp, NAN_COLOUR].flat()).buffer);
+  const image = new ImageData(width, height);
+  const pixels = new Uint32Array(image.data.buffer);
+  for (let i = 0; i < largest.length; i++) {
+    pixels[i] = colours[largest[i] === data.notANumber ? 256 : Math.round(255 * shade(largest[i], map.peak))];
+  }
+  Object.assign(canvas, { width, height }).getContext("2d").putImageData(image, 0, 0);
+}
+
+// Clear a canvas and size it to the screen's pixels. Drawing is then in CSS pixels.
+function blank(canvas) {
+  const { clientWidth: width, clientHeight: height } = canvas;
+  canvas.width = Math.round(width * devicePixelRatio);
+  canvas.height = Math.round(height * devicePixelRatio);
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = `12px ${theme.font}`;
+  pen.textBaseline = "middle";
+  return { pen, width, height };
+}
+
+const widths = new WeakMap();
+
+// The width of an axis's widest label, in the font that `blank` sets.
+function labelWidth(pen, axis) {
+  if (!widths.has(axis)) widths.set(axis, axis.labels.reduce((most, label) => Math.max(most, pen.measureText(label).width), 0));
+  return widths.get(axis);
+}
+
+function shorten(pen, text, room) {
+  if (pen.measureText(text).width <= room) return text;
+  const letters = [...text].slice(0, 40);
+  while (letters.length > 1 && pen.measureText(`${letters.join("")}…`).width > room) letters.pop();
+  return `${letters.join("")}…`;
+}

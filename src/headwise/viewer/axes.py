@@ -1,0 +1,157 @@
+"""What the rows and columns of a map stand for: tokens, the patches of an image, or bare positions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headwise.viewer.arrays import to_numpy
+from headwise.viewer.tokens import labels_of
+
+_MOST_LEADING_TOKENS = 8  # a class token, with a distillation token or registers
+_LONGEST_IMAGE_SIDE = 640
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    pixels: np.ndarray  # [height, width, 3] bytes
+    rows: int
+    columns: int
+    first: int  # the position of the top left patch
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """One sample's positions, without its padding."""
+
+    slots: np.ndarray  # where each stands in the padded array
+    tokens: list[str]
+    labels: list[str]
+    second: int | None = None  # where the second sentence of a pair starts
+    picture: Picture | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    """What is known of a batch of sequences. Each field has one entry a sample."""
+
+    tokens: list[list[str]] | None = None
+    keep: np.ndarray | None = None
+    segments: list[list[int | None]] | None = None
+    images: list[np.ndarray] | None = None
+    byte_level: bool | None = None
+
+    def length(self) -> int | None:
+        """The padded length, if it is known."""
+        if self.keep is not None:
+            return self.keep.shape[1]
+        return None if self.tokens is None else max(map(len, self.tokens))
+
+    def samples(self) -> int | None:
+        return next((len(field) for field in (self.tokens, self.keep, self.images) if field is not None), None)
+
+    def check_samples(self, samples: int) -> None:
+        for name, field in (("tokens", self.tokens), ("an attention_mask", self.keep), ("images", self.images)):
+            if field is not None and len(field) != samples:
+                raise ValueError(f"the weights hold {samples} samples, but there are {name} for {len(field)}")
+
+    def axis(self, sample: int, length: int, padded_left: bool = False) -> Axis:
+        if self.images is not None:
+            return _image_axis(self.images[sample], length)
+        if self.length() != length:
+            return _numbered(np.arange(length))
+        slots = np.arange(length) if self.keep is None else np.flatnonzero(self.keep[sample])
+        if self.tokens is None:
+            return _numbered(slots)
+        tokens = self.tokens[sample]
+        if len(tokens) == length:
+            tokens = [tokens[slot] for slot in slots]
+        elif self.keep is None:
+            slots = slots[length - len(tokens) :] if padded_left else slots[: len(tokens)]
+        elif len(tokens) != len(slots):
+            raise ValueError(f"sample {sample} has {len(tokens)} tokens, but its attention_mask keeps {len(slots)}")
+        segments = [] if self.segments is None else [self.segments[sample][slot] for slot in slots]
+        second = segments.index(1) if 1 in segments and 0 in segments else None
+        return Axis(slots, tokens, labels_of(tokens, self.byte_level), second)
+
+
+def side_of(batch: Mapping[str, Any], tokenizer: Any = None, prefix: str = "") -> Side:
+    """What a tokenizer's output says of its sequences. `prefix` is "decoder_" for the decoder's."""
+    ids, mask = (batch.get(prefix + name) for name in ("input_ids", "attention_mask"))
+    tokens = segments = byte_level = None
+    if not prefix and getattr(batch, "encodings", None):
+        tokens = [encoding.tokens for encoding in batch.encodings]  # type: ignore[attr-defined]
+        segments = [encoding.sequence_ids for encoding in batch.encodings]  # type: ignore[attr-defined]
+    elif not prefix and batch.get("token_type_ids") is not None:
+        segments = _rows(batch["token_type_ids"]).tolist()
+    if ids is not None and tokenizer is not None:
+        tokens = [
+            [token or f"<{id_}>" for token, id_ in zip(tokenizer.convert_ids_to_tokens(row), row, strict=True)]
+            for row in _rows(ids).tolist()
+        ]
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            byte_level = "ByteLevel" in repr(backend.decoder)
+    keep = None if mask is None or _rows(mask).ndim != 2 else _rows(mask) != 0
+    if keep is not None and ids is not None and keep.shape != _rows(ids).shape:
+        keep = None  # it covers a cache too
+    if segments is not None and ids is not None and np.shape(segments) != _rows(ids).shape:
+        segments = None
+    return Side(tokens, keep, segments, byte_level=byte_level)
+
+
+def read_tokens(tokens: Any) -> list[list[str]]:
+    """One list of tokens, or one a sample, as one a sample."""
+    tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if not isinstance(tokens, list | tuple | range) or len(tokens) == 0:
+        raise TypeError(f"tokens must be a list of strings, or one such list a sample, not {tokens!r:.60}")
+    rows = tokens if all(isinstance(row, list | tuple | np.ndarray) for row in tokens) else [tokens]
+    return [[str(token) for token in row] for row in rows]
+
+
+def read_images(images: Any) -> list[np.ndarray]:
+    """PIL images or arrays, with channels first or last, as RGB bytes."""
+    several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
+    return [_rgb(image) for image in (images if several else [images])]
+
+
+def _rgb(image: Any) -> np.ndarray:
+    pixels = np.atleast_3d(to_numpy(image.convert("RGB") if hasattr(image, "convert") else image))
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or pixels.dtype.kind not in "buif":
+        raise ValueError(f"an image must be a PIL image or a [height, width, 3] array, not {image!r:.60}")
+    step = math.ceil(max(pixels.shape[:2]) / _LONGEST_IMAGE_SIDE)
+    pixels = pixels[::step, ::step, :3]
+    if pixels.dtype != np.uint8:  # normalised in some unknown way
+        pixels = np.nan_to_num(pixels.astype(np.float32))
+        pixels = np.rint(255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1))
+    return np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8)
+
+
+def _image_axis(pixels: np.ndarray, length: int) -> Axis:
+    """Square patches in reading order, after a few leading tokens."""
+    aspect = pixels.shape[1] / pixels.shape[0]
+    grids = [
+        (rows, patches // rows)
+        for patches in range(max(length - _MOST_LEADING_TOKENS, 1), length + 1)
+        for rows in range(1, patches + 1)
+        if patches % rows == 0
+    ]
+    rows, columns = min(grids, key=lambda grid: (round(abs(math.log(grid[1] / grid[0] / aspect)), 2), -math.prod(grid)))
+    if abs(columns - rows * aspect) > max(1, aspect):
+        return _numbered(np.arange(length))
+    first = length - rows * columns
+    tokens = [f"[extra {number}]" if number else "[CLS]" for number in range(first)]
+    tokens += [f"patch {row},{column}" for row in range(rows) for column in range(columns)]
+    return Axis(np.arange(length), tokens, tokens, picture=Picture(pixels, rows, columns, first))
+
+
+def _numbered(slots: np.ndarray) -> Axis:
+    numbers = [str(number) for number in range(len(slots))]
+    return Axis(slots, numbers, numbers)
+
+
+def _rows(array: Any) -> np.ndarray:
+    return np.atleast_2d(to_numpy(array))

@@ -1,0 +1,100 @@
+"""A scene as one HTML file. assets/data.js reads what this writes."""
+
+import base64
+import html
+import json
+import zlib
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from headwise.viewer.axes import Axis
+from headwise.viewer.patterns import Role
+from headwise.viewer.scene import DIGITS, NOT_A_NUMBER, Map, Scene
+
+_SCRIPTS = ("data", "paint", "grid", "heatmap", "lines", "overlay", "main")
+
+
+def render_page(scene: Scene) -> str:
+    return Template(_asset("page.html")).substitute(
+        title=html.escape(scene.title).encode("ascii", "xmlcharrefreplace").decode(),
+        style=_asset("page.css"),
+        # With no "<" in it, no token can end the script element or open a comment.
+        data=json.dumps(_describe(scene), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
+    )
+
+
+def render_frame(page: str, height: int) -> str:
+    """The page in a frame, so that it shares no style or name with a notebook or with other pages."""
+    return (
+        f'<iframe title="Attention heads" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
+        f'style="width: 100%; height: {height}px; border: 1px solid #8884; border-radius: 8px; box-sizing: border-box">'
+        "</iframe>"
+    )
+
+
+def _asset(name: str) -> str:
+    return files("headwise.viewer").joinpath("assets", name).read_text(encoding="utf-8")
+
+
+def _describe(scene: Scene) -> dict[str, Any]:
+    maps = [shown for sample in scene.samples for shown in sample]
+    axes = {axis: None for shown in maps for axis in (shown.queries, shown.keys)}
+    numbers = {axis: number for number, axis in enumerate(axes)}
+    return {
+        "notes": scene.notes,
+        "digits": DIGITS,
+        "notANumber": NOT_A_NUMBER,
+        "meanings": {name: role.meaning for shown in maps for name, role in scene.roles_of(shown).items()},
+        "roles": {str(place): _describe_roles(roles) for place, roles in scene.roles.items()},
+        "axes": [_describe_axis(axis) for axis in axes],
+        "samples": [[_describe_map(shown, numbers) for shown in sample] for sample in scene.samples],
+    }
+
+
+def _describe_roles(roles: dict[str, Role]) -> dict[str, Any]:
+    return {
+        name: {"score": _rounded(role.score), "chance": _rounded(role.chance), "held": role.held}
+        for name, role in roles.items()
+    }
+
+
+def _describe_axis(axis: Axis) -> dict[str, Any]:
+    described: dict[str, Any] = {"tokens": axis.tokens, "labels": axis.labels, "second": axis.second}
+    if picture := axis.picture:
+        described["picture"] = {
+            "height": picture.pixels.shape[0],
+            "width": picture.pixels.shape[1],
+            "rows": picture.rows,
+            "columns": picture.columns,
+            "first": picture.first,
+            "pixels": _pack(picture.pixels.tobytes(), zlib.Z_DEFAULT_STRATEGY),
+        }
+    return described
+
+
+def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, Any]:
+    # All the low bytes, then all the high ones, which are mostly zero. Weights hold runs but no repeated
+    # strings, so run-length matching is both the smallest and the fastest.
+    planes = np.stack([shown.steps & 0xFF, shown.steps >> 8]).astype(np.uint8)
+    return {
+        "name": str(shown.place),
+        **shown.place._asdict(),
+        "queries": axes[shown.queries],
+        "keys": axes[shown.keys],
+        "measures": {name: _rounded(value) for name, value in shown.measures.items()},
+        "patterns": _describe_roles(shown.patterns),
+        "steps": _pack(planes.tobytes(), zlib.Z_RLE),
+    }
+
+
+def _pack(data: bytes, strategy: int) -> str:
+    compressor = zlib.compressobj(strategy=strategy)
+    return base64.b64encode(compressor.compress(data) + compressor.flush()).decode()
+
+
+def _rounded(value: float | None) -> float | None:
+    return round(value, DIGITS) if value is not None and np.isfinite(value) else None

@@ -1,0 +1,152 @@
+"""One call from a model, or from its weights, to a picture of every head."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from headwise.files import PathLike, atomic_file
+from headwise.viewer.arrays import split_heads
+from headwise.viewer.axes import Side, read_images, read_tokens, side_of
+from headwise.viewer.figures import draw_figure
+from headwise.viewer.names import choose_heads
+from headwise.viewer.page import render_frame, render_page
+from headwise.viewer.paper import FIGURE_SUFFIXES, check_figure_name, save_figure
+from headwise.viewer.patterns import read_roles
+from headwise.viewer.scene import Scene, build_samples
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class View:
+    """What `view` returns. As the last value of a notebook cell, it shows itself."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self.notes = scene.notes
+        self.height = 720
+
+    @cached_property
+    def html(self) -> str:
+        """The whole page. It needs no other file, and makes no request."""
+        return render_page(self._scene)
+
+    def figure(self, heads: Any = None, *, sample: int = 0) -> "Figure":
+        """A Matplotlib figure of some or all of the heads. Up to six are drawn large, with their tokens."""
+        samples = self._scene.samples
+        if not -len(samples) <= sample < len(samples):
+            raise ValueError(f"there is no sample {sample}: this view has {len(samples)}, counted from 0")
+        maps = {shown.place: shown for shown in samples[sample]}
+        return draw_figure(self._scene, [maps[place] for place in choose_heads(list(maps), heads)])
+
+    def save(self, path: PathLike) -> Path:
+        """Write the page to an .html file, or the first sample's figure to a .png, .svg or .pdf one."""
+        if is_figure(path):
+            save_figure(self.figure(), path)
+        else:
+            with atomic_file(path) as draft:
+                draft.write_text(self.html, encoding="utf-8")
+        return Path(path).expanduser()
+
+    def _repr_html_(self) -> str:
+        return render_frame(self.html, self.height)
+
+    def __repr__(self) -> str:
+        return f'<View of {len(self._scene.samples[0])} heads: .save("page.html") writes it>'
+
+
+def is_figure(path: PathLike) -> bool:
+    """Whether `path` names a figure and not a page. Raises if it can be neither."""
+    suffix = Path(path).suffix.lower()
+    if suffix in FIGURE_SUFFIXES:
+        check_figure_name(path)
+    elif suffix not in (".html", ".htm"):
+        raise ValueError(f"cannot tell the format from {Path(path).name!r}: end it in .html, .png, .svg or .pdf")
+    return suffix in FIGURE_SUFFIXES
+
+
+def view(
+    source: Any,
+    inputs: Any = None,
+    *,
+    tokenizer: Any = None,
+    pair: str | list[str] | None = None,
+    target: str | list[str] | None = None,
+    max_length: int | None = None,
+    tokens: Any = None,
+    query_tokens: Any = None,
+    image: Any = None,
+    heads: Any = None,
+    roles: Any = True,
+    title: str | None = None,
+) -> View:
+    """A page that shows every head: `view(model, text)`, or `view(weights, tokens)`.
+
+    Args:
+        source: a model, or its hub name or folder. Or weights: the maps of `record`, a transformers output or its
+            `attentions`, or a NumPy, torch or MLX array [Q, K], [H, Q, K], [L, H, Q, K] or [L, B, H, Q, K].
+            Four axes are [B, H, Q, K] where `inputs`, `tokens` or `image` has an entry for each sample.
+        inputs: for a model: a text, a PIL image, a list of either, a dict of keyword arguments, a tensor or a tuple of
+            arguments. For weights: the tokens, or the tokenizer's output, whose padding is then left out.
+        tokenizer: a tokenizer or an image processor. The default is the one saved with a pretrained model.
+        pair: the second sentence of each text.
+        target: the text that a decoder reads. The default is what the model writes.
+        max_length: truncate texts to this many tokens. They are always truncated to the model's limit.
+        tokens: a name for each position, or one such list a sample.
+        query_tokens: the decoder's tokens; or the queries', where they are not the keys.
+        image: the picture whose patches the keys are.
+        heads: names such as "5.3" or "5.*". The default is all.
+        roles: True runs `find_roles` on a text model. False labels heads from these maps alone, as is done for
+            weights. Or give a result of `find_roles`, or a dict of labels by head.
+    """
+    labelled = {} if roles is None or isinstance(roles, bool) else read_roles(roles)
+    if isinstance(source, str | os.PathLike):
+        from headwise.models.loading import load_model
+
+        source = load_model(source, dtype="float32")
+
+    if hasattr(source, "register_forward_hook"):  # a torch module
+        from headwise.viewer.running import run_model
+
+        maps, keys, queries, found, notes = run_model(
+            source,
+            image if inputs is None else inputs,
+            tokenizer=tokenizer,
+            pair=pair,
+            target=target,
+            heads=heads,
+            max_length=max_length,
+            with_roles=roles is True,
+        )
+        labelled = labelled if found is None else read_roles(found)
+        title = title or getattr(source, "name_or_path", "") or type(source).__name__
+        keys, queries = _named(keys, queries, tokens, query_tokens, None if inputs is None else image)
+    else:
+        if (pair, target, max_length) != (None, None, None):
+            raise ValueError("pair, target and max_length go with a model: for weights, give tokens and query_tokens")
+        keys, queries, notes = Side(), None, []
+        if isinstance(inputs, Mapping):
+            keys = side_of(inputs, tokenizer)
+            queries = side_of(inputs, tokenizer, "decoder_") if "decoder_input_ids" in inputs else None
+            image = inputs.get("pixel_values") if image is None and "input_ids" not in inputs else image
+        elif inputs is not None and tokens is not None:
+            raise ValueError("the tokens are given twice: pass query_tokens= for those of the queries")
+        elif inputs is not None:
+            tokens = inputs
+        keys, queries = _named(keys, queries, tokens, query_tokens, image)
+        every = split_heads(source, samples=keys.samples())
+        maps = {place: every[place] for place in choose_heads(list(every), heads)}
+    return View(Scene(build_samples(maps, keys, queries), title or "Attention", labelled, notes))
+
+
+def _named(keys: Side, queries: Side | None, tokens: Any, query_tokens: Any, image: Any) -> tuple[Side, Side | None]:
+    if tokens is not None:
+        keys = replace(keys, tokens=read_tokens(tokens), byte_level=None)
+    if query_tokens is not None:
+        queries = replace(queries or Side(), tokens=read_tokens(query_tokens), byte_level=None)
+    if image is not None:
+        keys = replace(keys, images=read_images(image))
+    return keys, queries
