@@ -1,0 +1,132 @@
+"""The multi-head attention layer as an MLX module."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+from headwise import layer_settings, shapes
+from headwise.masks import Mask
+from headwise.mlx import functional
+from headwise.mlx.call import check_array
+from headwise.mlx.formula import dropped
+
+
+class MultiHeadAttention(nn.Module):
+    """`headwise.MultiHeadAttention` without its device, dtype, rotary and cache.
+
+    The parameters have the same names and shapes, so `load_weights` reads the other's safetensors file.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        query_dim: int | None = None,
+        key_dim: int | None = None,
+        value_dim: int | None = None,
+        head_dim: int | None = None,
+        value_head_dim: int | None = None,
+        num_kv_heads: int | None = None,
+        bias: bool = True,
+        dropout: float = 0.0,
+        output_dropout: float = 0.0,
+        scoring: str = "dot",
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi: Any = None,
+    ) -> None:
+        super().__init__()
+        widths = layer_settings.check_widths(
+            dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads
+        )
+        for name, value in widths._asdict().items():
+            setattr(self, name, value)
+        self.scoring = layer_settings.check_scoring(scoring, scale, softcap, alibi)
+        self.dropout = shapes.check_probability(dropout, "dropout")
+        self.output_dropout = shapes.check_probability(output_dropout, "output_dropout")
+        self.scale = None if scale is None else shapes.check_number(scale, "scale")
+        self.softcap = None if softcap is None else shapes.check_softcap(softcap)
+        self.alibi = None if alibi is None else layer_settings.check_slopes(alibi, widths.num_heads)
+
+        self.q_proj = nn.Linear(self.query_dim, self.num_heads * self.head_dim, bias)
+        self.k_proj = nn.Linear(self.key_dim, self.num_kv_heads * self.head_dim, bias)
+        self.v_proj = nn.Linear(self.value_dim, self.num_kv_heads * self.value_head_dim, bias)
+        self.out_proj = nn.Linear(self.num_heads * self.value_head_dim, self.dim, bias)
+        bound = self.head_dim**-0.5
+        self.score_weight = (
+            mx.random.uniform(-bound, bound, (self.num_heads, self.head_dim)) if scoring == "additive" else None
+        )
+
+    def __call__(
+        self,
+        query: mx.array,
+        key: mx.array | None = None,
+        value: mx.array | None = None,
+        *,
+        mask: Mask | None = None,
+        score_bias: Any = None,
+        offset: Any = None,
+    ) -> mx.array:
+        """The output, [..., Q, dim]. `key` defaults to `query`, and `value` to `key`."""
+        heads = self.head_outputs(query, key, value, mask=mask, score_bias=score_bias, offset=offset)
+        output = self.out_proj(heads.swapaxes(-3, -2).flatten(-2, -1))
+        return dropped(output, self.output_dropout) if self.training else output
+
+    def head_outputs(
+        self,
+        query: mx.array,
+        key: mx.array | None = None,
+        value: mx.array | None = None,
+        *,
+        mask: Mask | None = None,
+        score_bias: Any = None,
+        offset: Any = None,
+    ) -> mx.array:
+        """Each head's output before `out_proj`, [..., H, Q, Dv]."""
+        key = query if key is None else key
+        q, k = self._queries_and_keys(query, key)
+        v = _heads(self.v_proj, key if value is None else value, "value", self.value_dim, self.num_kv_heads)
+        attend: Any = functional.attention if self.scoring == "dot" else functional.additive_attention
+        dropout = self.dropout if self.training else 0.0
+        return attend(q, k, v, mask=mask, offset=offset, dropout=dropout, **self._score_options(score_bias))
+
+    def attention_weights(
+        self,
+        query: mx.array,
+        key: mx.array | None = None,
+        *,
+        mask: Mask | None = None,
+        score_bias: Any = None,
+        offset: Any = None,
+        heads: Any = None,
+        rows: Any = None,
+    ) -> mx.array:
+        """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for."""
+        q, k = self._queries_and_keys(query, query if key is None else key)
+        options = self._score_options(score_bias)
+        return functional.attention_weights(q, k, mask, heads=heads, rows=rows, offset=offset, **options)
+
+    def _extra_repr(self) -> str:
+        return f"dim={self.dim}, num_heads={self.num_heads}, head_dim={self.head_dim}, scoring={self.scoring!r}"
+
+    def _queries_and_keys(self, query: mx.array, key: mx.array) -> tuple[mx.array, mx.array]:
+        return (
+            _heads(self.q_proj, query, "query", self.query_dim, self.num_heads),
+            _heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads),
+        )
+
+    def _score_options(self, score_bias: Any) -> dict[str, Any]:
+        if self.scoring == "dot":
+            return {"score_bias": score_bias, "scale": self.scale, "softcap": self.softcap, "alibi": self.alibi}
+        if score_bias is not None:
+            raise ValueError('score_bias needs scoring="dot": additive scores take a mask only')
+        return {"w": self.score_weight}
+
+
+def _heads(projection: nn.Module, x: mx.array, name: str, width: int, heads: int) -> mx.array:
+    if check_array(x, name).ndim < 2 or x.shape[-1] != width:
+        raise ValueError(f"expected {name} with a length axis and a last axis of {width}; got {list(x.shape)}")
+    projected = projection(x)
+    return mx.unflatten(projected, -1, (heads, projected.shape[-1] // heads)).swapaxes(-3, -2)
