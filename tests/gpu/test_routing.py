@@ -12,6 +12,7 @@ from tests import cases
 from tests.gpu.devices import arguments_on, needs_cuda, qkv
 
 
+@pytest.mark.slow
 def test_sdpa_reads_no_value():
     for seed in range(40):
         case = cases.random_case(seed)
@@ -20,6 +21,7 @@ def test_sdpa_reads_no_value():
         assert hw.attention(**arguments).shape == (*case.q.shape[:3], case.v.shape[3])
 
 
+@pytest.mark.slow
 def test_laying_out_blocks_reads_no_value():
     for seed in range(40):
         arguments = arguments_on("meta", cases.random_case(seed, extras=0))

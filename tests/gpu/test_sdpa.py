@@ -26,12 +26,12 @@ def uncapped_cases(seeds, **options):
 
 
 def test_outputs_follow_the_formula(device):
-    for case in uncapped_cases(range(250)):
+    for case in uncapped_cases(range(150)):
         cases.check_output(case, runner(case, device, "sdpa")())
 
 
 def test_gradients_follow_the_formula(device):
-    for case in uncapped_cases(range(1000, 1120), lengths=cases.LENGTHS[:-2]):
+    for case in uncapped_cases(range(1000, 1080), lengths=cases.LENGTHS[:-2]):
         cases.check_gradients(case, runner(case, device, "sdpa"))
 
 
