@@ -39,7 +39,7 @@ def load_pretrained(source: PathLike, device: str = "cpu", dtype: str = "float32
 def load_model(source: PathLike, device: Any = "cpu", dtype: Any = None) -> Any:
     """Never runs code from `source`. With no `dtype`, the weights keep the one they were saved in."""
     transformers = require("transformers", "transformers")
-    device, dtype, name = _checked_device(device), _checked_dtype(dtype), _checked_source(source)
+    device, dtype, name = parse_device(device), parse_dtype(dtype), _checked_source(source)
     with quiet_transformers(), _explaining_failure(name):
         config = _read_config(transformers, name)
         is_ours = hasattr(config, "headwise")
@@ -91,7 +91,7 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _checked_device(device: Any) -> torch.device:
+def parse_device(device: Any) -> torch.device:
     try:
         torch.zeros(1, device=device).cpu()
     except Exception:  # torch raises a different kind for each absent backend
@@ -101,7 +101,7 @@ def _checked_device(device: Any) -> torch.device:
     return torch.device(device)
 
 
-def _checked_dtype(dtype: Any) -> torch.dtype | str:
+def parse_dtype(dtype: Any) -> torch.dtype | str:
     if dtype is None:
         return "auto"
     if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
@@ -138,24 +138,40 @@ def _read_config(transformers: Any, name: str) -> Any:
             raise ValueError("config.json is damaged: it must be a JSON object")
         if "headwise" in entries:
             read_record(entries["headwise"])  # a newer format explains whatever else might fail
+    else:
+        _check_reachable(name)
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         if Path(name).is_dir():
             raise
-        raise OSError(_hub_failure(error)) from error
+        raise _hub_failure(error) from error
 
 
-def _hub_failure(error: BaseException) -> str:
+def _check_reachable(name: str) -> None:
+    """With no network, the hub's client retries for over 20 seconds before it gives up."""
+    hub = require("huggingface_hub", "transformers")
+    if isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
+        return
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
+    except Exception as error:  # a slow answer or a refusal is left to the download; the HTTP library varies by version
+        if type(error).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError"):
+            raise _hub_failure(error) from error
+
+
+def _hub_failure(error: BaseException) -> OSError:
     cause: BaseException | None = error
     while cause is not None:
         if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
-            return (
+            return OSError(
                 "it is not a folder here, and the Hugging Face hub has no such model for you. Check the spelling, and "
                 "for a private or gated model run `hf auth login`"
             )
         cause = cause.__cause__
-    return "it is not a folder here, nor in the download cache, and the hub cannot be reached. Check the network"
+    return ConnectionError(
+        "it is not a folder here, nor in the download cache, and the hub cannot be reached. Check the network"
+    )
 
 
 def _saved_class(transformers: Any, config: Any) -> Any:
@@ -205,5 +221,7 @@ def _explaining_failure(what: str) -> Iterator[None]:
         cause = " ".join(str(error).split())[:400]
         if not isinstance(error, OSError | ValueError):
             cause = f"its files are damaged or do not fit each other ({type(error).__name__}: {cause})"
-        kind = type(error) if type(error) in (OSError, FileNotFoundError, PermissionError) else ValueError
+        kind = (
+            type(error) if type(error) in (OSError, FileNotFoundError, PermissionError, ConnectionError) else ValueError
+        )
         raise kind(f"cannot load {what}: {cause}") from error
