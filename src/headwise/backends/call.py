@@ -34,6 +34,12 @@ class Call(NamedTuple):
         """Everything that can have a gradient."""
         return self.q, self.k, self.v, self.score_bias, self.alibi, self.sink_logits, self.score_weight
 
+    def with_inputs(self, inputs: Sequence[Any]) -> "Call":
+        q, k, v, score_bias, alibi, sink_logits, score_weight = inputs
+        return self._replace(
+            q=q, k=k, v=v, score_bias=score_bias, alibi=alibi, sink_logits=sink_logits, score_weight=score_weight
+        )
+
     @property
     def needs_grad(self) -> bool:
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in self.inputs)

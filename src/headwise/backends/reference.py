@@ -1,6 +1,7 @@
 """The formula in plain PyTorch. It serves every call, on any device and under any transform."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -34,6 +35,18 @@ def attend(call: Call, keep: Tensor | None = None) -> Tensor:
             weights = torch.nn.functional.dropout(weights, call.dropout)
         v = _for_query_heads(call.v, call, None, visible)
         return (weights @ v).masked_fill(empty, 0).to(call.q.dtype)
+
+
+def gradients(call: Call, upstream: Tensor, needed: Sequence[bool], keep: Tensor | None = None) -> list[Tensor | None]:
+    """The gradients of `call.inputs`, for a fused backward pass whose result must itself be differentiable."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views keep the gradients apart where one tensor is q, k and v.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in call.inputs]
+        output = attend(call.with_inputs(inputs), keep)
+        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need and tensor is not None]
+        found = iter(torch.autograd.grad(output, wanted, upstream.to(output.dtype), create_graph=differentiable))
+    return [next(found) if need else None for need in needed]
 
 
 def weights(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
