@@ -1,0 +1,140 @@
+"""How much each head matters."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from headwise.analysis.inputs import Batch, checked_batches
+from headwise.analysis.predictions import Output, Predictor, evaluating
+from headwise.analysis.progress import Progress
+from headwise.analysis.ranks import Ranks
+from headwise.data.batches import IGNORED
+from headwise.models.gates import gating, intercepting
+from headwise.models.heads import Head, Site
+
+Method = Literal["sensitivity", "gradient", "ablation"]
+Loss = Callable[[Any, Batch], Tensor]
+
+
+def score_heads(
+    model: nn.Module,
+    batches: Iterable[Mapping[str, Any]],
+    *,
+    method: Method | None = None,
+    loss: Loss | None = None,
+    output: Output | None = None,
+    progress: bool = False,
+    group: Any = None,
+) -> dict[Head, float]:
+    """Each head's importance, as a mean over examples. A batch is the model's keyword arguments.
+
+    - "sensitivity", the default, needs no labels: it estimates how far the model's own predictions or embeddings
+      would move without the head.
+    - "gradient", the default with a `loss`, is |d loss / d gate|, after Michel et al. 2019.
+    - "ablation" switches each head off in turn. It gives the rise in the loss, or with neither labels nor a `loss`,
+      exactly what "sensitivity" estimates.
+
+    `loss(output, batch)` returns one loss an example, or their mean; without it, the loss comes from "labels".
+    `output` says how to read the model's output where that cannot be told. With a `torch.distributed` `group`, every
+    process passes the same batches, runs its share of them, and gets the scores of all.
+    """
+    method = method or ("sensitivity" if loss is None else "gradient")
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
+    if loss is not None and method == "sensitivity":
+        raise ValueError('the "sensitivity" method uses no loss: leave it out, or choose "gradient" or "ablation"')
+    predictor = Predictor(model, output)
+    ranks = Ranks(group, predictor.device)
+    heads = [head for site in predictor.sites for head in site.heads]
+    score = {"sensitivity": _sensitivity, "gradient": _gradient, "ablation": _ablation}[method]
+    steps = Progress(progress and ranks.is_first)
+
+    sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
+    with evaluating(model):
+        counted = steps.track(checked_batches(batches), "batch", getattr(batches, "__len__", int)())
+        for batch in ranks.share(counted):
+            scores = score(predictor, predictor.prepare(batch), loss)
+            sums[:-1] += scores.cpu().double().sum(0)
+            sums[-1] += len(scores)
+    sums = ranks.total(sums)
+    if not sums[-1]:
+        raise ValueError("there are no examples to score: batches is empty, or is an iterator that was used up")
+    if not sums.isfinite().all():
+        raise ValueError("the scores are not finite: look for NaN in the batches or the loss, and try float32")
+    return dict(zip(heads, (sums[:-1] / sums[-1]).tolist(), strict=True))
+
+
+def _sensitivity(predictor: Predictor, batch: Batch, _: Loss | None) -> Tensor:
+    def objective() -> Tensor:
+        prediction = predictor(batch)
+        moved = prediction.per_example((prediction.rows * prediction.probe()).sum(-1))
+        # The rows' terms have random signs, so this squares to their mean square.
+        return moved * prediction.real.sum(1).sqrt()
+
+    return _gate_gradients(predictor.sites, objective).square() / 2
+
+
+def _gradient(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
+    return _gate_gradients(predictor.sites, partial(_losses, predictor, batch, loss)).abs()
+
+
+def _ablation(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
+    original = None if loss else predictor(batch)
+
+    def measure() -> Tensor:
+        if original is None or (original.targets is not None and "labels" in batch):
+            return _losses(predictor, batch, loss)
+        return original.per_example(predictor(batch).divergence(original))
+
+    before, after = measure(), []
+    for site in predictor.sites:
+        for gate in 1 - torch.eye(len(site.heads)):
+            with gating({site: gate}):
+                after.append(measure() - before)
+    return torch.stack(after, 1)
+
+
+def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
+    """[B]. A mean over the batch is repeated, which gives the same sums and, for each example, the same gradient."""
+    if loss is None:
+        prediction = predictor(batch)
+        if prediction.targets is None:
+            raise ValueError(
+                'the "gradient" method needs labels that fit the model\'s output, or a loss: give them, or use the '
+                'label-free method, "sensitivity"'
+            )
+        labelled = prediction.targets != IGNORED if prediction.kind == "logits" else None
+        return prediction.per_example(prediction.label_losses(), labelled)
+    result, examples = predictor.call(batch)
+    losses = loss(result, batch)
+    if not isinstance(losses, Tensor) or losses.shape not in ((), (examples,)):
+        got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+        raise ValueError(f"loss must return a tensor of {examples} losses, one an example, or their mean; got {got}")
+    return losses.expand(examples)
+
+
+def _gate_gradients(sites: list[Site], objective: Callable[[], Tensor]) -> Tensor:
+    """[B, heads]: the gradient of each example's objective, from one pass, since each has gates of its own."""
+    gates: list[tuple[int, Tensor]] = []
+
+    def gate(place: int, outputs: Tensor) -> Tensor:
+        shape = (len(outputs), *[1] * (outputs.ndim - 3), outputs.shape[-2], 1)
+        gates.append((place, outputs.new_ones(shape, requires_grad=True)))
+        return outputs * gates[-1][1]
+
+    with ExitStack() as stack, torch.enable_grad():
+        for place, site in enumerate(sites):
+            stack.enter_context(intercepting(site, partial(gate, place)))
+        values = objective()
+        if not (gates and values.requires_grad):
+            raise ValueError('no gradient reaches the heads: keep the loss differentiable, or use method="ablation"')
+        found = torch.autograd.grad(values.sum(), [gate for _, gate in gates], materialize_grads=True)
+    sums = [values.new_zeros(len(values), len(site.heads), dtype=torch.float32) for site in sites]
+    for (place, _), gradient in zip(gates, found, strict=True):
+        # A module may run more than once, or on several windows of each example.
+        sums[place] += gradient.reshape(len(values), -1, len(sites[place].heads)).sum(1)
+    return torch.cat(sums, 1)

@@ -1,0 +1,75 @@
+"""What a batch of keyword arguments says about its examples."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise import masks
+
+Batch = dict[str, Any]
+
+LABELS = ("labels", "start_positions", "end_positions")
+
+
+def checked_batches(batches: Iterable[Mapping[str, Any]]) -> Iterator[Batch]:
+    if isinstance(batches, Mapping | Tensor | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must be a list or other iterable of batches, got {type(batches).__name__}: use [batch]"
+        )
+    for batch in batches:
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                "a batch must be the model's keyword arguments, as a tokenizer gives with return_tensors='pt', "
+                f"got {type(batch).__name__}"
+            )
+        if main_input(batch).numel():
+            yield dict(batch)
+
+
+def main_input(batch: Mapping[str, Any]) -> Tensor:
+    names = sorted(batch, key=lambda name: (name != "input_ids", "mask" in name or name in LABELS))
+    for name in names:
+        if isinstance(batch[name], Tensor):
+            return batch[name]
+    raise TypeError(f"a batch must hold tensors, got only {names}: call the tokenizer with return_tensors='pt'")
+
+
+def real_positions(batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
+    """Booleans [B, T], False on padding, from whichever of the batch's masks has that shape."""
+    for name, value in sorted(batch.items(), key=lambda item: not item[0].startswith(("tgt", "decoder"))):
+        found = _from_mask(value, shape[-1]) if isinstance(value, masks.Mask) else None
+        if isinstance(value, Tensor) and name.endswith("attention_mask"):
+            found = value != 0
+        elif isinstance(value, Tensor) and name.endswith("key_padding_mask"):
+            found = ~value.isneginf() if value.is_floating_point() else value == 0
+        if found is not None and found.shape == shape:
+            return found
+    return None
+
+
+def fingerprints(batch: Batch, examples: int, *, batch_first: bool) -> Tensor:
+    """A number for each example that depends on its content alone: not on its place, its batch or its padding."""
+    values = main_input(batch).detach().cpu()
+    if not batch_first and values.shape[1:2] == (examples,):
+        values = values.transpose(0, 1)
+    if values.shape[:1] != (examples,):
+        values = values.expand(examples, *values.shape)
+    encoder = {name: value for name, value in batch.items() if not name.startswith(("tgt", "decoder"))}
+    real = real_positions(encoder, values.shape[:2])
+    rows = list(values) if real is None else [row[keep] for row, keep in zip(values, real.cpu(), strict=True)]
+    # Zeros are skipped because they are the usual padding where there is no mask.
+    return torch.tensor([zlib.crc32(row[row != 0].float().numpy().tobytes()) for row in rows])
+
+
+def _from_mask(mask: masks.Mask, length: int) -> Tensor | None:
+    if isinstance(mask, masks.Both):
+        left = _from_mask(mask.left, length)
+        return _from_mask(mask.right, length) if left is None else left
+    if isinstance(mask, masks.Padding):
+        return torch.as_tensor(mask.keep) != 0
+    if isinstance(mask, masks.KeyLengths | masks.QueryLengths) and (counts := torch.as_tensor(mask.counts)).ndim == 1:
+        return torch.arange(length, device=counts.device) < counts[:, None]
+    return None

@@ -1,0 +1,154 @@
+"""Draw a sample from the user's batches, hold part of it out, and batch it again without the padding."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from headwise.analysis.inputs import Batch, checked_batches, main_input
+from headwise.analysis.predictions import Predictor
+from headwise.data.batches import IGNORED
+from headwise.models.gates import intercepting
+
+_PARTS = 4  # rounds take turns with these, and the last repair uses all
+_BATCH_TOKENS = 512
+_FEWEST_PIECES = 24  # a budget in tokens would leave long recordings too few examples
+_READ_AHEAD = 4  # budgets' worth read from a stream, to sample from
+
+
+@dataclass(frozen=True)
+class Calibration:
+    parts: list[list[Batch]]
+    held_out: list[Batch]  # the same as the one part, if there was too little to divide
+    examples: int
+    held_out_examples: int
+
+
+class _Piece(NamedTuple):
+    """One example, or a whole batch that cannot be divided."""
+
+    batch: Batch
+    tokens: int
+    examples: int = 1
+    ragged: tuple[str, ...] = ()  # the tensors that can be padded to join others
+
+    @property
+    def form(self) -> str:
+        """Equal for pieces that can share a batch."""
+        shapes = {name: getattr(value, "shape", value) for name, value in self.batch.items() if name not in self.ragged}
+        return repr((sorted(self.ragged), sorted(shapes.items())))
+
+
+def calibrate(
+    predictor: Predictor, batches: Iterable[Mapping[str, Any]], tokens: int, held_share: float
+) -> Calibration:
+    """The sample is seeded, so every process draws the same one."""
+    stream = checked_batches(batches)
+    first = next(stream, None)
+    if first is None:
+        raise ValueError("there are no examples to prune with: batches is empty, or is an iterator that was used up")
+    examples, positions = _size(predictor, first)
+    divisible = predictor.batch_first and examples == len(main_input(first)) and _is_divisible(first)
+    pieces: Iterable[_Piece] = chain.from_iterable(
+        _split(predictor, batch, positions) if divisible else [_whole(predictor, batch, first, examples, positions)]
+        for batch in chain([first], stream)
+    )
+    drawn = list(pieces) if isinstance(batches, Sequence) else _take(pieces, _READ_AHEAD * tokens)
+    random.Random(0).shuffle(drawn)
+    drawn = _take(drawn, tokens)
+
+    held = round(len(drawn) * held_share) or int(len(drawn) > 1)
+    count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
+    groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
+    pad = getattr(predictor.config, "pad_token_id", None) or 0
+    joined = [list(_join(group, pad)) if divisible else [piece.batch for piece in group] for group in groups]
+    sizes = [piece.examples for piece in drawn]
+    return Calibration(joined[1:], joined[0], sum(sizes), sum(sizes[:held]))
+
+
+def _size(predictor: Predictor, batch: Batch) -> tuple[int, int]:
+    """The batch's examples and the positions of each. This also finds a bad batch before the long work."""
+    lengths: list[int] = []
+    with intercepting(predictor.sites[0], lambda outputs: lengths.append(outputs.shape[-3])):
+        examples = len(predictor(predictor.prepare(batch)).real)
+    return examples, max(lengths, default=1)
+
+
+def _take(pieces: Iterable[_Piece], tokens: int) -> list[_Piece]:
+    taken: list[_Piece] = []
+    for piece in pieces:
+        taken.append(piece)
+        tokens -= piece.tokens
+        if tokens <= 0 and len(taken) >= _FEWEST_PIECES:
+            break
+    return taken
+
+
+def _is_divisible(batch: Batch) -> bool:
+    def has_a_row_each(name: str, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return value is None or isinstance(value, int | float | str)
+        # A mask over queries and keys may have as many rows as there are examples by chance.
+        shared = name.endswith(("mask", "bias")) and not name.endswith(("attention_mask", "padding_mask"))
+        return not shared and value.shape[:1] == main_input(batch).shape[:1]
+
+    return all(has_a_row_each(name, value) for name, value in batch.items())
+
+
+def _whole(predictor: Predictor, batch: Batch, first: Batch, examples: int, positions: int) -> _Piece:
+    axis, shapes = int(not predictor.batch_first), (main_input(batch).shape, main_input(first).shape)
+    size = shapes[0][axis] if shapes[1][axis : axis + 1] == (examples,) else examples
+    return _Piece(batch, size * positions, size)
+
+
+def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[_Piece]:
+    if not _is_divisible(batch):
+        raise ValueError(f"every batch must be laid out like the first, with a row an example; got {sorted(batch)}")
+    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+    for row in range(len(main_input(batch))):
+        one = {name: value[row : row + 1] if isinstance(value, Tensor) else value for name, value in batch.items()}
+        if not predictor.is_transformers or ids is None or (mask is not None and mask.shape != ids.shape):
+            yield _Piece(one, positions)
+            continue
+        if mask is None:
+            yield _Piece(one, ids.shape[1])
+            continue
+        real = mask[row].nonzero()[:, 0].tolist()
+        if not real:
+            continue
+        targets = ("labels", "decoder_input_ids", "decoder_attention_mask") if predictor.has_decoder else ()
+        ragged = [name for name in one if name not in targets and getattr(batch[name], "shape", None) == ids.shape]
+        # Only a decoder's positions skip padding on the left.
+        start = real[0] if predictor.task == "causal-lm" else 0
+        one.update({name: one[name][:, start : real[-1] + 1] for name in ragged})
+        if predictor.has_decoder and predictor.is_language_model and "labels" in one and targets[1] not in one:
+            ragged.append("labels")
+        yield _Piece(one, len(real), ragged=tuple(ragged))
+
+
+def _join(pieces: list[_Piece], pad: int) -> Iterator[Batch]:
+    for _, alike in groupby(sorted(pieces, key=lambda piece: (piece.form, piece.tokens)), lambda piece: piece.form):
+        group: list[_Piece] = []
+        for piece in alike:
+            if group and (len(group) + 1) * piece.tokens > _BATCH_TOKENS:
+                yield _stack(group, pad)
+                group = []
+            group.append(piece)
+        yield _stack(group, pad)
+
+
+def _stack(pieces: list[_Piece], pad: int) -> Batch:
+    batch = dict(pieces[0].batch)
+    for name in batch:
+        values = [piece.batch[name] for piece in pieces]
+        if name in pieces[0].ragged:
+            filler = {"input_ids": pad, "labels": IGNORED}.get(name, 0)
+            batch[name] = pad_sequence([value[0] for value in values], batch_first=True, padding_value=filler)
+        elif isinstance(values[0], Tensor):
+            batch[name] = torch.cat(values)
+    return batch

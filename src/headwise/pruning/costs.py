@@ -1,0 +1,57 @@
+"""What a model costs to keep and to run."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+
+from torch import nn
+
+from headwise.analysis.inputs import Batch
+from headwise.analysis.predictions import Predictor, torch_fast_path
+from headwise.analysis.ranks import Ranks
+from headwise.models.heads import Head, attention_sites
+from headwise.models.removal import kv_head_count, remove_heads
+from headwise.nn.layer import MultiHeadAttention
+from headwise.timing import best_times
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """A frozen copy in eval mode that shares the weights' memory, so that it costs almost none."""
+    shared = {id(parameter): nn.Parameter(parameter.data, requires_grad=False) for parameter in model.parameters()}
+    # A module that keeps a result of its last pass, such as its weights, could not be copied otherwise.
+    results = [
+        value for module in model.modules() for value in vars(module).values() if getattr(value, "grad_fn", None)
+    ]
+    return copy.deepcopy(model, {**shared, **{id(result): result.detach() for result in results}}).eval()
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def kv_cache_bytes(model: nn.Module) -> int | None:
+    """What each generated token adds to the cache, or None for a model that has no cache."""
+    sizes = []
+    for site in attention_sites(model, emptied=True):
+        if isinstance(site.module, MultiHeadAttention):
+            width = site.module.k_proj.out_features + site.module.v_proj.out_features
+        elif site.layout is not None and getattr(site.module, "is_causal", False):
+            width = 2 * site.head_size * max(1, kv_head_count(site))  # an emptied layer caches a placeholder
+        else:
+            continue
+        sizes.append(width * site.output_weight.element_size())
+    return sum(sizes) if sizes else None
+
+
+def seconds(original: Predictor, removed: Sequence[Head], batch: Batch, ranks: Ranks) -> tuple[float, float]:
+    """A forward pass of the original model, and of a copy that has really lost those heads."""
+    times = {}
+    if ranks.is_first:
+        models = {"before": original.model, "after": remove_heads(twin(original.model), removed)}
+        arguments = original.arguments(original.prepare(batch))
+        with torch_fast_path(True):
+            times = best_times(
+                {name: partial(model, **arguments) for name, model in models.items()}, device=original.device
+            )
+    times = ranks.agree(times)
+    return times["before"], times["after"]

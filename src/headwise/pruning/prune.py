@@ -1,0 +1,265 @@
+"""Remove the heads that a model needs least, and repair what is left."""
+
+import math
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from headwise.analysis.inputs import Batch, checked_batches, main_input
+from headwise.analysis.predictions import Output, Predictor, evaluating
+from headwise.analysis.progress import Progress
+from headwise.analysis.ranks import Ranks
+from headwise.models.gates import gate_heads
+from headwise.models.heads import attention_sites, list_heads
+from headwise.models.removal import check_removable, remove_heads
+from headwise.models.torch_layers import swap_in
+from headwise.pruning import costs
+from headwise.pruning.calibration import Calibration, calibrate
+from headwise.pruning.quality import Judge, Verdict
+from headwise.pruning.repair import repair as repair_in_order
+from headwise.pruning.report import Change, Report
+from headwise.pruning.selection import Selection, schedule
+from headwise.pruning.targets import check_target
+
+_RANDOM_POINTS = 4
+
+
+def prune(
+    model: nn.Module,
+    batches: Iterable[Mapping[str, Any]],
+    *,
+    keep: float | None = None,
+    max_drop: float | None = None,
+    speedup: float | None = None,
+    eval_batches: Iterable[Mapping[str, Any]] | None = None,
+    timing_batch: Mapping[str, Any] | None = None,
+    tokens: int = 24_000,
+    repair: bool = True,
+    curves: bool = True,
+    output: Output | None = None,
+    progress: bool = True,
+    group: Any = None,
+) -> Report:
+    """Prune `model` in place to one of three targets, and report the result. If this raises, the model is unchanged.
+
+    `keep` is a share of the heads. `max_drop` is in points of accuracy, or of agreement with the original model where
+    there are no labels; for a language model it is in percent of perplexity. `speedup` is a ratio of measured times,
+    on `timing_batch` or else on a typical batch.
+
+    About `tokens` tokens are sampled from `batches`, which need no labels, and some are held out. The report's quality
+    comes from those, or from `eval_batches`, which never affect the result. `curves=False` skips the passes that only
+    the plot needs. `output` and `group` are as in `score_heads`.
+    """
+    check_target(keep, max_drop, speedup)
+    if isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1:
+        raise ValueError(f"tokens must be a whole number above 0, got {tokens!r}")
+    check_removable(model)
+    evaluation = None if eval_batches is None else list(checked_batches(eval_batches))
+    if evaluation == []:
+        raise ValueError("eval_batches is empty: give it examples, or leave it out")
+    timed = None if timing_batch is None else next(checked_batches([timing_batch]), None)
+
+    with torch.inference_mode(False), evaluating(copy := costs.twin(model)):
+        original = Predictor(copy, output)
+        ranks = Ranks(group, original.device)
+        steps = Progress(progress and ranks.is_first)
+        # A budget is met on the held-out examples, so it needs more of them.
+        data = calibrate(original, batches, tokens, 1 / 6 if max_drop is None else 1 / 3)
+        steps.say(f"calibrating on {data.examples:,} examples, of which {data.held_out_examples:,} are held out")
+        run = _Run(original, data, ranks, steps, timed, repair, curves)
+        judge = run.judge if evaluation is None else Judge(original, evaluation, ranks, steps)
+
+        if keep is not None:
+            run.to_count(math.floor(keep * run.selection.total + 0.5))
+        elif max_drop is not None:
+            run.to_budget(max_drop)
+        elif speedup is not None:
+            run.to_speed(speedup)
+        verdict, repaired = run.finish(math.inf if max_drop is None else max_drop)
+        steps.say("measuring the result")
+        if evaluation is not None:
+            verdict = judge(run.pruned)
+        seconds = run.seconds or run.time()
+        lines = {"headwise": sorted(run.curve.items()), "random": run.random_curve()} if curves else {}
+
+    notes = run.notes
+    if max_drop is not None and verdict.drop > max_drop:
+        notes.append("The budget held on calibration data only: calibrate on examples more like these, or lower it.")
+    before = (len(list_heads(model)), costs.parameter_count(model), costs.kv_cache_bytes(model))
+    _commit(model, run.selection)
+    cache = costs.kv_cache_bytes(model)
+    kind = "evaluation" if evaluation is not None else "held-out" if data.held_out_examples else "calibration"
+    return Report(
+        removed=run.selection.removed,
+        heads=Change(before[0], run.selection.left),
+        parameters=Change(before[1], costs.parameter_count(model)),
+        kv_cache_bytes=None if before[2] is None or cache is None else Change(before[2], cache),
+        seconds=Change(*seconds),
+        timed_shape=tuple(main_input(run.timed).shape),
+        measure=judge.measure,
+        quality=Change(judge.before, verdict.quality),
+        drop=verdict.drop,
+        judged_on=f"{judge.examples:,} {kind} examples",
+        calibration_examples=data.examples,
+        repaired=repaired,
+        curve_measure=run.judge.measure,
+        curves=lines,
+        notes=notes,
+    )
+
+
+class _Run:
+    """The search for a target. It works on copies, so the user's model is whole until the end."""
+
+    def __init__(
+        self,
+        original: Predictor,
+        data: Calibration,
+        ranks: Ranks,
+        progress: Progress,
+        timed: Batch | None,
+        repairs: bool,
+        draws_curve: bool,
+    ) -> None:
+        self.stock, self.ranks, self.progress = original, ranks, progress
+        self.repairs, self.draws_curve = repairs, draws_curve
+        self.original, self.pruned = _working_copy(original), _working_copy(original)
+        self.timed = timed or data.parts[0][len(data.parts[0]) // 2]
+        if timed is not None:
+            original.call(original.prepare(timed))  # a bad batch should fail now
+        self.judge = Judge(self.original, data.held_out, ranks, progress)
+        self.parts = [[original.prepare(batch) for batch in ranks.share(part)] for part in data.parts]
+        self.selection = Selection(self.pruned, self.parts, ranks, progress)
+        self.curve = {self.selection.total: self.judge.before}
+        self.seconds: tuple[float, float] | None = None
+        self.notes = (
+            [] if data.held_out_examples else ["Nothing was held out, so quality is flattered: give more data."]
+        )
+
+    def to_count(self, target: int) -> None:
+        for left in schedule(self.selection.left, target):
+            self._round(left)
+            if self.draws_curve and left > target:
+                self._verdict()
+
+    def to_budget(self, budget: float) -> None:
+        selection, good = self.selection, 0
+        for left in schedule(selection.total, 1):
+            self._round(left)
+            if not self._verdict().likely_drop <= budget:
+                break
+            good = len(selection.removed)
+        # Bisect the last round. It has refitted with new sums, so even the count before it must pass again.
+        order, low, high = (
+            selection.removed,
+            max(good - 1, 0),
+            len(selection.removed) + (good == len(selection.removed)),
+        )
+        best = 0
+        while high - low > 1 or (not best and low):
+            middle = (low + high) // 2
+            selection.restore(order[:middle])
+            if self._verdict().likely_drop <= budget:
+                best = low = middle
+            else:
+                low, high = min(low, middle - 1), middle
+        selection.restore(order[:best])
+        if not best:
+            nearest = self.curve.get(selection.total - 1, self.judge.before)
+            self.notes.append(
+                f"No head can safely go within a drop of {budget:g}, so the model is unchanged. The nearest is one "
+                f"head fewer, which takes held-out {self.judge.measure} from {self.judge.before:.2f} to {nearest:.2f}."
+            )
+
+    def to_speed(self, ratio: float) -> None:
+        selection = self.selection
+        before, fastest = costs.seconds(self.stock, list_heads(self.stock.model)[1:], self.timed, self.ranks)
+        best, now = before / fastest, 1.0
+        # Time falls about evenly with heads. Aim a little short at first, then close in by measuring.
+        caution = 0.9
+        while best >= ratio > now and selection.left > 1:
+            share = caution * (1 / now - 1 / ratio) / (1 / now - 1 / best)
+            self.to_count(selection.left - max(1, round(share * (selection.left - 1))))
+            before, after = self.seconds = self.time()
+            now, caution = before / after, 1.0
+            self.progress.say(f"{selection.left} heads run at {now:.2f} times the speed")
+        if now < ratio:
+            raise ValueError(
+                f"a speed-up of {ratio:g} is out of reach: the nearest is {best if best < ratio else now:.2f}, with one "
+                "head left, because the rest of the model takes the time. Ask for less"
+            )
+
+    def finish(self, budget: float) -> tuple[Verdict, bool]:
+        """Leave the weights that do best on the held-out examples. Also says whether those are repaired ones."""
+        selection = self.selection
+        projections = selection.projections
+        trials = []
+
+        def note_trial(repaired: bool) -> None:
+            trials.append((self.judge(self.pruned), repaired, [each.matrix for each in projections]))
+
+        if self.repairs and selection.removed:
+            note_trial(True)
+            self.progress.say("repairing the output projections")
+            fitted = [batch for part in self.parts for batch in part]
+            repair_in_order(self.original, selection, fitted, self.judge.batches)
+            note_trial(True)
+        self._cut()
+        note_trial(False)
+        verdict, repaired, matrices = min(
+            trials, key=lambda trial: (not trial[0].likely_drop <= budget, math.isnan(trial[0].harm), trial[0].harm)
+        )
+        for projection, matrix in zip(projections, matrices, strict=True):
+            projection.use(matrix)
+        self.curve[selection.left] = verdict.quality
+        if self.repairs and selection.removed and not repaired:
+            self.notes.append("The repair did not help on held-out examples, so it was left out.")
+        return verdict, repaired
+
+    def time(self) -> tuple[float, float]:
+        return costs.seconds(self.stock, self.selection.removed, self.timed, self.ranks)
+
+    def random_curve(self) -> list[tuple[int, float]]:
+        """One seeded draw with no repair, at a few of the counts that were measured."""
+        heads = list_heads(self.original.model)
+        random.Random(0).shuffle(heads)
+        counts = sorted(self.curve)[:-1]
+        points = []
+        for left in counts[:: math.ceil(len(counts) / _RANDOM_POINTS) or 1]:
+            with gate_heads(self.original.model, dict.fromkeys(heads[left:], 0.0)):
+                points.append((left, self.judge(self.original).quality))
+        return [*points, (len(heads), self.judge.before)]
+
+    def _round(self, left: int) -> None:
+        self.selection.round(left)
+        self.progress.say(f"{left} of {self.selection.total} heads left")
+
+    def _verdict(self) -> Verdict:
+        if not self.repairs:
+            self._cut()
+        verdict = self.judge(self.pruned)
+        self.curve[self.selection.left] = verdict.quality
+        self.progress.say(f"held-out {self.judge.measure} with {self.selection.left} heads: {verdict.quality:.2f}")
+        return verdict
+
+    def _cut(self) -> None:
+        for projection in self.selection.projections:
+            projection.use(projection.cut())
+
+
+def _working_copy(predictor: Predictor) -> Predictor:
+    model = costs.twin(predictor.model)
+    swap_in(model)  # torch's own layer never calls its output projection
+    return Predictor(model, predictor.output)
+
+
+def _commit(model: nn.Module, selection: Selection) -> None:
+    """Cut first: that step undoes itself on failure, and leaves only copying."""
+    remove_heads(model, selection.removed)
+    sites = {site.path: site for site in attention_sites(model, emptied=True)}
+    with torch.inference_mode():  # which may write to any weight, even one that was made in it
+        for projection in selection.projections if selection.removed else ():
+            projection.write_kept(sites[projection.site.path])

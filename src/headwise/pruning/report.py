@@ -1,0 +1,73 @@
+"""What pruning did, and what it cost."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from headwise.models.heads import Head
+
+Number = TypeVar("Number", int, float)
+
+
+class Change(NamedTuple, Generic[Number]):
+    before: Number
+    after: Number
+
+
+@dataclass(frozen=True)
+class Report:
+    removed: list[Head]  # in the order chosen
+    heads: Change[int]
+    parameters: Change[int]
+    kv_cache_bytes: Change[int] | None  # a token
+    seconds: Change[float]  # a forward pass
+    timed_shape: tuple[int, ...]
+    measure: str
+    quality: Change[float]
+    drop: float  # in the units of max_drop
+    judged_on: str
+    calibration_examples: int
+    repaired: bool
+    curve_measure: str
+    curves: dict[str, list[tuple[int, float]]]  # quality on held-out examples, against heads kept
+    notes: list[str]
+
+    @property
+    def speedup(self) -> float:
+        return self.seconds.before / self.seconds.after
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for JSON."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {name: value._asdict() if isinstance(value, Change) else value for name, value in values.items()}
+        return {**plain, "removed": [head.name for head in self.removed], "speedup": self.speedup}
+
+    def plot(self) -> Any:
+        """A Matplotlib figure of quality against heads kept, beside random pruning."""
+        from headwise.viewer.charts import quality_curves
+
+        if not self.curves:
+            raise ValueError("this report has no curves: prune with curves=True")
+        figure = quality_curves(self.curves, quality=f"{self.curve_measure} on held-out examples")
+        if self.curve_measure == "perplexity":
+            figure.axes[0].set_yscale("log")
+        return figure
+
+    def __str__(self) -> str:
+        shape = " x ".join(map(str, self.timed_shape))
+        change = f"{self.drop:+.1f}%" if self.measure == "perplexity" else f"{-self.drop + 0:+.2f} points"
+        rows = [("", "before", "after", ""), _counts("heads", self.heads), _counts("parameters", self.parameters)]
+        if self.kv_cache_bytes:
+            rows.append(_counts("KV cache, bytes a token", self.kv_cache_bytes))
+        rows.append((f"ms a pass of {shape}", *_figures(self.seconds, 1000), f"{self.speedup:.2f} times the speed"))
+        rows.append((self.measure, *_figures(self.quality), f"{change}, on {self.judged_on}"))
+        name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
+        lines = [f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows]
+        return "\n".join([*lines, *self.notes])
+
+
+def _counts(name: str, change: Change[int]) -> tuple[str, str, str, str]:
+    return name, f"{change.before:,}", f"{change.after:,}", f"{change.after / max(change.before, 1) - 1:+.0%}"
+
+
+def _figures(change: Change[float], scale: float = 1) -> tuple[str, str]:
+    return f"{change.before * scale:,.2f}", f"{change.after * scale:,.2f}"
