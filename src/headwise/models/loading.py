@@ -69,6 +69,9 @@ def load_processor(model: Any) -> Any:
         return None
     is_text = model.main_input_name == "input_ids" and not hasattr(model.config, "vision_config")
     auto = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
+    if model.main_input_name in ("input_values", "input_features") and folder.is_dir():
+        has_vocabulary = any(folder.glob("token*")) or any(folder.glob("vocab*"))  # a classifier of sounds has none
+        auto = auto if has_vocabulary else transformers.AutoFeatureExtractor
     with quiet_transformers(), _explaining_failure(f"the {'tokenizer' if is_text else 'processor'} of {name}"):
         processor = auto.from_pretrained(_checked_source(name), trust_remote_code=False)
     # Where the vocabulary is missing, transformers makes up a tokenizer of special tokens alone.
