@@ -73,7 +73,7 @@ def record(model: nn.Module, heads: Heads = None) -> Iterator[Maps]:
 @contextmanager
 def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: Heads = None) -> Iterator[None]:
     """Show `observer` each pass of the attention modules that hold `heads`. Nothing is computed or kept."""
-    with patched(model), ExitStack() as stack:
+    with patched(model), keeping_padded_length(model), ExitStack() as stack:
         wanted = set(resolve_heads(model, heads))
         for site in attention_sites(model):
             if wanted.intersection(site.heads):
