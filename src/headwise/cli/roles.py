@@ -23,7 +23,7 @@ def roles(
     ] = None,
     treebank: Annotated[Path | None, typer.Option(help="A CoNLL-U file, for the syntactic roles.")] = None,
     heads: Annotated[str | None, typer.Option(help="Only these heads, such as 4.11,5.5.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most texts to use from --data, evenly spaced.")] = 200,
+    limit: Annotated[int, typer.Option(min=1, help="The most texts to use from --data, spread through it.")] = 200,
     max_length: Annotated[int, typer.Option(min=8, help="Truncate texts to this many tokens.")] = 512,
     text: TextColumn = None,
     pair: PairColumn = None,

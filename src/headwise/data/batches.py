@@ -53,7 +53,7 @@ def make_batches(
     batch_size: int = 16,
     device: torch.device | str = "cpu",
 ) -> Batches:
-    """Tokenise at most `limit` examples, evenly spaced through the file, and batch them by length.
+    """Tokenise at most `limit` examples, spread through the file, and batch them by length.
 
     If the file has labels and `labels` says what they are, each batch has "labels": a class id an example, a class id
     on each word's first token, or the target's tokens.
@@ -84,14 +84,16 @@ def make_batches(
         raise ValueError(f"the tokenizer finds no tokens in {examples.path}: give a file of text")
 
     rows.sort(key=lambda row: len(row["input_ids"]))
-    made = Batches(collate(rows, tokenizer, batch_size, device), len(rows), max_length, truncated)
-    if len(rows) + empty < len(examples):
-        made.notes.append(f"using {len(rows):,} of {len(examples):,} examples, evenly spaced")
+    notes = examples.notes(limit, with_label=kind is not None)
     if truncated:
-        made.notes.append(f"{truncated:,} of {len(rows):,} texts were truncated to {max_length} tokens")
-    if examples.skipped + empty:
-        made.notes.append(f"rows skipped because they have no text: {examples.skipped + empty:,}")
-    return made
+        notes.append(truncation_note(truncated, len(rows), max_length))
+    if empty:
+        notes.append(f"texts skipped because they have no tokens: {empty:,}")
+    return Batches(collate(rows, tokenizer, batch_size, device), len(rows), max_length, truncated, notes)
+
+
+def truncation_note(truncated: int, total: int, max_length: int) -> str:
+    return f"{truncated:,} of {total:,} texts were truncated to {max_length} tokens"
 
 
 def make_windows(
@@ -118,7 +120,7 @@ def make_windows(
     whole = limit is None or total <= limit
     windows: list[list[int]] = []
     tokens: list[int] = []
-    for stretch in spread(_stretches(examples, size), total, limit):
+    for stretch in spread(_stretches(examples, size), total, limit, jitter=False):
         tokens += tokenizer(stretch, add_special_tokens=False, verbose=False)["input_ids"]
         while len(tokens) >= room:
             windows.append(tokens[:room])
@@ -126,8 +128,8 @@ def make_windows(
     if not windows and len(tokens) < 2:
         raise ValueError(f"{examples.path} has fewer than two tokens: give more text")
     windows = windows or [tokens]
-    rows = [{"input_ids": before + window + after} for window in spread(windows, len(windows), limit)]
-    made = Batches(collate(rows, tokenizer, batch_size, device), len(rows), length)
+    rows = [{"input_ids": before + window + after} for window in spread(windows, len(windows), limit, jitter=False)]
+    made = Batches(collate(rows, tokenizer, batch_size, device), len(rows), length, notes=examples.notes(None))
     if not whole or len(rows) < len(windows):
         made.notes.append(f"using {len(rows):,} windows of {length} tokens, evenly spaced")
     return made
@@ -167,13 +169,19 @@ def encode(tokenizer: Any, max_length: int, text: Value, pair: str | None, **opt
     """The encoding, and whether it was truncated."""
     most = max_length * _LONGEST_TOKEN
     split = isinstance(text, tuple)
-    parts: list[Any] = [list(text[:most]) if split else text[:most]]
-    if pair is not None:
-        parts.append(pair[:most].split() if split else pair[:most])
+    parts: list[Any] = [part[:most] for part in (text, pair) if part is not None]
+    if split:
+        # Byte-level tokenizers see a word's start by the space before it, and not all of them add one.
+        space = " " * (getattr(tokenizer, "add_prefix_space", None) is False and _spells_spaces(tokenizer))
+        parts = [[space + word for word in (part.split() if isinstance(part, str) else part)] for part in parts]
     encoding = tokenizer(*parts, is_split_into_words=split, verbose=False, **options)
     if len(encoding["input_ids"]) <= max_length:
         return encoding, max(len(text), len(pair or "")) > most
     return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length, **options), True
+
+
+def _spells_spaces(tokenizer: Any) -> bool:
+    return tokenizer.tokenize(" a") != tokenizer.tokenize("a")
 
 
 def _label(example: Example) -> Value:

@@ -49,12 +49,18 @@ def simplify(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name).casefold())
 
 
-def names_text(cells: Sequence[str], asked: Columns) -> bool:
-    """Whether a row has the name of a text column, and so is a header."""
+def is_header(cells: Sequence[str], asked: Columns) -> bool:
+    """Whether a row has the name of a text column. A word such as "question" counts only among other names."""
     names = {simplify(cell) for cell in cells if len(cell) < 100}
     if asked.text is not None:
         return asked.text in cells or simplify(asked.text) in names - {""}
-    return any(names & known for known in _TEXTS) or any(names >= set(pair) for pair in _PAIRS)
+    if names & _TEXTS[0] or any(names >= set(pair) for pair in _PAIRS):
+        return True
+    return any(names & known for known in _TEXTS) and are_names(cells)
+
+
+def are_names(cells: Sequence[str]) -> bool:
+    return not any(simplify(cell).isdecimal() or _is_prose(cell) or cell.endswith((".", "!", "?")) for cell in cells)
 
 
 def choose_columns(names: Sequence[str], asked: Columns, sample: Sequence[Mapping[str, Any]]) -> Columns:
@@ -98,18 +104,19 @@ def _single(found: list[str], flag: str) -> str:
     if len(set(found)) < len(found):
         raise ValueError(f"several columns are named {quote(found[0])}: rename all but one")
     if len(found) > 1:
-        raise ValueError(f"the {flag} could be in any of the columns {_listed(found)}: choose one with --{flag}")
+        spare = "" if flag == "text" else f", or pass --{flag} {NO_COLUMN}"
+        raise ValueError(f"the {flag} could be in any of the columns {_listed(found)}: choose one with --{flag}{spare}")
     return found[0]
 
 
 def _only_prose(names: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> str:
-    prose = [name for name in names if 2 * sum(is_prose(row.get(name)) for row in sample) > len(sample)]
+    prose = [name for name in names if 2 * sum(_is_prose(row.get(name)) for row in sample) > len(sample)]
     if len(prose) != 1:
         raise ValueError(f"cannot tell which column holds the text: give --text one of {_listed(names)}")
     return _single([name for name in names if name == prose[0]], "text")
 
 
-def is_prose(value: object) -> bool:
+def _is_prose(value: object) -> bool:
     return isinstance(value, str) and len(value.split(maxsplit=4)) >= 4
 
 

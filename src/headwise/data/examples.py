@@ -1,16 +1,17 @@
 """The one reader of users' data files."""
 
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from headwise.data.columns import NO_COLUMN, Columns, choose_columns, simplify
 from headwise.data.records import Rows, json_rows, parquet_label_names, parquet_rows
-from headwise.data.tables import find_header, open_table
+from headwise.data.tables import looks_like_table, open_table
 from headwise.data.text import TextFile, existing_file, mistake, quote
 from headwise.files import PathLike
 
@@ -50,6 +51,17 @@ class Examples:
     def mistake(self, line: int, problem: str) -> ValueError:
         return mistake(self.path, line, problem, self.unit)
 
+    def notes(self, limit: int | None, with_label: bool = False) -> list[str]:
+        """For the user: how the file was read, and what is left out."""
+        used = self.columns if with_label and self.has_labels else self.columns._replace(label=None)
+        flags = " ".join(f"--{flag} {quote(name)}" for flag, name in used._asdict().items() if name is not None)
+        notes = [] if self.plain else [f"read {self.path.name} with {flags}"]
+        if self.skipped:
+            notes.append(f"rows skipped because they have no text: {self.skipped:,}")
+        if limit is not None and limit < self.count:
+            notes.append(f"using {limit:,} of {self.count:,} examples, spread through the file")
+        return notes
+
     def _all(self) -> Iterator[Example]:
         for line, row in self.rows():
             text, pair, label = (self._cell(line, row, name) for name in self.columns)
@@ -57,8 +69,7 @@ class Examples:
                 raise self.mistake(line, "the pair is a list: join its words into one text")
             if text and self.columns.pair is not None and not pair:
                 raise self.mistake(line, f"{quote(self.columns.pair)} is empty: fill it in, or pass --pair none")
-            # Test sets often mark "no label" as -1.
-            yield Example(line, text, pair or None, None if label in ("", "-1", ()) else label)
+            yield Example(line, text, pair or None, None if label in ("", ()) else label)
 
     def _cell(self, line: int, row: dict[str, Any], name: str | None) -> Value:
         if name is None:
@@ -86,9 +97,10 @@ def read_examples(
     for example in examples._all():
         examples.count += bool(example.text)
         examples.skipped += not example.text
-        examples.has_labels |= example.label is not None
+        examples.has_labels |= example.label not in (None, "-1")  # test sets have -1 in every row
     if not examples.count:
-        raise ValueError(f"{examples.path} has no text: give a file with at least one example")
+        where = "" if examples.plain else f" in its column {quote(examples.columns.text)}"
+        raise ValueError(f"{examples.path} has no text{where}: give a file with at least one example")
     return examples
 
 
@@ -96,12 +108,19 @@ def joined(value: Value) -> str:
     return " ".join(value) if isinstance(value, tuple) else value
 
 
-def spread(items: Iterable[Item], total: int, limit: int | None) -> Iterator[Item]:
-    """At most `limit` of `total` items, evenly spaced, so that a sorted file gives all of its kinds."""
-    if limit is not None and limit < 1:
-        raise ValueError(f"the number of examples must be at least 1; got {limit}")
-    wanted = total if limit is None else min(limit, total)
-    return (item for place, item in enumerate(items) if place * wanted % max(total, 1) < wanted or wanted == total)
+def spread(items: Iterable[Item], total: int, limit: int | None, *, jitter: bool = True) -> Iterator[Item]:
+    """At most `limit` of `total` items: one from each equal part, so that a sorted file gives all of its kinds.
+
+    The seeded `jitter` within each part does the same for a file whose kinds take turns.
+    """
+    if limit is None or limit >= total:
+        return iter(items)
+    if limit < 1:
+        raise ValueError(f"the limit on examples must be at least 1; got {limit}")
+    draw = random.Random(0).randrange
+    parts = pairwise(part * total // limit for part in range(limit + 1))
+    chosen = {draw(start, end) if jitter else start for start, end in parts}
+    return (item for place, item in enumerate(items) if place in chosen)
 
 
 def _open(path: Path, asked: Columns) -> Examples:
@@ -109,7 +128,7 @@ def _open(path: Path, asked: Columns) -> Examples:
     with path.open("rb") as raw:
         start = raw.read(5)
     if suffix in (".parquet", ".pq") or start == b"PAR1\x15":
-        columns = _record_columns(path, parquet_rows(path), asked)
+        columns = _record_columns(path, parquet_rows(path), asked, "row")
         rows = partial(parquet_rows, path, [name for name in columns if name is not None])
         names = () if columns.label is None else parquet_label_names(path, columns.label)
         return Examples(path, columns, rows, unit="row", label_names=names)
@@ -120,41 +139,35 @@ def _open(path: Path, asked: Columns) -> Examples:
     first = next((line.strip() for line in file.lines(longest=1000) if line.strip()), "")
     if suffix in (".jsonl", ".ndjson", ".json") or "".join(first.split()).startswith(('{"', '[{"')):
         return Examples(path, _record_columns(path, json_rows(file), asked), partial(json_rows, file))
-    if suffix in (".csv", ".tsv", ".tab") or any(name not in (None, NO_COLUMN) for name in asked) or _is_table(file):
+    names_columns = any(name not in (None, NO_COLUMN) for name in asked)
+    if suffix in (".csv", ".tsv", ".tab") or names_columns or looks_like_table(file):
         table = open_table(file, asked)
         sample = [row for _, row in islice(table.rows(), _SAMPLE_ROWS)]
-        return Examples(
-            path, _choose(path, table.first_line - table.has_header, table.names, asked, sample), table.rows
-        )
+        where = f"{path}, line {table.first_line - table.has_header}"
+        return Examples(path, _choose(where, table.names, asked, sample), table.rows)
     return Examples(path, Columns("text"), partial(_plain_rows, file), plain=file)
-
-
-def _is_table(file: TextFile) -> bool:
-    """Spreadsheets save tab-separated tables as .txt."""
-    table = find_header(file, Columns(), "\t,;")
-    return table is not None and len(table.names) > 1 and (table.separator == "\t" or table.first_line == 2)
 
 
 def _plain_rows(file: TextFile) -> Rows:
     return ((number, {"text": line}) for number, line in enumerate(file.lines(), 1) if line.strip())
 
 
-def _record_columns(path: Path, rows: Rows, asked: Columns) -> Columns:
+def _record_columns(path: Path, rows: Rows, asked: Columns, unit: str = "line") -> Columns:
     sample = list(islice(rows, _SAMPLE_ROWS))
     if not sample:
         raise ValueError(f"{path} is empty: give a file with at least one example")
     names: list[str] = []
-    for _, row in sample:
+    for _, row in sample:  # rows may spell a key in different letter cases
         known = {simplify(name) for name in names}
         names += [name for name in row if simplify(name) not in known]
-    return _choose(path, sample[0][0], names, asked, [row for _, row in sample])
+    return _choose(f"{path}, {unit} {sample[0][0]}", names, asked, [row for _, row in sample])
 
 
-def _choose(path: Path, line: int, names: Iterable[str], asked: Columns, sample: list[dict[str, Any]]) -> Columns:
+def _choose(where: str, names: Iterable[str], asked: Columns, sample: list[dict[str, Any]]) -> Columns:
     try:
         return choose_columns(list(names), asked, sample)
     except ValueError as error:
-        raise mistake(path, line, str(error)) from None
+        raise ValueError(f"{where}: {error}") from None
 
 
 def _as_text(value: object) -> str:

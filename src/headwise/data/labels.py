@@ -1,9 +1,9 @@
 """Labels as a file spells them, to a model's class ids."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
-from headwise.data.columns import simplify
 from headwise.data.text import quote
 
 
@@ -12,6 +12,7 @@ class LabelIds:
 
     def __init__(self, label2id: Mapping[str, int], file_names: Sequence[str] = ()) -> None:
         self.exact = {str(name): int(number) for name, number in label2id.items()}
+        self.has_numerals = any(_whole_number(name) is not None for name in self.exact)
         self.loose: dict[str, set[int]] = {}
         for name, number in self.exact.items():
             # Punctuation is kept: "-1" and "1", or "B+" and "B-", are different classes.
@@ -21,18 +22,20 @@ class LabelIds:
         self.file_ids = matched if None not in matched else []
 
     def __call__(self, label: str) -> int:
-        whole = re.fullmatch(r"\+?(\d{1,9})(?:[.,]0*)?", label)
-        number = int(whole[1]) if whole else {"false": 0, "true": 1}.get(simplify(label))
-        if whole and number is not None and number < len(self.file_ids):
+        number = _whole_number(label)
+        if number is None:
+            found = self._by_name(label)
+            if found is None and len(self.exact) == 2:
+                found = {"false": 0, "true": 1}.get(_loosen(label))
+        elif 0 <= number < len(self.file_ids):
             found = self.file_ids[number]
+        elif self.has_numerals:
+            found = self.exact.get(label, self.exact.get(str(number)))
         else:
-            found = self._by_name(str(number) if whole else label)
-        numerals = any(name.isdecimal() for name in self.exact)
-        if found is None and number in self.exact.values() and (not numerals if whole else len(self.exact) == 2):
-            found = number
+            found = number if number in self.exact.values() else None
         if found is None:
             classes = sorted(self.exact.items(), key=lambda item: item[1])
-            listed = ", ".join(name if numerals else f"{number} or {name}" for name, number in classes[:12])
+            listed = ", ".join(name if self.has_numerals else f"{number} or {name}" for name, number in classes[:12])
             more = " ..." if len(classes) > 12 else ""
             raise ValueError(f"the model has no class {quote(label)}: use {listed}{more}; or pass --label none")
         return found
@@ -42,5 +45,13 @@ class LabelIds:
         return self.exact.get(name, next(iter(similar)) if len(similar) == 1 else None)
 
 
+def _whole_number(label: str) -> int | None:
+    """As spreadsheets write them too: 1.0, 1,00 or 1E+00. But 1,000 and 1.000 may be a thousand."""
+    if not re.fullmatch(r"[+-]?\d{1,9}([.,](0{0,2}|0{4,20}))?([eE][+-]?\d{1,2})?", label):
+        return None
+    number = float(label.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
 def _loosen(name: str) -> str:
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.strip().casefold())
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", name).strip().casefold())

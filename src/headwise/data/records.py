@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from headwise.data.text import TextFile, mistake, quote
+from headwise.data.text import TextFile, mistake, quote, without_fences
 from headwise.extras import require
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -15,7 +15,7 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 def json_rows(file: TextFile) -> Rows:
     """Objects one to a line, or spread over lines, or in one array; a bare string is a text. Read one at a time."""
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-    pieces = file.lines(longest=1 << 16)
+    pieces = without_fences(file.lines(longest=1 << 16))
     pending, place, line, started = "", 0, 1, False
     while True:
         while place < len(pending) and (pending[place] in " \t\n,]" or (pending[place] == "[" and not started)):

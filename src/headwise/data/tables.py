@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from headwise.data.columns import Columns, is_prose, names_text, simplify
-from headwise.data.text import TextFile, mistake, quote
+from headwise.data.columns import Columns, are_names, is_header
+from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
 _LOOK_AHEAD = 50
+_LONGEST_TITLE = 5  # lines, above a lone column
 _LONGEST_CELL = 1 << 26
+
+Start = list[tuple[int, str]]  # the first lines that are not blank, with their numbers
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,9 @@ class Table:
     quoted: bool = True
 
     def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        width = len(self.names)
+        width, header = len(self.names), [name.casefold() for name in self.names]
         for line, cells in self._cells():
-            if self.has_header and tuple(cells[:width]) == self.names:
+            if self.has_header and [cell.casefold() for cell in cells[:width]] == header:
                 continue  # joined files repeat their header
             if any(cells[width:]):
                 cure = "remove the stray tab" if self.separator == "\t" else f"quote cells that hold {self.separator!r}"
@@ -38,7 +41,7 @@ class Table:
             yield line, dict(zip(self.names, cells, strict=False))
 
     def _lines(self) -> Iterator[str]:
-        return islice(self.file.lines(), self.first_line - 1, None)
+        return islice(without_fences(self.file.lines()), self.first_line - 1, None)
 
     def _cells(self) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
@@ -59,37 +62,48 @@ class Table:
 
 
 def open_table(file: TextFile, asked: Columns) -> Table:
-    table = find_header(file, asked, _SEPARATORS) or _first_full_row(file, asked)
-    return replace(table, quoted=_uses_quotes(table)) if table.separator == "\t" else table
-
-
-def find_header(file: TextFile, asked: Columns, separators: str) -> Table | None:
-    """The table under the first line that names a text column."""
-    if asked.text is not None and asked.text.isdecimal():
-        return None
-    start = _start(file)
-    lone = None
-    for number, line in start:
-        splits = [(cells, mark) for mark in separators if names_text(cells := _split(line, mark), asked)]
-        if not splits:
-            continue
-        cells, separator = max(splits, key=lambda split: len(split[0]))
-        if len(cells) == 1:
-            separator = "\t" if file.path.suffix.lower() != ".csv" else ","
-        table = Table(file, separator, _trimmed(cells), number + 1, has_header=True)
-        # One word may be a title, such as "Sentences"; and a row of data may hold a word such as "question".
-        if sum(map(bool, cells)) == 1:
-            lone = lone or table
-        elif not any(map(is_prose, cells)) or (lone is None and number == start[0][0] and _is_names(cells)):
-            return table
-    return lone
-
-
-def _first_full_row(file: TextFile, asked: Columns) -> Table:
-    """A table whose header has no familiar name, or that has no header and whose columns are given by number."""
     start = _start(file)
     if not start:
         raise ValueError(f"{file.path} is empty: give a file with at least one example")
+    table = _named_header(file, start, asked) or _first_full_row(file, start, asked)
+    return replace(table, quoted=_uses_quotes(table)) if table.separator == "\t" else table
+
+
+def looks_like_table(file: TextFile) -> bool:
+    """For a file whose name does not say so: spreadsheets save tab-separated tables as .txt."""
+    start = _start(file)
+    if len(start) > 1 and len(tabs := {line.strip().count("\t") for _, line in start}) == 1 and tabs != {0}:
+        return True
+    table = _named_header(file, start, Columns())
+    return table is not None and len(table.names) > 1 and (table.separator == "\t" or table.first_line == 2)
+
+
+def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
+    """The table under the first line that names a text column."""
+    if asked.text is not None and asked.text.isdecimal():
+        return None
+    tables = []
+    for place, (number, line) in enumerate(start):
+        splits = [(cells, mark) for mark in _SEPARATORS if is_header(cells := _split(line, mark), asked)]
+        if splits:
+            cells, separator = max(splits, key=lambda split: len(split[0]))
+            separator = separator if len(cells) > 1 else _usual_separator(file)
+            if sum(map(bool, cells)) > 1 or place < _LONGEST_TITLE:
+                tables.append(Table(file, separator, _trimmed(cells), number + 1, has_header=True))
+    # A lone word may be a title, such as "Sentences".
+    tables = [table for table in tables if sum(map(bool, table.names)) > 1] or tables
+    # Many such rows, all different, are data: one of its labels is a word such as "question".
+    if not tables or (tables[0].first_line > start[0][0] + 1 and len({table.names for table in tables}) > 2):
+        return None
+    return tables[0]
+
+
+def _usual_separator(file: TextFile) -> str:
+    return "," if file.path.suffix.lower() == ".csv" else "\t"
+
+
+def _first_full_row(file: TextFile, start: Start, asked: Columns) -> Table:
+    """A table whose header has no familiar name, or that has no header and whose columns are given by number."""
 
     def agreement(mark: str) -> tuple[int, int]:
         widths = [len(_split(line, mark)) for _, line in start]
@@ -98,22 +112,23 @@ def _first_full_row(file: TextFile, asked: Columns) -> Table:
     separator = max(_SEPARATORS, key=lambda mark: agreement(mark)[0])
     count, width = agreement(separator)
     if 2 * count <= len(start):
-        separator, width = "," if file.path.suffix.lower() == ".csv" else "\t", 1
+        separator, width = _usual_separator(file), 1
     rows = [(number, _split(line, separator)) for number, line in start]
     number, cells = next(
         (row for row in rows if len(row[1]) == width and sum(map(bool, row[1])) >= min(2, width)), rows[0]
     )
     if asked.text is not None and asked.text.isdecimal():
         names = tuple(str(place + 1) for place in range(len(cells)))
-        return Table(file, separator, names, number + names_text(cells, Columns()), has_header=False)
-    if not _is_names(cells):
+        return Table(file, separator, names, number + is_header(cells, Columns()), has_header=False)
+    if not are_names(cells):
         problem = f"{quote(separator.join(cells))} does not look like a header"
         raise mistake(file.path, number, f"{problem}: add one, or give columns by number, as in --text 1 --label 2")
     return Table(file, separator, _trimmed(cells), number + 1, has_header=True)
 
 
-def _start(file: TextFile) -> list[tuple[int, str]]:
-    filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip(_SEPARATORS + ' "\n'))
+def _start(file: TextFile) -> Start:
+    lines = enumerate(without_fences(file.lines()), 1)
+    filled = ((number, line[:100_000]) for number, line in lines if line.strip(_SEPARATORS + ' "\n'))
     return list(islice(filled, _LOOK_AHEAD))
 
 
@@ -128,10 +143,6 @@ def _split(line: str, separator: str) -> list[str]:
 def _trimmed(cells: list[str]) -> tuple[str, ...]:
     """Without the nameless columns that a spreadsheet leaves on the right."""
     return tuple(cells[: max(place for place, cell in enumerate(cells) if cell or not place) + 1])
-
-
-def _is_names(cells: list[str]) -> bool:
-    return not any(simplify(cell).isdecimal() or len(cell.split()) > 3 or cell.endswith((".", "!")) for cell in cells)
 
 
 def _uses_quotes(table: Table) -> bool:

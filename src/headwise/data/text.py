@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _BINARY = {
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff\ufeff]")
+_FENCE = re.compile(r"```(?:csv|tsv|jsonl?|text)?\s*")
 _BLOCK = 1 << 16
 
 
@@ -33,6 +34,11 @@ def quote(value: object) -> str:
     """A value from a file, short and escaped enough for a message."""
     shown = repr(value)
     return shown if len(shown) <= 50 else shown[:47] + "..."
+
+
+def without_fences(lines: Iterable[str]) -> Iterator[str]:
+    """Blank the Markdown fences around data that was pasted from a chat or a page."""
+    return ("\n" if line.startswith("```") and _FENCE.fullmatch(line) else line for line in lines)
 
 
 def existing_file(path: PathLike) -> Path:

@@ -13,7 +13,7 @@ from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SE
 from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
-from headwise.data.batches import longest_input
+from headwise.data.batches import longest_input, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
@@ -46,7 +46,7 @@ def find_roles(
         tokenizer: the default is the one saved with a pretrained model.
         treebank: a CoNLL-U file, for the syntactic roles. All of it is used.
         heads: the heads to report; the default is all.
-        limit: the most texts or batches to use, evenly spaced; None is all.
+        limit: the most texts or batches to use, spread through the data; None is all.
         max_length: texts are truncated to this many tokens, or to the model's own limit.
         progress: called with a stage's name, the items done and their total, if known.
     """
@@ -81,10 +81,14 @@ def find_roles(
             run.texts(prober, items, total)
         if prober is not None and parsed is not None:
             run.sentences(prober, parsed)
-    if source is not None and isinstance(source, Sized) and total is not None and total < len(source):
-        run.notes.insert(0, f"using {total:,} of {len(source):,} examples, evenly spaced")
-    if isinstance(source, Examples) and source.skipped:
-        run.notes.append(f"rows skipped because they have no text: {source.skipped:,}")
+    if isinstance(source, Examples):
+        run.notes[:0] = source.notes(limit)
+    elif (
+        source is not None
+        and limit is not None
+        and (len(source) > limit if isinstance(source, Sized) else run.count == limit)
+    ):
+        run.notes.insert(0, f"stopped at the limit of {limit:,} texts or batches")
     roles = run.survey.roles()
     roles.texts, roles.truncated, roles.notes = run.count, run.truncated, run.notes
     return roles
@@ -103,6 +107,7 @@ class _Run:
             if not isinstance(batch, Mapping):
                 raise TypeError(f"a batch is a dict of the model's keyword arguments; got {type(batch).__name__}")
             self.survey.run_batch(batch)
+            self.count += 1
 
     def texts(self, prober: Prober, texts: Iterable[Any], total: int | None) -> None:
         def rows() -> Iterator[Row]:
@@ -123,9 +128,7 @@ class _Run:
         repeats = list(prober.repeats())
         self.survey.run_rows(self._tracked("repeated tokens", repeats, len(repeats)), COPYING)
         if self.truncated:
-            self.notes.append(
-                f"{self.truncated:,} of {self.count:,} texts were truncated to {prober.max_length} tokens"
-            )
+            self.notes.append(truncation_note(self.truncated, self.count, prober.max_length))
 
     def sentences(self, prober: Prober, treebank: Treebank) -> None:
         left_out = 0

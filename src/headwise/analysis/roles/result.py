@@ -14,7 +14,7 @@ class Roles:
     baselines: dict[str, dict[str, float]]  # what chance would score
     labels: dict[str, list[str]]  # the roles in which a head clearly beats chance, the most telling first
     relations: dict[str, dict[str, float]] = field(default_factory=dict)  # count, best fixed offset and its baseline
-    texts: int = 0
+    texts: int = 0  # or batches
     truncated: int = 0
     notes: list[str] = field(default_factory=list)  # what was cut or left out
 

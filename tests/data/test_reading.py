@@ -1,0 +1,280 @@
+import csv
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from headwise.data.examples import read_examples, spread
+from headwise.data.labels import LabelIds
+from headwise.data.treebank import read_treebank
+from tests.data.samples import ROWS, TREEBANK, glue, json_lines, records, table, write
+
+CLEAN = {"a.csv": table(), "a.tsv": glue(), "a.jsonl": json_lines(), "a.json": json.dumps(records(), indent=1)}
+SAVED_AS = {
+    "utf-8": lambda text: text.encode(),
+    "marked utf-8": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "marked big-endian utf-16": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "unmarked utf-16": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n")).encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "ctrl-z": lambda text: text.encode() + b"\x1a",
+}
+TABLES = {
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "commas.tsv": table(),
+    "pipes.csv": table(delimiter="|"),
+    "pandas.tsv": table(delimiter="\t"),
+    "all-quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "all-quoted.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL),
+    "title.csv": "Reviews, spring batch\nExported by,someone\n,\n" + table(),
+    "title.tsv": "Sentences\n\n" + glue(),
+    "sep-line.csv": "sep=;\n" + table(delimiter=";"),
+    "case.CSV": table(header=(" TEXT ", "Label")),
+    "reordered.csv": table([(label, 7, text) for text, label in ROWS], ("label", "", "Sentence")),
+    "trailing.csv": table().replace("\n", ",,\n"),
+    "empty-rows.csv": table().replace("\n", "\n,\n"),
+    "joined.csv": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:], ("Text", "Label")),
+    "unfamiliar.csv": table(header=("what_they_wrote", "class")),
+    "spreadsheet.txt": glue(),
+    "fenced.csv": f"```csv\n{table()}```\n",
+    "fenced.jsonl": f"```json\n{json_lines()}```\n",
+    "lines.json": json_lines(),
+    "one-line.json": json.dumps(records()),
+    "no-suffix": json_lines(),
+    "key-case.jsonl": json_lines().replace('"text"', '"Text"', 2),
+    "floats.jsonl": json_lines([{**record, "label": float(record["label"])} for record in records()]),
+}
+
+
+def pairs(path, **columns):
+    return [(example.text, example.label) for example in read_examples(path, **columns)]
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_encodings_and_line_ends_give_the_clean_result(tmp_path, saved):
+    for name, content in CLEAN.items():
+        assert pairs(write(tmp_path, name, SAVED_AS[saved](content))) == ROWS
+    lines = "".join(f"{text}\n" for text, _ in ROWS)
+    assert pairs(write(tmp_path, "a.txt", SAVED_AS[saved](lines))) == [(text, None) for text, _ in ROWS]
+    sentences = read_treebank(write(tmp_path, "a.conllu", SAVED_AS[saved](TREEBANK)))
+    assert [[word[1:] for word in sentence] for sentence in sentences] == [
+        [
+            *[("The", 1, "det"), ("café", 4, "nsubj"), ("did", 4, "aux")],
+            *[("n't", 4, "advmod"), ("open", -1, "root"), (".", 4, "punct")],
+        ],
+        [
+            ("Cats", 1, "nsubj:pass"),
+            ("purr", -1, "root"),
+            ("#", 3, "punct"),
+            ("10 000", 1, "conj"),
+            ("too", 3, "orphan"),
+        ],
+    ]
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_layouts_give_the_clean_result(tmp_path, name):
+    assert pairs(write(tmp_path, name, TABLES[name])) == ROWS
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"it opens here', "goes on", 'and closes here"', "plain"],
+        ['"wholly quoted"', "plain"],
+        ['"well, wholly quoted"', "plain"],
+        ['" never closed', "plain"],
+        ['""', 'a 5" nail'],
+    ],
+)
+def test_quotes_in_a_glue_file_are_text(tmp_path, texts):
+    rows = [(text, "1") for text in texts]
+    assert pairs(write(tmp_path, "a.tsv", glue(rows))) == rows
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_quoted_cells_may_hold_separators_and_lines(tmp_path, delimiter):
+    rows = [("two\nlines", "1"), ("a\ttab, and a comma", "0"), ("x" * 200_000, "1")]
+    path = write(tmp_path, "a.csv", table(rows, delimiter=delimiter))
+    assert pairs(path) == rows
+    assert [example.line for example in read_examples(path)] == [2, 4, 5]
+
+
+def test_excel_quotes_tab_separated_cells_that_hold_commas(tmp_path):
+    path = write(tmp_path, "a.txt", glue([('"yes, good"', "1"), ("dull", "0"), ('"no, bad"', "0")]))
+    assert pairs(path) == [("yes, good", "1"), ("dull", "0"), ("no, bad", "0")]
+
+
+@pytest.mark.parametrize(
+    ("header", "asked", "chosen"),
+    [
+        ("idx,premise,hypothesis,label", {}, ("premise", "hypothesis", "label")),
+        ("sentence2,Sentence 1,label1,gold_label", {}, ("Sentence 1", "sentence2", "gold_label")),
+        ("Quality,#1 ID,#1 String,#2 String", {}, ("#1 String", "#2 String", "Quality")),
+        ("id,article,highlights,url", {}, ("article", None, "highlights")),
+        ("source,text,label,label_text", {}, ("text", None, "label")),
+        ("idx,premise,hypothesis,label", {"pair": "none", "label": "none"}, ("premise", None, None)),
+        ("a,B,c,d", {"text": "b", "pair": "d", "label": "a"}, ("B", "d", "a")),
+    ],
+)
+def test_columns_are_found_or_taken(tmp_path, header, asked, chosen):
+    assert read_examples(write(tmp_path, "a.csv", f"{header}\n1,2,3,4\n"), **asked).columns == chosen
+
+
+def test_columns_go_by_number_where_there_is_no_header(tmp_path):
+    for content in (table(header=None), table()):
+        assert pairs(write(tmp_path, "a.csv", content), text="1", label="2") == ROWS
+
+
+def test_a_label_that_is_a_columns_usual_name_does_not_start_the_table(tmp_path):
+    rows = [("we left at noon", "statement"), ("who won", "question"), ("is it far", "question"), ("why", "question")]
+    rows += [("it was very late", "statement")] * 3
+    assert pairs(write(tmp_path, "a.csv", table(rows, ("line", "class")))) == rows
+
+
+def test_rows_without_text_are_counted(tmp_path):
+    examples = read_examples(write(tmp_path, "a.csv", table([*ROWS, ("", "1")])))
+    assert (len(examples), examples.skipped) == (5, 1)
+    assert examples.notes(2, with_label=True) == [
+        "read a.csv with --text 'text' --label 'label'",
+        "rows skipped because they have no text: 1",
+        "using 2 of 5 examples, spread through the file",
+    ]
+
+
+def test_a_test_set_has_no_labels(tmp_path):
+    assert not read_examples(write(tmp_path, "a.csv", "text,label\na,-1\nb,-1\n")).has_labels
+
+
+def test_parquet(tmp_path):
+    features = {"info": {"features": {"label": {"names": ["bad", "good"]}}}}
+    path = tmp_path / "part-0"
+    pq.write_table(pa.Table.from_pylist(records(), metadata={"huggingface": json.dumps(features)}), path)
+    assert pairs(path) == ROWS
+    assert read_examples(path).label_names == ("bad", "good")
+    with pytest.raises(ValueError, match="damaged or is not Parquet"):
+        read_examples(write(tmp_path, "cut.parquet", path.read_bytes()[:-20]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\nfine,1\nwell, not fine,0\n", "line 3: 3 cells for 2 columns: quote"),
+        ("a.csv", 'text,label\nfine,1\n"never closed,0\nmore,1\n', "line 3: a quote does not close"),
+        ("a.tsv", glue() + "cut sho", "line 7: 'cut sho' fills 1 of 2 columns"),
+        ("a.csv", "text,sentence\na,b\n", "line 1: the text could be in any of .* --text"),
+        ("a.csv", "text,text\na,b\n", "line 1: several columns are named 'text'"),
+        ("a.csv", "left,right\na,b\n", "line 1: cannot tell which column holds the text"),
+        ("a.csv", table(header=None), "line 1: .* does not look like a header: .* --text 1"),
+        ("a.txt", glue().partition("\n")[2], "line 1: .* does not look like a header"),
+        ("a.csv", "premise,hypothesis\na,b\nc,\n", "line 3: 'hypothesis' is empty"),
+        ("a.csv", "text,label\n", "has no text in its column 'text'"),
+        ("a.csv", "", "is empty"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: this is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"', "line 3: this is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: there is no 'text'"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text' has two values"),
+        ("a.jsonl", '{"text": {"en": "a"}}\n', "line 1: 'text' holds .* which is not text"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds .* which is not text"),
+        ("a.jsonl", '{"text": "a"}\n7\n', "line 2: 7 is not an example"),
+        pytest.param("a.json", '{"text":' + "[" * 100_000, "line 1: .*recursion", id="deep"),
+        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: the file is neither all UTF-8"),
+        ("a.txt", "one\nфильм\n".encode("cp1251"), "line 2: the file is neither all UTF-8"),
+        ("a.txt", "one\ntwo\n".encode("utf-16")[:-1], "UTF-16 that is damaged"),
+        ("a.txt", "one line of text\n" * 9 + "a\0b\n", "line 10: this is binary data"),
+        ("a.xlsx", b"PK\x03\x04", "a spreadsheet .* save it as CSV"),
+        ("a.conllu", "1", "is a treebank"),
+    ],
+)
+def test_mistakes_name_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_examples(write(tmp_path, name, content))
+
+
+def test_wrong_paths_and_columns(tmp_path):
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        read_examples(tmp_path / "missing.csv")
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        read_examples(tmp_path)
+    with pytest.raises(ValueError, match="no column 'body': give --text one of 'text', 'label'"):
+        read_examples(write(tmp_path, "a.csv", table()), text="body")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\tdet\t_\t_", "\tdet", "line 2: CoNLL-U has 10 columns"),
+        ("\t2\tdet", "\t9\tdet", "line 2: the head is 9"),
+        ("\t2\tdet", "\t1\tdet", "line 2: the head is 1"),
+        ("\t2\tdet", "\ttwo\tdet", "line 2: the head .* got 'two'"),
+        ("\t2\tdet", "\t2\t_", "line 2: the relation"),
+        ("2\tcafé", "3\tcafé", "line 3: expected word 2"),
+        (TREEBANK, "1\ta\t_\t_\t_\t_\t_\t_\t_\t_\n", "has no dependencies"),
+    ],
+)
+def test_treebank_mistakes(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read_treebank(write(tmp_path, "a.conllu", TREEBANK.replace(old, new)))
+
+
+def test_labels_are_ids_or_names():
+    ids = LabelIds({"NEGATIVE": 0, "very_positive": 1})
+    assert {ids(label) for label in ("1", "1.0", "1,00", "1E+00", "\uff11", "Very Positive", "TRUE")} == {1}
+    assert {ids(label) for label in ("0", "negative", "false")} == {0}
+    for label in ("2", "-1", "0.5", "1.000", "n/a", "inf", "neg"):
+        with pytest.raises(ValueError, match="use 0 or NEGATIVE, 1 or very_positive"):
+            ids(label)
+
+
+def test_classes_named_by_numerals_are_not_taken_for_ids():
+    ids = LabelIds({"1": 0, "2": 1, "-1": 2})
+    assert [ids(label) for label in ("1", "2.0", "-1")] == [0, 1, 2]
+    with pytest.raises(ValueError, match="no class '0'"):
+        ids("0")
+
+
+def test_a_files_own_names_decide_what_its_ids_mean():
+    model = {"contradiction": 0, "neutral": 1, "entailment": 2}
+    assert LabelIds(model, ["entailment", "neutral", "contradiction"])("0") == 2
+    assert LabelIds(model, ["a", "b", "c"])("0") == 0
+
+
+def test_a_limit_takes_every_kind_from_sorted_and_alternating_files():
+    chosen = list(spread(range(1000), 1000, 100))
+    assert [place // 10 for place in chosen] == list(range(100))
+    assert 35 < sum(place % 2 for place in chosen) < 65
+    assert list(spread(range(10), 10, 5, jitter=False)) == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.txt"])
+def test_a_big_file_is_not_held(tmp_path, name):
+    rows = [("word " * 400, "1")] * 2000
+    writers = {"a.csv": table, "a.tsv": glue, "a.jsonl": lambda rows: json_lines(records(rows))}
+    writers |= {"a.json": lambda rows: json.dumps(records(rows)), "a.txt": lambda rows: table(rows, None)}
+    path = write(tmp_path, name, writers[name](rows))
+    tracemalloc.start()
+    try:
+        assert len(read_examples(path)) == 2000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_bad_file_is_reported_before_torch_loads(tmp_path):
+    path = write(tmp_path, "a.csv", "text,label\na,b,c\n")
+    command = [sys.executable, "-X", "importtime", "-m", "headwise", "roles", "any", "--data", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    said = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    assert (done.returncode, done.stdout) == (1, "")
+    assert said == [f"headwise: {path}, line 2: 3 cells for 2 columns: quote cells that hold ','"]
+    assert "torch" not in done.stderr.split()
