@@ -11,8 +11,9 @@ from torch.nn.functional import dropout, linear, pad
 from headwise import masks
 from headwise.backends.call import is_eager, is_transformed
 from headwise.functional import attention, attention_weights
+from headwise.layer_settings import check_count
 from headwise.masks import Mask
-from headwise.nn.projections import check_count, check_tokens, in_projections, merge_heads, project, split_heads
+from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
 from headwise.observers import Pass, is_observed, report
 
 __all__ = ["MultiheadAttention", "scaled_dot_product_attention"]

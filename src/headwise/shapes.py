@@ -118,7 +118,8 @@ def check_probability(value: Any, name: str) -> float:
 def check_offset(offset: Any, sizes: Sizes, framework: Framework) -> Any:
     """The position of query 0 among the keys: an int, or an array [batch or 1]."""
     if offset is None:
-        return sizes.keys - sizes.queries
+        start: Any = sizes.keys - sizes.queries
+        return start[None] if hasattr(start, "shape") else start  # under torch.jit.trace, sizes are tensors
     if is_integer(offset):
         if not isinstance(offset, Integral):
             return offset

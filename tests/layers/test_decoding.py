@@ -115,8 +115,9 @@ def test_a_fixed_memory_is_projected_once(fixed):
         layer(x.flip(0), key.flip(0), value.flip(0), mask=masks.lengths([2, 6]), cache=cache), expected.flip(0)
     )
     assert (len(calls), len(cache)) == (1, 6)
-    with pytest.raises(ValueError, match="fixed memory"):
-        layer(x, key, value, cache=cache)
+    for changed in ((key, value.flip(0)), (key.flip(0), value)):
+        with pytest.raises(ValueError, match="fixed memory"):
+            layer(x, *changed, cache=cache)
     cache.reset()
     assert_close(layer(x, key * 2, value, cache=cache), layer(x, key * 2, value))
 

@@ -17,7 +17,7 @@ class Contents(NamedTuple):
     key_buffer: Tensor  # [..., G, capacity, D]
     value_buffer: Tensor  # [..., G, capacity, Dv]
     length: int
-    memory: Tensor | None  # the `key` input that a fixed cache was made from
+    memory: tuple[Tensor, ...]  # the `key` and `value` that a fixed cache was made from; empty if it grows
 
     @property
     def keys(self) -> Tensor:
@@ -87,34 +87,35 @@ class KVCache:
             held.key_buffer.index_select(0, index),
             held.value_buffer.index_select(0, index),
             held.length,
-            None if held.memory is None else held.memory.index_select(0, index),
+            tuple(source.index_select(0, index) for source in held.memory),
         )
 
-    def _recall(self, layer: object, key: Tensor | None) -> Contents | None:
-        """The fixed contents, if there are any, after checking that they belong to this layer and this `key`."""
+    def _recall(self, layer: object, key: Tensor | None, value: Tensor | None) -> Contents | None:
+        """The fixed contents, if there are any, after checking that they belong to this layer and these inputs."""
         held = self._contents
         if not torch.compiler.is_compiling() and self._owner not in (None, id(layer)):
             raise ValueError("this cache holds another layer's keys: give each layer a KVCache of its own")
-        if held is None or held.memory is None:
+        if held is None or not held.memory:
             return None
-        if key is not None and key is not held.memory and not _same(key, held.memory):
+        if not (_same(key, held.memory[0]) and _same(value, held.memory[-1])):
             raise ValueError(
-                "this cache holds the fixed memory of its first call, and `key` differs from it. Leave `key` out to "
+                "this cache holds the fixed memory of its first call, and `key` or `value` differs. Leave them out to "
                 "use that memory, call reset() to start on a new one, or make a KVCache(fixed=False) to append"
             )
         return held
 
-    def _extended(self, k: Tensor, v: Tensor, query: Tensor, key: Tensor) -> Contents:
+    def _extended(self, k: Tensor, v: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Contents:
         """The contents with k and v added. Until they are stored, the cache reads as before."""
         held = self._contents
         if held is None:
             fixed = not _is_view_of(query, key) if self._fixed is None else self._fixed
-            return Contents(k.contiguous(), v.contiguous(), k.shape[-2], key if fixed else None)
+            memory = (key,) if value is key else (key, value)
+            return Contents(k.contiguous(), v.contiguous(), k.shape[-2], memory if fixed else ())
         return Contents(
             _appended(held.key_buffer, held.length, k),
             _appended(held.value_buffer, held.length, v),
             held.length + k.shape[-2],
-            None,
+            (),
         )
 
     def _store(self, layer: object, contents: Contents) -> None:
@@ -149,9 +150,15 @@ def _is_view_of(query: Tensor, key: Tensor) -> bool:
     return key.data_ptr() == query.data_ptr() and key.shape == query.shape
 
 
-def _same(key: Any, memory: Tensor) -> bool:
-    if not isinstance(key, Tensor) or (key.shape, key.dtype, key.device) != (memory.shape, memory.dtype, memory.device):
-        return False
-    if not is_eager(key) or key.is_meta or is_transformed():
+def _same(given: Any, held: Tensor) -> bool:
+    if given is None or given is held:
         return True
-    return torch.equal(key, memory) or torch.allclose(key, memory, equal_nan=True)
+    if not isinstance(given, Tensor) or (given.shape, given.dtype, given.device) != (
+        held.shape,
+        held.dtype,
+        held.device,
+    ):
+        return False
+    if not is_eager(given) or given.is_meta or is_transformed():
+        return True
+    return torch.equal(given, held) or torch.allclose(given, held, equal_nan=True)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from headwise import functional, shapes
 from headwise.backends.call import TorchFramework
+from headwise.layer_settings import check_scoring, check_slopes, check_widths
 from headwise.masks import Mask
 from headwise.nn.cache import KVCache
-from headwise.nn.projections import check_count, check_tokens, in_projections, merge_heads, project, split_heads
+from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
 from headwise.nn.rotary import Rotary
 from headwise.observers import Pass, is_observed, report
 
@@ -56,26 +57,14 @@ class MultiHeadAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.dim = check_count(dim, "dim")
-        self.num_heads = check_count(num_heads, "num_heads")
-        if head_dim is None and dim % num_heads:
-            raise ValueError(f"dim {dim} does not divide into {num_heads} heads: pass head_dim to set their size")
-        self.query_dim = _count_or(query_dim, "query_dim", self.dim)
-        self.key_dim = _count_or(key_dim, "key_dim", self.query_dim)
-        self.value_dim = _count_or(value_dim, "value_dim", self.key_dim)
-        self.head_dim = _count_or(head_dim, "head_dim", self.dim // self.num_heads)
-        self.value_head_dim = _count_or(value_head_dim, "value_head_dim", self.head_dim)
-        self.num_kv_heads = _count_or(num_kv_heads, "num_kv_heads", self.num_heads)
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(f"num_heads must be a multiple of num_kv_heads; got {num_heads} and {num_kv_heads}")
+        widths = check_widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
+        self.dim, self.query_dim, self.key_dim = widths.dim, widths.query_dim, widths.key_dim
+        self.value_dim, self.num_heads, self.num_kv_heads = widths.value_dim, widths.num_heads, widths.num_kv_heads
+        self.head_dim, self.value_head_dim = widths.head_dim, widths.value_head_dim
         # Each query head's key-value head, set where removing heads has left groups of unequal size.
         self.kv_index: tuple[int, ...] | None = None
 
-        if scoring not in ("dot", "additive"):
-            raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
-        if scoring == "additive" and not (scale is None and softcap is None and alibi is None):
-            raise ValueError('scale, softcap and alibi need scoring="dot": additive scores take none of them')
-        self.scoring = scoring
+        self.scoring = check_scoring(scoring, scale, softcap, alibi)
         self.dropout = shapes.check_probability(dropout, "dropout")
         self.output_dropout = shapes.check_probability(output_dropout, "output_dropout")
         self.scale = None if scale is None else shapes.check_number(scale, "scale")
@@ -178,14 +167,14 @@ class MultiHeadAttention(nn.Module):
         if cache is not None and not isinstance(cache, KVCache):
             raise TypeError(f"cache must be a headwise.KVCache; got {type(cache).__name__}")
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
-        contents = None if cache is None else cache._recall(self, key)
+        contents = None if cache is None else cache._recall(self, key, value)
         if contents is None:
             key = query if key is None else key
             value = key if value is None else value
             k = self._keys(key, q.shape[-2], positions, key_positions, 0 if cache is None else len(cache))
             v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
             if cache is not None:
-                contents = cache._extended(k, v, query, key)
+                contents = cache._extended(k, v, query, key, value)
         if contents is not None:
             k, v = contents.keys, contents.values
         k, v = self._for_query_heads(k), self._for_query_heads(v)
@@ -281,17 +270,5 @@ class MultiHeadAttention(nn.Module):
             nn.init.uniform_(self.score_weight, -(self.head_dim**-0.5), self.head_dim**-0.5)
 
 
-def _count_or(value: Any, name: str, default: int) -> int:
-    return default if value is None else check_count(value, name)
-
-
 def _slopes(alibi: Any, heads: int) -> nn.Parameter | tuple[float, ...]:
-    """Constant slopes stay Python numbers, which no cast rounds and no trip through the meta device loses."""
-    if isinstance(alibi, nn.Parameter):
-        return shapes.per_head(alibi, "alibi", heads)
-    slopes = alibi.tolist() if hasattr(alibi, "tolist") else alibi
-    if not isinstance(slopes, list | tuple):
-        raise TypeError(f"alibi takes a slope for each head, such as 2 ** (-8 * (h + 1) / num_heads); got {alibi!r}")
-    if len(slopes) != heads:
-        raise ValueError(f"expected {heads} alibi slopes, one for each head; got {len(slopes)}")
-    return tuple(shapes.check_number(slope, "an alibi slope") for slope in slopes)
+    return shapes.per_head(alibi, "alibi", heads) if isinstance(alibi, nn.Parameter) else check_slopes(alibi, heads)

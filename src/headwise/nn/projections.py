@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.shapes import is_integer
-
 
 def split_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:
     """[..., length, heads x head_dim] as [..., heads, length, head_dim], without a copy."""
@@ -29,8 +27,8 @@ def in_projections(module: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor |
 def check_tokens(x: Any, name: str, width: int) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor; got {type(x).__name__}")
-    if x.is_nested:
-        raise TypeError(f"{name} must be a dense tensor; got a nested one. Pad it, and mask the padding")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor; got a {'nested' if x.is_nested else x.layout} one")
     if x.ndim < 2 or x.shape[-1] != width:
         raise ValueError(f"expected {name} with a length axis and a last axis of {width}; got {list(x.shape)}")
 
@@ -49,14 +47,6 @@ def project(projection: Callable[[Tensor], Tensor], x: Tensor, name: str, owner:
         if x.dtype != weight.dtype and not (torch._C._is_any_autocast_enabled() and _autocasts(x, weight)):
             raise TypeError(f"expected {name} in the layer's dtype, {weight.dtype}; got {x.dtype}") from None
         raise
-
-
-def check_count(value: Any, name: str) -> int:
-    if not is_integer(value):
-        raise TypeError(f"{name} must be an int; got {type(value).__name__}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1; got {value}")
-    return int(value)
 
 
 def _autocasts(*tensors: Tensor) -> bool:

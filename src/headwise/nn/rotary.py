@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.backends.call import TorchFramework, sum_dtype
-from headwise.nn.projections import check_count
+from headwise.layer_settings import check_count
 from headwise.shapes import check_number, element_kind
 
 
