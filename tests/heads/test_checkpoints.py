@@ -29,13 +29,6 @@ from tests.tiny_models import FAMILIES, GENERATING, tiny_inputs, tiny_model
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(autouse=True)
-def private_module_cache(tmp_path_factory, monkeypatch):
-    cache = str(tmp_path_factory.getbasetemp() / "modules")
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", cache)
-    monkeypatch.setenv("HF_MODULES_CACHE", cache)
-
-
 def pruned(family, **config):
     model = tiny_model(family, **config)
     return hw.remove_heads(model, first_layers(model))

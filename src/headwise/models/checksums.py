@@ -17,7 +17,7 @@ def add_checksums(folder: Path, record: Record) -> None:
         stamped = file.with_suffix(".stamped")
         with file.open("rb") as source, stamped.open("wb") as target:
             header, start = _read_header(source), source.tell()
-            header.setdefault("__metadata__", {})[_KEY] = _digest(source, record)
+            header.setdefault("__metadata__", {})[_KEY] = _digest(header, source, record)
             text = json.dumps(header, separators=(",", ":")).encode()
             text += b" " * (-len(text) % 8)  # keeps the tensors aligned
             target.write(len(text).to_bytes(8, "little") + text)
@@ -30,8 +30,9 @@ def verify_checksums(folder: Path, record: Record) -> None:
     """Files that other tools wrote have no checksum, and pass."""
     for file in sorted(folder.glob("model*.safetensors")):
         with file.open("rb") as source:
-            metadata = _read_header(source).get("__metadata__")
-            if isinstance(metadata, dict) and _KEY in metadata and metadata[_KEY] != _digest(source, record):
+            header = _read_header(source)
+            metadata = header.get("__metadata__")
+            if isinstance(metadata, dict) and _KEY in metadata and metadata[_KEY] != _digest(header, source, record):
                 raise ValueError(
                     f"{file.name} is damaged, or the kept heads in config.json have been changed: the checksum does "
                     "not match. Copy or save the checkpoint again"
@@ -49,9 +50,10 @@ def _read_header(source: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def _digest(tensors: BinaryIO, record: Record) -> str:
+def _digest(header: dict[str, Any], tensors: BinaryIO, record: Record) -> str:
     """The kept heads count too: other heads in equal number would fit the shapes, and give wrong answers."""
-    digest = hashlib.sha256(json.dumps(record.kept_heads, sort_keys=True, separators=(",", ":")).encode())
+    layout = {name: entry for name, entry in header.items() if name != "__metadata__"}
+    digest = hashlib.sha256(json.dumps([record.kept_heads, layout], sort_keys=True, separators=(",", ":")).encode())
     while block := tensors.read(1 << 20):
         digest.update(block)
     return digest.hexdigest()

@@ -13,7 +13,7 @@ from headwise.models.tasks import auto_classes
 
 STUB = "modeling_headwise"
 
-_STUB_START = '''"""Lets transformers load this pruned model, given trust_remote_code=True. It needs: pip install headwise"""
+_STUB_START = '''"""With headwise installed, this lets transformers load a pruned model."""
 
 import transformers
 

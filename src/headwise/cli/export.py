@@ -1,0 +1,37 @@
+"""headwise export"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headwise.cli.options import Device, Dtype, Json, Model, print_json, progress, results
+from headwise.files import check_output_file
+
+
+def export(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    device: Device = "cpu",
+    dtype: Dtype = "float32",
+    as_json: Json = False,
+) -> None:
+    """Write an encoder, pruned or not, as ONNX that runs without headwise, and check it in ONNX Runtime."""
+    target = check_output_file(output, [file for file in Path(model).expanduser().glob("*") if file.suffix != ".onnx"])
+
+    from headwise.models.export import export_onnx
+    from headwise.models.loading import load_model, load_processor
+
+    loaded = load_model(model, device, dtype)
+    tokenizer = load_processor(loaded) if loaded.main_input_name == "input_ids" else None
+    with progress.status(f"Exporting {type(loaded).__name__}"):
+        exported = export_onnx(loaded, target, tokenizer)
+    size = target.stat().st_size
+    if as_json:
+        print_json({"file": str(target), "bytes": size, **exported._asdict()})
+        return
+    whole = exported.part == type(loaded).__name__
+    part = exported.part if whole else f"the encoder of {type(loaded).__name__}"
+    results.print(f"Wrote {part} to {target} ({size / 1e6:.1f} MB).", soft_wrap=True)
+    results.print(f"Inputs: {', '.join(exported.inputs)}. Outputs: {', '.join(exported.outputs)}.", soft_wrap=True)
+    results.print(f"ONNX Runtime matches PyTorch within {exported.error:.0e} of the largest output.", soft_wrap=True)
