@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from headwise.backends.call import Call, Stats, sum_dtype
+from headwise.backends.call import Call, Stats, is_eager, is_transformed, sum_dtype
 from headwise.masks import Place
 
 NAME = "reference"
@@ -131,9 +131,16 @@ def _scores(call: Call, at: Place, heads: Tensor | None, rows: Tensor | None) ->
 
 def _normalise(scores: Tensor, sink_logits: Tensor | None) -> tuple[Tensor, Tensor]:
     """Softmax, with zeros in place of NaN in the rows that see nothing; and which rows those are."""
-    empty = ~(scores != -math.inf).any(-1, keepdim=True)
-    weights = _with_sink(scores, sink_logits).masked_fill(empty, 0).softmax(-1)
-    return (weights if sink_logits is None else weights[..., :-1]).masked_fill(empty, 0), empty
+    readable = is_eager(scores) and scores.is_cpu and scores.numel() > 0 and not is_transformed()
+    if readable:  # a maximum is the quicker test, but an empty axis has none
+        empty = scores.detach().amax(-1, keepdim=True) == -math.inf
+    else:
+        empty = ~(scores != -math.inf).any(-1, keepdim=True)
+    fill = not readable or bool(empty.any())  # each fill copies all the scores
+    logits = _with_sink(scores, sink_logits)
+    weights = (logits.masked_fill(empty, 0) if fill else logits).softmax(-1)
+    weights = weights if sink_logits is None else weights[..., :-1].contiguous()
+    return (weights.masked_fill(empty, 0) if fill else weights), empty
 
 
 def _with_sink(scores: Tensor, sink_logits: Tensor | None) -> Tensor:
