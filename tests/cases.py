@@ -81,14 +81,16 @@ def check_gradients(case, ours=None, kept=None):
         formula.assert_within_rule(found, exact[name], plain[name], times=4, slack=slack, label=f"d{name} of {case}")
 
 
-def random_case(seed, *, dtypes=DTYPES, lengths=LENGTHS, head_sizes=HEAD_SIZES, additive=False, extras=0.25):
+def random_case(
+    seed, *, dtypes=DTYPES, lengths=LENGTHS, key_lengths=None, head_sizes=HEAD_SIZES, additive=False, extras=0.25
+):
     """`extras` is the chance of each option that changes the scores."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dtype = rng.choice(dtypes)
     batch, kv_heads, group = rng.choice((1, 2, 3)), rng.choice((1, 2)), rng.choice((1, 1, 2, 3))
     heads, queries, head_dim = kv_heads * group, rng.choice(lengths), rng.choice(head_sizes)
-    keys = queries if rng.random() < 0.4 else rng.choice(lengths)
+    keys = queries if rng.random() < 0.4 and not key_lengths else rng.choice(key_lengths or lengths)
     value_dim = head_dim if rng.random() < 0.6 else rng.choice(head_sizes)
     spread = rng.choice((1, 1, 1, 1, 1e-3, 5) if dtype != torch.float32 else (1, 1, 1, 1, 1e-3, 5, 100))
     q = random_tensor(rng, (batch, heads, queries, head_dim), dtype, spread)

@@ -1,0 +1,207 @@
+// The forward pass for a few queries, where reading K and V is the cost. Keys lie in the lanes, and all the query
+// heads of one key-value head share each read. An item is one chunk of keys; whoever ends a head's last chunk merges.
+#pragma once
+
+#include "scores.h"
+
+namespace headwise::HEADWISE_ISA {
+
+constexpr Index kMostDecodeQueries = kLanes / 2;
+constexpr Index kChunk = kMostKeysAtOnce;  // fixed, so that the thread count cannot change a result
+
+struct DecodePlan {
+    const Problem& problem;
+    const View& out;
+    Index rows;       // queries of all the heads that share a key-value head
+    Index chunks;     // for each key-value head
+    Index stride;     // of a partial result: a row's weighted values, then a vector with its peak and total
+    float* partials;  // [B x G x chunks x rows]; null where there is one chunk
+    Index* finished;  // chunks done, for each key-value head
+};
+
+class DecodeWorker {
+public:
+    explicit DecodeWorker(const DecodePlan& plan)
+        : plan_(plan), p_(plan.problem), rows_(plan.rows), totals_at_(plan.stride - kLanes),
+          masks_(p_.mask->varies_by_head() ? p_.heads_per_kv() : 1), q_(scratch_.take(rows_ * pitch(p_.head_dim))),
+          scores_(scratch_.take(rows_ * kScoreStride)), own_partials_(scratch_.take(rows_ * plan.stride)),
+          spare_(scratch_.take(kStep * greater(pitch(p_.head_dim), pitch(p_.value_dim)))),
+          visible_(scratch_.take<Visible>(masks_)), bits_(scratch_.take<Bits>(masks_ * kChunk)) {}
+
+    void operator()(Index item) {
+        const Index unit = item / plan_.chunks, first = item % plan_.chunks * kChunk;
+        sample_ = unit / p_.kv_heads, kv_head_ = unit % p_.kv_heads;
+        float* partials = plan_.partials ? plan_.partials + item * rows_ * plan_.stride : own_partials_;
+        attend({first, lesser(first + kChunk, p_.keys)}, partials);
+        if (!plan_.partials)
+            merge(partials);
+        else if (__atomic_add_fetch(plan_.finished + unit, 1, __ATOMIC_ACQ_REL) == plan_.chunks)
+            merge(plan_.partials + unit * plan_.chunks * rows_ * plan_.stride);
+    }
+
+private:
+    static constexpr Index kStep = 16;  // keys that stay in the first-level cache while every row reads them
+    static constexpr Index kScoreStride = kChunk + 16;
+
+    Queries queries_of(Index member) const { return {sample_, kv_head_ * p_.heads_per_kv() + member, 0, p_.queries}; }
+
+    static Bits bits_at(const Visible& visible, Index key) {
+        if (key < visible.keys.begin || key >= visible.keys.end) return 0;
+        return visible.bits ? visible.bits[key - visible.keys.begin] : ~Bits{0};
+    }
+
+    void attend(Span chunk, float* partials) {
+        Span keys{0, 0};
+        for (Index i = 0; i < masks_; ++i) {
+            visible_[i] = p_.mask->visible(queries_of(i), chunk, bits_ + i * kChunk);
+            keys = hull(keys, visible_[i].keys);
+        }
+        for (Index row = 0; row < rows_; ++row) {
+            float* partial = partials + row * plan_.stride;
+            fill(partial + (keys.empty() ? totals_at_ : 0), keys.empty() ? kLanes : plan_.stride, 0);
+            partial[totals_at_] = kInfinity;  // marks a chunk that was skipped
+        }
+        if (keys.empty()) return;
+        multiply_keys(keys);
+        for (Index member = 0, row = 0; row < rows_; ++member)
+            for (Index query = 0; query < p_.queries; ++query, ++row) {
+                float* scores = scores_ + row * kScoreStride;
+                adjust(member, query, keys, scores);
+                exponentiate(scores, keys.size(), partials + row * plan_.stride + totals_at_);
+            }
+        add_values(keys, partials);
+    }
+
+    // Asks for the rows that come `kStep` keys later, which the hardware would not fetch across pages or gaps.
+    void prefetch(const View& array, Index first, Index count) const {
+        const Index size = array.type == Type::float32 ? 4 : 2, bytes = array.shape[3] * size;
+        const char* base = static_cast<const char*>(array.data) + (sample_ * array.stride[0] + kv_head_ * array.stride[1]) * size;
+        if (array.stride[3] != 1) return;
+        for (Index key = first; key < lesser(first + count, p_.keys); ++key)
+            for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(base + key * array.stride[2] * size + byte);
+    }
+
+    void multiply_keys(Span keys) {
+        const Index width = p_.head_dim, q_stride = pitch(width);
+        for (Index member = 0; member < p_.heads_per_kv(); ++member)
+            copy_rows(Slice(p_.q, queries_of(member)), q_ + member * p_.queries * q_stride, p_.scale);
+        for (Index first = keys.begin; first < keys.end; first += kLanes) {
+            const Slice slice(p_.k, sample_, kv_head_, {first, lesser(first + kLanes, keys.end)});
+            const bool whole = slice.rows.size() == kLanes;
+            if (!whole) fill(spare_, kLanes * q_stride, 0);
+            const Rows k = whole ? borrow_rows(slice, spare_) : copy_rows(slice, spare_);
+            prefetch(p_.k, first + kStep, kLanes);
+            for (Index row = 0; row < rows_; ++row) {
+                Vec sums[kLanes] = {};
+                for (Index d = 0; d < width; d += kLanes) {
+                    const Vec q = load(q_ + row * q_stride + d);
+                    HW_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] = fma(q, load(k.data + i * k.stride + d), sums[i]);
+                }
+                store(scores_ + row * kScoreStride + (first - keys.begin), lane_sums(sums));
+            }
+        }
+    }
+
+    // The steps of compute_scores after the product, along one row.
+    void adjust(Index member, Index query, Span keys, float* scores) const {
+        const Queries queries = queries_of(member);
+        const Index count = keys.size();
+        const auto change = [=](auto changed) HW_LAMBDA {
+            for (Index key = 0; key < count; key += kLanes) store(scores + key, changed(key, load(scores + key)));
+        };
+        if (const float cap = p_.softcap) change([=](Index, Vec score) HW_LAMBDA { return tanh(score * (1 / cap)) * cap; });
+        if (p_.bias.given)
+            Slice(p_.bias, sample_, queries.head, {query, query + 1}, keys).typed([=](const auto* bias, Index, Index step) {
+                change([=](Index key, Vec score) HW_LAMBDA { return score + read(bias + key * step, step, count - key); });
+            });
+        if (p_.alibi.given) {
+            const float slope = *p_.alibi.at<float>(queries.head), behind = -lead(p_, queries, keys.begin);
+            change([=](Index key, Vec score) HW_LAMBDA { return score - distances(behind, query, key) * slope; });
+        }
+        const Visible& visible = visible_[masks_ > 1 ? member : 0];
+        if (visible.bits || visible.keys.size() != count)
+            for (Index key = 0; key < count; ++key)
+                if (!(bits_at(visible, keys.begin + key) >> query & 1)) scores[key] = -kInfinity;
+        for (Index key = count; key < padded(count); ++key) scores[key] = -kInfinity;
+    }
+
+    static void exponentiate(float* scores, Index count, float* peak_and_total) {
+        Vec peaks = splat(-FLT_MAX), totals{};
+        for (Index key = 0; key < count; key += kLanes) peaks = max(load(scores + key), peaks);
+        // An infinite score still gives NaN under a finite peak, and cannot be taken for the mark of a skipped chunk.
+        const float peak = lane_max(min(peaks, splat(FLT_MAX)));
+        for (Index key = 0; key < count; key += kLanes) {
+            const Vec term = exp(load(scores + key) - peak);
+            store(scores + key, term);
+            totals += term;
+        }
+        peak_and_total[0] = peak, peak_and_total[1] = lane_sum(totals);
+    }
+
+    void add_values(Span keys, float* partials) {
+        const bool has_holes = masks_ > 1 || visible_[0].has_holes;
+        for (Index first = keys.begin; first < keys.end; first += kStep) {
+            const Index count = lesser(kStep, keys.end - first);
+            Rows v = borrow_rows(Slice(p_.v, sample_, kv_head_, {first, first + count}), spare_);
+            prefetch(p_.v, first + kStep, kStep);
+            if (has_holes) {
+                Bits seen[kStep] = {};
+                for (Index i = 0; i < masks_; ++i)
+                    for (Index key = 0; key < count; ++key) seen[key] |= bits_at(visible_[i], first + key);
+                v = without_hidden(v, count, p_.value_dim, seen, spare_);
+            }
+            const ByRows weights{{scores_ + (first - keys.begin), kScoreStride}};
+            const Add add{partials, plan_.stride};
+            if (rows_ == 1)
+                product<8>(1, p_.value_dim, count, weights, v, add);
+            else
+                product(rows_, p_.value_dim, count, weights, v, add);
+        }
+    }
+
+    void merge(const float* partials) const {
+        const Index step = rows_ * plan_.stride;
+        for (Index row = 0; row < rows_; ++row, partials += plan_.stride) {
+            float peak = -FLT_MAX;
+            for (Index chunk = 0; chunk < plan_.chunks; ++chunk)
+                if (const float found = partials[chunk * step + totals_at_]; found > peak && found != kInfinity) peak = found;
+            double total = 0;
+            fill(spare_, totals_at_, 0);
+            for (Index chunk = 0; chunk < plan_.chunks; ++chunk) {
+                const float* partial = partials + chunk * step;
+                if (partial[totals_at_] == kInfinity) continue;
+                const float shrink = exp(partial[totals_at_] - peak);
+                total += double(partial[totals_at_ + 1]) * shrink;
+                for (Index d = 0; d < totals_at_; d += kLanes) store(spare_ + d, fma(load(partial + d), splat(shrink), load(spare_ + d)));
+            }
+            const Index head = queries_of(row / p_.queries).head, query = row % p_.queries;
+            const float factor = FinalSoftmax(p_, head, splat(peak), splat(float(total))).factor[0];
+            write_rows(Slice(plan_.out, sample_, head, {query, query + 1}), {spare_, 0}, [=](Index) { return factor; });
+        }
+    }
+
+    const DecodePlan& plan_;
+    const Problem& p_;
+    const Index rows_, totals_at_, masks_;
+    Scratch scratch_;
+    float *const q_, *const scores_, *const own_partials_, *const spare_;
+    Visible* const visible_;
+    Bits* const bits_;
+    Index sample_ = 0, kv_head_ = 0;
+};
+
+inline void decode(const Problem& p, const View& out) {
+    const Index units = p.batch * p.kv_heads;
+    DecodePlan plan{p, out, p.heads_per_kv() * p.queries, ceil_div(p.keys, kChunk), padded(p.value_dim) + kLanes, nullptr, nullptr};
+    Scratch scratch;
+    if (plan.chunks > 1) {
+        plan.partials = scratch.take(units * plan.chunks * plan.rows * plan.stride);
+        plan.finished = scratch.take<Index>(units);
+        __builtin_memset(plan.finished, 0, units * sizeof(Index));
+    }
+    // Reading an element from memory takes as long as several multiply-adds.
+    const double work = double(units) * double(p.keys + 16) * double(p.head_dim + p.value_dim) * double(plan.rows + 3);
+    for_each_item<DecodeWorker>(plan, units * plan.chunks, threads_for(work));
+}
+
+}  // namespace headwise::HEADWISE_ISA

@@ -1,0 +1,135 @@
+// The scores of one tile against one block, as [keys x kTile], and the end of a row's softmax.
+#pragma once
+
+#include "product.h"
+#include "tiles.h"
+
+namespace headwise::HEADWISE_ISA {
+
+// Calls visit(key, lane) for each vector of a tile's scores, counting keys from the first visible one.
+template <class Visit>
+HW_INLINE void for_each_vector(const Queries& queries, Index keys, Visit visit) {
+    for (Index lane = 0, lanes = queries.count; lane < lanes; lane += kLanes)
+        for (Index key = 0; key < keys; ++key) visit(key, lane);
+}
+
+// position - key, for a tile's first query. Doubles hold it well enough even for a 64-bit offset.
+HW_INLINE float lead(const Problem& p, const Queries& queries, Index key) {
+    return float(double(p.offset_of(queries.sample)) + double(queries.first - key));
+}
+
+// |position - key| for the vector at (key, lane), given the lead over key 0.
+HW_INLINE Vec distances(float first_lead, Index key, Index lane) {
+    return abs(first_lead + to_floats(lane_numbers() + int(lane - key)));
+}
+
+inline void additive_scores(const Problem& p, const Queries& queries, const float* q, Rows k, Index keys, float* scores) {
+    const float* weight = p.weight.at<float>(queries.head);
+    const Index width = p.head_dim, step = p.weight.stride[1];
+    for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA {
+        const float* row = k.from(key).data;
+        Vec sum{};
+        _Pragma("GCC unroll 4") for (Index d = 0; d < width; ++d)
+            sum = fma(tanh(load(q + d * kTile + lane) + row[d]), splat(weight[d * step]), sum);
+        store(scores + key * kTile + lane, sum);
+    });
+}
+
+inline void hide(const Queries& queries, const Visible& visible, float* scores) {
+    const Ints lane_bits = 1 << lane_numbers();
+    const Bits all = queries.all();
+    for (Index key = 0, keys = visible.keys.size(), lanes = queries.count; key < keys; ++key) {
+        const Bits bits = visible.bits[key];
+        if (bits == all) continue;
+        for (Index lane = 0; lane < lanes; lane += kLanes) {
+            float* place = scores + key * kTile + lane;
+            store(place, (lane_bits & std::int32_t(bits >> lane)) == 0 ? splat(-kInfinity) : load(place));
+        }
+    }
+}
+
+// `q` is [D x kTile], already scaled. `cap_slopes`, if given, gets the derivative of the soft cap.
+// Every pass calls this one copy, so that they all get the same bits.
+__attribute__((noinline)) inline void compute_scores(const Problem& p, const Queries& queries, const Visible& visible,
+                                                     const float* q, Rows k, float* scores, float* cap_slopes = nullptr) {
+    const Index keys = visible.keys.size();
+    if (p.weight.given)
+        additive_scores(p, queries, q, k, keys, scores);
+    else
+        product(keys, queries.count, p.head_dim, ByRows{k}, Rows{q, kTile}, Store{scores, kTile});
+    if (const float cap = p.softcap) {
+        for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA {
+            const Index at = key * kTile + lane;
+            const Vec t = tanh(load(scores + at) * (1 / cap));
+            store(scores + at, t * cap);
+            if (cap_slopes) store(cap_slopes + at, fma(-t, t, splat(1)));
+        });
+    }
+    const Add add{scores, kTile};
+    if (p.bias.given)
+        for_each_column(Slice(p.bias, queries.sample, queries.head, {queries.first, queries.first + queries.count}, visible.keys), add);
+    if (p.alibi.given) {
+        const float slope = *p.alibi.at<float>(queries.head), first_lead = lead(p, queries, visible.keys.begin);
+        for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA { add(key, lane, distances(first_lead, key, lane) * -slope); });
+    }
+    if (visible.bits) hide(queries, visible, scores);
+}
+
+// The largest of `peak` and one vector's scores. NaN is passed over here, and spreads through exp later.
+HW_INLINE Vec column_peak(const float* scores, Index keys, Vec peak) {
+    Vec peaks[4] = {peak, peak, peak, peak};
+    Index key = 0;
+    for (; key + 4 <= keys; key += 4) {
+        HW_UNROLL for (int i = 0; i < 4; ++i) peaks[i] = max(load(scores + (key + i) * kTile), peaks[i]);
+    }
+    for (; key < keys; ++key) peaks[0] = max(load(scores + key * kTile), peaks[0]);
+    return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+}
+
+// The softmax of a tile's rows so far: the largest score, and the sum of exp(score - peak).
+struct RunningSoftmax {
+    float peak[kTile], total[kTile];
+
+    void reset() {
+        fill(peak, kTile, -FLT_MAX);  // not -inf, which would make NaN of a hidden score
+        fill(total, kTile, 0);
+    }
+
+    // Turns scores into exp(score - peak), and gives the factor by which each row's earlier terms shrink.
+    void absorb(const Queries& queries, Index keys, float* scores, float* decay) {
+        for (Index lane = 0; lane < queries.count; lane += kLanes) {
+            float* column = scores + lane;
+            const Vec before = load(peak + lane), now = column_peak(column, keys, before), shrink = exp(before - now);
+            Vec sum{};
+            _Pragma("GCC unroll 4") for (Index key = 0; key < keys; ++key) {
+                const Vec term = exp(load(column + key * kTile) - now);
+                store(column + key * kTile, term);
+                sum += term;
+            }
+            store(peak + lane, now);
+            store(total + lane, fma(load(total + lane), shrink, sum));
+            store(decay + lane, shrink);
+        }
+    }
+};
+
+// Weights are exp(score - peak) * share; terms summed under the earlier peak need `factor` in place of `share`.
+struct FinalSoftmax {
+    Vec peak, share, factor;
+
+    HW_INLINE FinalSoftmax(const Problem& p, Index head, Vec running_peak, Vec total) : peak(running_peak) {
+        const Ints empty = total == 0.0f;  // false for NaN, which must reach the output
+        Vec shrink = splat(1);
+        if (p.sinks.given) {
+            const Vec sink = splat(*p.sinks.at<float>(head));
+            peak = max(sink, running_peak);
+            shrink = exp(running_peak - peak);
+            total = fma(total, shrink, exp(sink - peak));
+        }
+        peak = empty ? splat(kInfinity) : peak;
+        share = empty ? Vec{} : 1.0f / total;
+        factor = empty ? Vec{} : share * (shrink + FLT_MIN);  // a factor of zero would erase a NaN in the values
+    }
+};
+
+}  // namespace headwise::HEADWISE_ISA

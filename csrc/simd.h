@@ -1,0 +1,185 @@
+// One vector type under all the kernels, from the vector extensions of GCC and Clang.
+#pragma once
+
+#include <cfloat>
+#include <utility>
+
+#include "problem.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(HEADWISE_NEON)
+#include <arm_neon.h>
+#endif
+
+#define HW_UNROLL _Pragma("GCC unroll 32")
+#define HW_LAMBDA __attribute__((always_inline))
+
+namespace headwise::HEADWISE_ISA {
+
+// Lanes in a vector; vectors of queries in a tile; registers that a product sums in; keys in a block.
+// HEADWISE_WIDE gives any processor the sizes of AVX-512, so that they can be tested without it.
+#if defined(__AVX512F__) || defined(HEADWISE_WIDE)
+constexpr int kLanes = 16, kTileVectors = 4, kAccumulators = 24, kBlock = 48;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileVectors = 3, kAccumulators = 12, kBlock = 128;
+#elif defined(HEADWISE_NEON)
+constexpr int kLanes = 4, kTileVectors = 4, kAccumulators = 20, kBlock = 128;
+#else
+constexpr int kLanes = 4, kTileVectors = 2, kAccumulators = 8, kBlock = 128;
+#endif
+constexpr int kTile = kTileVectors * kLanes;
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class V = Vec>
+HW_INLINE V load(const void* from) {
+    V value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+HW_INLINE void store(float* to, Vec value) {
+    typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+    *reinterpret_cast<Unaligned*>(to) = value;  // unlike memcpy, this is known to change floats alone
+}
+
+HW_INLINE Vec splat(float value) { return value - Vec{}; }  // subtracting zero is exact, so it compiles away
+HW_INLINE Index padded(Index count) { return ceil_div(count, kLanes) * kLanes; }
+
+template <int... lane>
+HW_INLINE Ints lane_numbers(std::integer_sequence<int, lane...>) { return Ints{lane...}; }
+HW_INLINE Ints lane_numbers() { return lane_numbers(Lanes{}); }
+HW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
+
+// Both give `b` where either is NaN.
+HW_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return a > b ? a : b;
+#endif
+}
+HW_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+HW_INLINE Vec abs(Vec a) { return Vec(Words(a) & 0x7fffffff); }
+
+// The compiler is told to fuse nothing by itself, so that equal sums round equally wherever they are written.
+HW_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(HEADWISE_NEON)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+// Lane i of the result is lane Pick::of(i) of a followed by b.
+template <class Pick, int... lane>
+HW_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, lane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, Pick::of(lane)...);
+#else
+    return __builtin_shuffle(a, b, Ints{Pick::of(lane)...});
+#endif
+}
+
+// Interleaves the low or the high two lanes of every four.
+template <int high>
+struct Zip {
+    static constexpr int of(int lane) { return lane / 4 * 4 + 2 * high + lane % 4 / 2 + lane % 2 * kLanes; }
+};
+
+// Interleaves the even or the odd runs of `run` lanes.
+template <int run, int odd>
+struct Weave {
+    static constexpr int of(int lane) { return (lane & ~run) + odd * run + (lane & run ? kLanes : 0); }
+};
+
+template <int run = 4>
+HW_INLINE void transpose_runs(Vec* rows) {
+    if constexpr (run < kLanes) {
+        HW_UNROLL for (int i = 0; i < kLanes; ++i) {
+            if (i & run) continue;
+            const Vec a = rows[i], b = rows[i + run];
+            rows[i] = shuffle<Weave<run, 0>>(a, b, Lanes{});
+            rows[i + run] = shuffle<Weave<run, 1>>(a, b, Lanes{});
+        }
+        transpose_runs<2 * run>(rows);
+    }
+}
+
+HW_INLINE void transpose(Vec (&rows)[kLanes]) {
+    HW_UNROLL for (int i = 0; i < 2 * kLanes; i += 4) {  // two rounds of zips transpose each 4 x 4 square
+        Vec* four = rows + i % kLanes;
+        const Vec a = four[0], b = four[1], c = four[2], d = four[3];
+        four[0] = shuffle<Zip<0>>(a, c, Lanes{}), four[1] = shuffle<Zip<1>>(a, c, Lanes{});
+        four[2] = shuffle<Zip<0>>(b, d, Lanes{}), four[3] = shuffle<Zip<1>>(b, d, Lanes{});
+    }
+    transpose_runs(rows);
+}
+
+// Lane i of the result is the sum of all lanes of rows[i], which are overwritten.
+template <int run = kLanes / 2>
+HW_INLINE Vec lane_sums(Vec* rows) {
+    HW_UNROLL for (int i = 0; i < run; ++i)
+        rows[i] = shuffle<Weave<run, 0>>(rows[i], rows[i + run], Lanes{}) + shuffle<Weave<run, 1>>(rows[i], rows[i + run], Lanes{});
+    if constexpr (run > 1) return lane_sums<run / 2>(rows);
+    return rows[0];
+}
+
+template <int run = kLanes / 2, class Combine>
+HW_INLINE float reduce(Vec value, Combine combine) {
+    value = combine(value, shuffle<Weave<run, 1>>(value, value, Lanes{}));
+    if constexpr (run > 1) return reduce<run / 2>(value, combine);
+    return value[0];
+}
+HW_INLINE float lane_sum(Vec value) { return reduce(value, [](Vec a, Vec b) HW_LAMBDA { return a + b; }); }
+HW_INLINE float lane_max(Vec value) { return reduce(value, [](Vec a, Vec b) HW_LAMBDA { return max(a, b); }); }
+
+// x * factor = n + fraction, with n whole and the fraction within 1/2 of zero; `power` is 2^n.
+struct Reduced {
+    Vec fraction, power;
+};
+HW_INLINE Reduced reduce_range(Vec x, float factor) {
+    const Vec rounder = splat(0x1.8p23f + 127);  // adding it leaves n + 127, a float's exponent, in the lowest bits
+    const Vec shifted = fma(x, splat(factor), rounder);
+    return {fma(x, splat(factor), rounder - shifted), Vec(Words(shifted) << 23)};
+}
+
+template <int count>
+HW_INLINE Vec polynomial(Vec x, const float (&rising)[count]) {
+    Vec sum = splat(rising[count - 1]);
+    HW_UNROLL for (int i = count - 2; i >= 0; --i) sum = fma(sum, x, splat(rising[i]));
+    return sum;
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// For x <= 0, to about 1e-7. NaN stays NaN. Tiny results become zero, as denormal numbers would stall later products.
+HW_INLINE Vec exp(Vec x) {
+    const Reduced r = reduce_range(x, kLog2E);
+    const Vec result = polynomial(r.fraction, {1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f}) * r.power;
+    return x < -70.0f ? Vec{} : result;
+}
+HW_INLINE float exp(float x) { return exp(splat(x))[0]; }
+
+// From e^2x - 1, which keeps the relative error small near zero.
+HW_INLINE Vec tanh(Vec x) {
+    const Reduced r = reduce_range(min(splat(10), max(splat(-10), x)), 2 * kLog2E);
+    const Vec slope = polynomial(r.fraction, {0.693147182f, 0.240226492f, 0.0555035733f, 0.00961823761f, 0.00133907353f, 0.000154035122f});
+    const Vec above_one = fma(slope, r.fraction * r.power, r.power - 1.0f);
+    return above_one / (above_one + 2.0f);
+}
+
+}  // namespace headwise::HEADWISE_ISA

@@ -1,0 +1,47 @@
+// Work is shared among PyTorch's own threads, so the core links no threading runtime and obeys torch.set_num_threads.
+#pragma once
+
+#include "problem.h"
+
+namespace headwise {
+
+// The addresses of torch_parallel_for and torch_get_num_threads. Until they are given, the caller does all the work.
+void borrow_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
+
+// How many threads are worth waking for this many multiply-adds.
+Index threads_for(double work);
+
+class Queue;
+// The next items to do, or an empty span when none is left.
+Span claim(Queue& queue);
+void run_jobs(Index items, Index threads, void (*job)(const void* context, Queue& queue), const void* context);
+
+// Aligned memory that lasts as long as this object. A thread reuses it from call to call.
+class Scratch {
+public:
+    Scratch() = default;
+    Scratch(const Scratch&) = delete;
+    ~Scratch();
+
+    template <class T = float>
+    HW_INLINE T* take(Index count) {
+        return static_cast<T*>(take_bytes(count * Index(sizeof(T))));
+    }
+
+private:
+    void* take_bytes(Index bytes);
+    Index taken_ = 0;
+};
+
+// Each thread builds one Worker(plan), and calls it with the items that it claims.
+template <class Worker, class Plan>
+void for_each_item(const Plan& plan, Index items, Index threads) {
+    const auto job = [](const void* context, Queue& queue) {
+        Worker worker(*static_cast<const Plan*>(context));
+        for (Span mine; !(mine = claim(queue)).empty();)
+            for (Index item = mine.begin; item < mine.end; ++item) worker(item);
+    };
+    run_jobs(items, threads, job, &plan);
+}
+
+}  // namespace headwise

@@ -1,0 +1,111 @@
+// How the work is cut up. A tile is up to kTile queries of one head, which lie in the lanes; a block is up to kBlock
+// keys; a group is the tiles that share each block while it is in the cache.
+//
+// Tiles and blocks lie on grids that depend on Q and K alone, so the groups and threads never change a result.
+#pragma once
+
+#include "rows.h"
+#include "threads.h"
+
+namespace headwise::HEADWISE_ISA {
+
+constexpr Index kMostGroupTiles = 512 / kTile;
+
+struct Group {
+    Index count;
+    Queries tiles[kMostGroupTiles];
+};
+
+class Tiling {
+public:
+    // Groups are as large as `floats_per_query` of state allows, but a head gets `wanted` of them if it has the tiles.
+    Tiling(Index queries, Index floats_per_query, Index wanted) : queries_(queries) {
+        constexpr Index kGroupFloats = 64 * 1024;  // half of a small second-level cache
+        const Index vectors = ceil_div(queries, kLanes);
+        tiles_ = ceil_div(vectors, kTileVectors);
+        narrow_ = vectors / tiles_, wide_tiles_ = vectors % tiles_;
+        const Index most = lesser(kMostGroupTiles, greater(1, kGroupFloats / (floats_per_query * kTile)));
+        group_tiles = ceil_div(tiles_, greater(ceil_div(tiles_, most), wanted));
+        groups = ceil_div(tiles_, group_tiles);
+    }
+
+    void lay_out(Index sample, Index head, Index index, Group& group) const {
+        const Index first = index * group_tiles;
+        group.count = lesser(group_tiles, tiles_ - first);
+        for (Index i = 0; i < group.count; ++i) {
+            const Index begin = start(first + i);
+            group.tiles[i] = {sample, head, begin, lesser(start(first + i + 1), queries_) - begin};
+        }
+    }
+
+    Index groups, group_tiles;
+
+private:
+    // Tiles differ by one vector at most, since a very narrow last one would be slow.
+    Index start(Index tile) const { return (tile * narrow_ + lesser(tile, wide_tiles_)) * kLanes; }
+
+    Index queries_, tiles_, narrow_, wide_tiles_;
+};
+
+// Multiply-adds in a call with no mask, plus the cost of starting each head.
+inline double work_of(const Problem& p) {
+    const double pairs = double(padded(p.queries)) * double(p.keys + 16);
+    return double(p.batch) * double(p.heads) * pairs * double(p.head_dim + p.value_dim + 16);
+}
+
+// Walks the blocks that a group sees, and no others: begin(block), visit(tile number, visible) for each tile that sees
+// part of it, then end(block).
+template <class Begin, class Visit, class End>
+void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End end) {
+    Span ahead[kMostGroupTiles];
+    Bits bits[kBlock];
+    for (Index i = 0; i < group.count; ++i) ahead[i] = p.mask->reach(group.tiles[i], {0, p.keys});
+    for (;;) {
+        Span block{0, 0};
+        for (Index i = 0; i < group.count; ++i) block = hull(block, ahead[i]);
+        if (block.empty()) return;
+        block.end = lesser(block.end, (block.begin / kBlock + 1) * kBlock);
+        bool begun = false;
+        for (Index i = 0; i < group.count; ++i) {
+            if (ahead[i].empty() || ahead[i].begin >= block.end) continue;
+            const Visible visible = p.mask->visible(group.tiles[i], overlap(ahead[i], block), bits);
+            if (!visible.keys.empty()) {
+                if (!begun) begin(block);
+                begun = true;
+                visit(i, visible);
+            }
+            ahead[i].begin = block.end;
+            if (!ahead[i].empty()) ahead[i] = p.mask->reach(group.tiles[i], ahead[i]);
+        }
+        if (begun) end(block);
+    }
+}
+
+// One block of keys or values, in float32.
+class Block {
+public:
+    Block(const View& array, Scratch& scratch)
+        : array_(array), copy_(scratch.take(kBlock * pitch(array.shape[3]))), cleaned_(scratch.take(kBlock * pitch(array.shape[3]))) {}
+
+    // A copy pays for itself when several tiles read it: it is compact, and does not crowd cache sets.
+    void load(Index sample, Index kv_head, Span keys, bool copies) {
+        const Slice slice(array_, sample, kv_head, keys);
+        rows_ = copies ? copy_rows(slice, copy_) : borrow_rows(slice, copy_);
+        first_ = keys.begin;
+    }
+
+    Rows rows(const Visible& visible) const { return rows_.from(visible.keys.begin - first_); }
+
+    Rows clean_rows(const Visible& visible) const {
+        if (!visible.has_holes) return rows(visible);
+        return without_hidden(rows(visible), visible.keys.size(), array_.shape[3], visible.bits, cleaned_);
+    }
+
+private:
+    const View& array_;
+    float *copy_, *cleaned_;
+    Rows rows_{};
+    Index first_ = 0;
+};
+
+}  // namespace headwise::HEADWISE_ISA

@@ -1,0 +1,63 @@
+"""The C++ core: fused kernels for the CPU, in memory that is linear in the length."""
+
+import torch
+from torch import Tensor
+
+from headwise.backends import reference
+from headwise.backends.call import Call, Stats, is_eager, is_transformed
+from headwise.backends.cpu import core, launch, ops, program
+from headwise.backends.cpu.launch import Job
+
+NAME = "cpu"
+
+
+def refusal(call: Call) -> str | None:
+    if core.absence is not None:
+        return core.absence
+    if not call.q.is_cpu:
+        return f"the tensors are on {call.q.device}"
+    if call.q.dtype == torch.float64:
+        return "it has no float64 kernels"
+    if is_transformed():
+        return "its kernels do not follow torch.func or forward-mode differentiation"
+    if not is_eager(call.q) and (torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()):
+        return "ONNX and torch.jit.trace need PyTorch's own operators"
+    if call.mask is not None and program.count_nodes(call.mask) > program.MOST_NODES:
+        return f"the mask has more than {(program.MOST_NODES + 1) // 2} parts"
+    return None
+
+
+def linear_memory(call: Call) -> bool:
+    return True
+
+
+def attend(call: Call) -> Tensor:
+    if not (call.q.numel() and call.v.numel()):
+        return reference.attend(call)
+    job = _job(call)
+    saves = call.needs_grad
+    if not saves and is_eager(call.q):  # the dispatcher would take longer than a small call does
+        return launch.forward(job, False)[0]
+    return ops.attention(*job, saves)[0].to(call.q.dtype)
+
+
+def stats(call: Call) -> Stats:
+    if not (call.q.numel() and call.k.numel()):
+        return reference.stats(call)
+    rows, top_key, key_totals = ops.attention_stats(*_job(call))
+    logsumexp, entropy, distance = rows.movedim(-1, 0).contiguous()
+    return Stats(logsumexp, entropy, distance, top_key, key_totals)
+
+
+def _job(call: Call) -> Job:
+    q, k, v, mask, offset, scale, softcap, score_bias, alibi, sink_logits, score_weight, dropout, _ = call
+    mask_program: list[int] = []
+    mask_operands: list[Tensor] = []
+    if mask is not None:
+        program.encode(mask, mask_program, mask_operands)
+    offsets, offset = (offset, 0) if isinstance(offset, Tensor) else (None, offset)
+    seed = torch.randint(2**62, (), device="cpu") if dropout else None
+    return Job(
+        q, k, v, score_bias, alibi, sink_logits, score_weight, offsets, seed, mask_operands, mask_program, offset,
+        scale, softcap or 0.0, dropout,
+    )  # fmt: skip

@@ -1,0 +1,106 @@
+"""The core as PyTorch operators, for autograd, torch.compile and torch.export.
+
+Exported programs name these operators, so their schemas must stay as they are.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise.backends import reference
+from headwise.backends.call import Call, is_eager, is_transformed
+from headwise.backends.cpu import launch, program
+from headwise.backends.cpu.launch import Job
+
+_JOB = (
+    "Tensor q, Tensor k, Tensor v, Tensor? score_bias, Tensor? alibi, Tensor? sink_logits, Tensor? score_weight, "
+    "Tensor? offsets, Tensor? seed, Tensor[] mask_operands, SymInt[] mask_program, SymInt offset, float scale, "
+    "float softcap, float dropout"
+)
+_JOB_SIZE = len(Job._fields)
+_JOB_TENSORS = Job._fields.index("mask_operands")
+_DIFFERENTIABLE = Job._fields.index("offsets")
+
+
+def _define(name: str, signature: str, real: Any, fake: Any) -> Any:
+    """`real` and `fake` take a Job, then the operator's further arguments."""
+
+    def taking_job(function: Any) -> Any:
+        return lambda *arguments: function(Job(*arguments[:_JOB_SIZE]), *arguments[_JOB_SIZE:])
+
+    torch.library.define(f"headwise::{name}", signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    torch.library.impl(f"headwise::{name}", "cpu", taking_job(real))
+    torch.library.register_fake(f"headwise::{name}", taking_job(fake))
+    return getattr(torch.ops.headwise, name).default
+
+
+def _as_tensors(output: Tensor, softmax: Tensor | None) -> tuple[Tensor, Tensor]:
+    return output, output.new_empty(0) if softmax is None else softmax
+
+
+def _fake_backward(job: Job, output: Tensor, softmax: Tensor, d_output: Tensor, bias_needs_grad: bool) -> list[Tensor]:
+    others = (job.score_bias if bias_needs_grad else None, job.alibi, job.sink_logits, job.score_weight)
+    return [launch.gradient_like(t, t.dtype) for t in job[:3]] + [t.new_empty(t.shape) for t in others if t is not None]
+
+
+attention = _define(
+    "attention",
+    f"({_JOB}, bool saves) -> (Tensor, Tensor)",
+    lambda job, saves: _as_tensors(*launch.forward(job, saves)),
+    lambda job, saves: _as_tensors(*launch.forward_arrays(job, saves)),
+)
+attention_backward = _define(
+    "attention_backward",
+    f"({_JOB}, Tensor output, Tensor softmax, Tensor d_output, bool bias_needs_grad) -> Tensor[]",
+    launch.backward,
+    _fake_backward,
+)
+attention_stats = _define("attention_stats", f"({_JOB}) -> (Tensor, Tensor, Tensor)", launch.stats, launch.stats_arrays)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    job = Job(*inputs[:_JOB_SIZE])
+    ctx.save_for_backward(*output, *inputs[:_JOB_TENSORS], *job.mask_operands)
+    ctx.numbers, ctx.saves = job[_JOB_TENSORS + 1 :], inputs[_JOB_SIZE]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_output: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
+    output, softmax, *tensors = ctx.saved_tensors
+    job = Job._make([*tensors[:_JOB_TENSORS], tensors[_JOB_TENSORS:], *ctx.numbers])
+    needed = ctx.needs_input_grad[:_DIFFERENTIABLE]
+    gradients: list[Any] = [None] * (_JOB_SIZE + 1)
+    gradients[_JOB_TENSORS] = [None] * len(job.mask_operands)
+    if not job.mask_program:  # torch takes any empty list for one of tensors
+        gradients[_JOB_TENSORS + 1] = []
+    if d_output is None:
+        return tuple(gradients)
+    if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(d_output):
+        keep = launch.dropout_mask(job) if job.dropout else None
+        gradients[:_DIFFERENTIABLE] = reference.gradients(_as_call(job), d_output, needed, keep)
+        return tuple(gradients)
+    if not ctx.saves:  # the program was exported from inputs that needed no gradient
+        output, softmax = attention(*job, True)
+    arguments = (output, softmax, d_output.resolve_neg(), bool(needed[3]))
+    found = launch.backward(job, *arguments) if is_eager(d_output) else attention_backward(*job, *arguments)
+    places = [i for i in range(_DIFFERENTIABLE) if job[i] is not None and (i != 3 or needed[3])]
+    for place, gradient in zip(places, found, strict=True):
+        gradients[place] = gradient if needed[place] else None
+    return tuple(gradients)
+
+
+def _as_call(job: Job) -> Call:
+    return Call(
+        **dict(zip(Job._fields[:_DIFFERENTIABLE], job, strict=False)),  # type: ignore[arg-type]
+        mask=program.decode(job.mask_program, job.mask_operands),
+        offset=job.offset if job.offsets is None else job.offsets,
+        scale=job.scale,
+        softcap=job.softcap or None,
+        dropout=job.dropout,
+        leading=(job.q.shape[0],),
+    )
+
+
+torch.library.register_autograd("headwise::attention", _differentiate, setup_context=_save)
