@@ -78,7 +78,9 @@ class Driver:
             [capsule and torch.from_dlpack(capsule) for capsule in group] for group in (inputs, operands, arrays)
         )
         header = integers([torch.get_num_threads(), task, offset, seed]) + struct.pack("<3d", scale, softcap, dropout)
-        self.process.stdin.write(header + integers([len(program), *program]) + pack(inputs) + pack(operands) + pack(arrays))
+        self.process.stdin.write(
+            header + integers([len(program), *program]) + pack(inputs) + pack(operands) + pack(arrays)
+        )
         self.process.stdin.flush()
         if error := self.read(struct.unpack("<q", self.read(8))[0]):
             raise ValueError(error.decode())

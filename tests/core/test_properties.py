@@ -68,7 +68,9 @@ def test_statistics(backend, threads):
         sinks = case.as_float64().get("sink_logits")
         scores = formula.scores_of(**case.score_options())
         weights = formula.weights_of(**case.score_options(), sink_logits=sinks)
-        distances = (formula.positions(case.q, case.k, case.options.get("offset")) - torch.arange(case.k.shape[2])).abs()
+        distances = (
+            formula.positions(case.q, case.k, case.options.get("offset")) - torch.arange(case.k.shape[2])
+        ).abs()
         logsumexp = scores.logsumexp(3) if sinks is None else scores.logsumexp(3).logaddexp(sinks[:, None])
         rounding = 4e-6 * (1 + formula.largest(scores))
         for found, exact, size in (

@@ -9,11 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+import torch
+
+from headwise import mask_terms
 from headwise.backends import cpu, flex, reference, sdpa
 from headwise.backends.call import Call
+from headwise.backends.cpu import core
+from headwise.backends.torch_kernels import surely
 
 _BACKENDS = {backend.NAME: backend for backend in (cpu, sdpa, flex, reference)}
-_ON_CPU = (cpu, reference)
+_MATRIX_UNITS_PAY_FROM = 128  # queries and keys
 
 
 class _Choice(threading.local):
@@ -42,7 +47,7 @@ def route(call: Call) -> tuple[ModuleType, str]:
         if (refusal := backend.refusal(call)) is not None:
             raise ValueError(f"the {backend.NAME} backend cannot serve this call: {refusal}")
         return backend, "chosen with use_backend"
-    backends, passed = (_ON_CPU, []) if call.q.is_cpu else _on_accelerator(call)
+    backends, passed = _on_cpu(call) if call.q.is_cpu else _on_accelerator(call)
     for backend in backends:
         if (refusal := backend.refusal(call)) is None:
             break
@@ -50,8 +55,28 @@ def route(call: Call) -> tuple[ModuleType, str]:
     return backend, "; ".join(passed) or "the fastest backend for this device serves the call"
 
 
-def _on_accelerator(call: Call) -> tuple[tuple[ModuleType, ...], list[str]]:
+def _on_cpu(call: Call) -> tuple[tuple[ModuleType, ...], list[str]]:
     """The backends to try in turn, and why any was put back."""
+    if core.absence is not None and call.q.dtype != torch.float64:
+        return (cpu, sdpa, reference), []
+    if call.q.dtype in core.matrix_unit_dtypes and _suits_matrix_units(call):
+        return (sdpa, cpu, reference), [f"the core does not use this processor's matrix units for {call.q.dtype}"]
+    return (cpu, reference), []
+
+
+def _suits_matrix_units(call: Call) -> bool:
+    """Whether the call is long, and PyTorch's kernel takes it as it is and skips the same work."""
+    queries, keys = call.q.shape[2], call.k.shape[2]
+    if not (surely(queries >= _MATRIX_UNITS_PAY_FROM) and surely(keys >= _MATRIX_UNITS_PAY_FROM)):
+        return False
+    if call.dropout or call.softcap or any(extra is not None for extra in call.inputs[3:]):
+        return False
+    terms = mask_terms.terms_of(call.mask, call.offset, queries, keys, surely)
+    diagonal = mask_terms.diagonal_of(terms, call.offset)
+    return not terms or (diagonal is not None and surely(diagonal == 0))
+
+
+def _on_accelerator(call: Call) -> tuple[tuple[ModuleType, ...], list[str]]:
     if not call.q.is_cuda:
         return (sdpa, reference), []
     if sdpa.refusal(call) is None and sdpa.needs_dense_mask(call):

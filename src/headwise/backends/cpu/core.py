@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -29,4 +30,15 @@ def _load() -> tuple[Any, str | None]:
     return module, None
 
 
+def _matrix_unit_dtypes() -> tuple[torch.dtype, ...]:
+    """The types in which PyTorch multiplies with instructions that the core does not use."""
+    if os.environ.get("HEADWISE_ISA"):  # whoever names an instruction set wants the core
+        return ()
+    has = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float16: torch.cpu._is_amx_fp16_supported()}
+    return tuple(dtype for dtype, present in has.items() if present)
+
+
 native, absence = _load()
+matrix_unit_dtypes = _matrix_unit_dtypes()
+if absence is not None:
+    warnings.warn(f"headwise is running on PyTorch's kernels, as {absence}", stacklevel=1)

@@ -29,7 +29,9 @@ def _define(name: str, signature: str, real: Any, fake: Any) -> Any:
     def taking_job(function: Any) -> Any:
         return lambda *arguments: function(Job(*arguments[:_JOB_SIZE]), *arguments[_JOB_SIZE:])
 
-    torch.library.define(f"headwise::{name}", signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    torch.library.define(
+        f"headwise::{name}", signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    )
     torch.library.impl(f"headwise::{name}", "cpu", taking_job(real))
     torch.library.register_fake(f"headwise::{name}", taking_job(fake))
     return getattr(torch.ops.headwise, name).default

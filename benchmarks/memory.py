@@ -1,0 +1,31 @@
+"""Peak memory and time of a long causal call with dropout, forward and backward: python -m benchmarks.memory [LENGTH]."""
+
+import resource
+import sys
+import time
+
+import torch
+
+import headwise as hw
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def step(q, k, v, upstream):
+    output = hw.attention(q, k, v, hw.masks.causal(), dropout=0.1)
+    return output, *torch.autograd.grad(output, (q, k, v), upstream)
+
+
+if __name__ == "__main__":
+    length = int(sys.argv[1]) if len(sys.argv) > 1 else 32768
+    step(*(torch.randn(1, 4, 8, 64, requires_grad=True) for _ in range(4)))  # loads the code
+    tensors = [torch.randn(1, 4, length, 64, requires_grad=True) for _ in range(4)]
+    before, start = peak_megabytes(), time.perf_counter()
+    results = step(*tensors)
+    extra = peak_megabytes() - before - sum(result.nbytes for result in results) / 1e6
+    print(
+        f"Causal forward and backward with dropout at 1 x 4 x {length:,} x 64: {extra:.0f} MB beyond the inputs, "
+        f"output and gradients (the limit is 150), in {time.perf_counter() - start:.1f} s."
+    )
