@@ -51,7 +51,8 @@ def _texts(config: Any, tokenizer: Any, batch: int, length: int | None) -> Sampl
     positions = getattr(config, "max_position_embeddings", None) or math.inf
     if "roberta" in config.model_type or config.model_type == "camembert":  # their positions start after the pad id
         positions -= config.pad_token_id + 1
-    length = min(_TOKENS, positions) if length is None else length
+    if length is None:
+        length = int(min(_TOKENS, positions))
     if length > positions:
         raise ValueError(f"this model reads at most {positions} tokens; got --length {length}")
     if tokenizer is None:

@@ -81,8 +81,6 @@ def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
 
 def _implied_mask(module: nn.Module, kwargs: dict[str, Any]) -> Mask | None:
     causal, width = _is_causal(module, kwargs), kwargs.get("sliding_window")
-    if causal and kwargs.get("cu_seq_lens_k") is not None:
-        raise ValueError("continuous batching gives headwise no mask to keep requests apart: unpatch the model first")
     if width is not None:
         return masks.window(width - 1, 0 if causal else width - 1)
     return masks.causal() if causal else None
