@@ -135,6 +135,8 @@ def _appended(buffer: Tensor, length: int, new: Tensor) -> Tensor:
     if torch.is_grad_enabled() or not is_eager(new) or is_transformed():  # writing in place would spoil earlier steps
         return torch.cat([buffer[..., :length, :], new], -2)
     end = length + new.shape[-2]
+    if end == length:  # even an empty write would count as a change to a tensor that autograd has saved
+        return buffer
     if end > buffer.shape[-2] or (buffer.is_inference() and not torch.is_inference_mode_enabled()):
         grown = new.new_empty((*new.shape[:-2], max(end + end // 2, _FIRST_CAPACITY), new.shape[-1]))
         grown[..., :length, :] = buffer[..., :length, :]

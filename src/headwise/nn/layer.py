@@ -183,7 +183,7 @@ class MultiHeadAttention(nn.Module):
         options = self._score_options(score_bias, offset)
         dropout = self.dropout if self.training else 0.0
         attend = functional.attention if self.scoring == "dot" else functional.additive_attention
-        heads = attend(q, k, v, mask=mask, dropout=dropout, **options)  # type: ignore[operator]
+        heads = attend(q, k, v, mask=mask, dropout=dropout, **options)
         if is_observed(self):
             report(self, Pass(q, k, mask, options, cache is not None and len(cache) > 0))
         if cache is not None and contents is not None:
