@@ -33,7 +33,7 @@ class Axis:
     picture: Picture | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     """What is known of a batch of sequences. Each field has one entry a sample."""
 
@@ -52,10 +52,25 @@ class Side:
     def samples(self) -> int | None:
         return next((len(field) for field in (self.tokens, self.keep, self.images) if field is not None), None)
 
-    def check_samples(self, samples: int) -> None:
+    def check(self, samples: int, lengths: set[int]) -> None:
+        """Raise unless this describes that many samples, of one of these lengths."""
         for name, field in (("tokens", self.tokens), ("an attention_mask", self.keep), ("images", self.images)):
             if field is not None and len(field) != samples:
                 raise ValueError(f"the weights hold {samples} samples, but there are {name} for {len(field)}")
+        found = " or ".join(map(str, sorted(lengths)))
+        if self.fits(lengths):
+            return
+        if self.images is not None:
+            raise ValueError(f"{found} positions do not tile this image: give the image as the model saw it")
+        raise ValueError(
+            f"there are {self.length()} tokens, but the weights have {found} positions: "
+            "give a token for each, special and padding tokens included"
+        )
+
+    def fits(self, lengths: set[int]) -> bool:
+        if self.images is not None:
+            return any(self.axis(0, length).picture for length in lengths)
+        return self.length() in (None, *lengths)
 
     def axis(self, sample: int, length: int, padded_left: bool = False) -> Axis:
         if self.images is not None:
@@ -140,9 +155,11 @@ def _image_axis(pixels: np.ndarray, length: int) -> Axis:
         if patches % rows == 0
     ]
     rows, columns = min(grids, key=lambda grid: (round(abs(math.log(grid[1] / grid[0] / aspect)), 2), -math.prod(grid)))
-    if abs(columns - rows * aspect) > max(1, aspect):
-        return _numbered(np.arange(length))
     first = length - rows * columns
+    # 197 positions are 14 x 14 patches and a class token, though a 4:3 photo could be cut into 12 x 16 and five over.
+    was_made_square = rows != columns and first > 1 and math.isqrt(length) ** 2 >= length - 1
+    if was_made_square or not (columns / (rows + 1) < aspect < (columns + 1) / rows):
+        return _numbered(np.arange(length))
     tokens = [f"[extra {number}]" if number else "[CLS]" for number in range(first)]
     tokens += [f"patch {row},{column}" for row in range(rows) for column in range(columns)]
     return Axis(np.arange(length), tokens, tokens, picture=Picture(pixels, rows, columns, first))

@@ -15,6 +15,11 @@ class Place(NamedTuple):
     layer: int
     head: int
 
+    @property
+    def kind(self) -> str:
+        """The end of the stack's name, which is "encoder", "decoder" or "cross" where those apply."""
+        return self.stack.rpartition(".")[2]
+
     def __str__(self) -> str:
         return f"{self.stack}.{self.layer}.{self.head}" if self.stack else f"{self.layer}.{self.head}"
 

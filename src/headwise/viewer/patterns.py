@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise.viewer.axes import Axis, Picture
 from headwise.viewer.names import Place, place_of
 
-_OFFSETS = {"previous": (-1, "the previous token"), "next": (1, "the next token"), "self": (0, "its own token")}
+_MEANINGS = {
+    "previous": "attends to the previous token",
+    "next": "attends to the next token",
+    "self": "attends to its own token",
+    "first": "attends to the first token",
+    "adjacent": "attends to the eight patches around its own",
+}
 _MARGIN = 0.4  # of the way from chance to 1. One input is little evidence, so this is stricter than find_roles
 _FEWEST_TOKENS = 4
 
@@ -19,31 +26,47 @@ class Role(NamedTuple):
     held: bool = True
 
 
-def measure(weights: np.ndarray, in_sequence: bool) -> tuple[dict[str, float], dict[str, Role]]:
-    """A map's mean entropy and distance, and its positional roles. `in_sequence`: query i is key i, in a line."""
+def measure(weights: np.ndarray, axis: Axis | None) -> tuple[dict[str, float], dict[str, Role]]:
+    """A map's mean entropy; and if its queries are its keys, along `axis`, its mean distance and positional roles."""
     weights = weights.astype(np.float32)
     live = weights.any(axis=1)
     rows = max(int(live.sum()), 1)
     logs = np.log(np.maximum(weights, np.finfo(np.float32).tiny))
-    measures = {"entropy": abs(float(np.einsum("qk,qk->", weights, logs))) / rows}
-    if not in_sequence:
+    measures = {"entropy": abs(float(np.einsum("qk,qk->q", weights, logs).sum())) / rows}
+    if axis is None:
         return measures, {}
-    positions = np.arange(len(weights), dtype=np.float32)
-    measures["distance"] = float(np.einsum("qk,qk->", weights, np.abs(positions[:, None] - positions))) / rows
+    distances = _distances(len(weights), axis.picture)
+    measures["distance"] = float(np.einsum("qk,qk->q", weights, distances).sum()) / rows
     if len(weights) < _FEWEST_TOKENS or not np.isfinite(measures["entropy"]):
         return measures, {}
 
     # Chance is an even spread over the keys in reach. The first query is left out: a causal one has no choice.
-    is_causal = not np.triu(weights, 1).any()
     queries = np.flatnonzero(live[1:]) + 1
-    roles = {}
-    targets = {name: (queries + step, words) for name, (step, words) in _OFFSETS.items()}
-    for name, (keys, words) in {**targets, "first": (0 * queries, "the first token")}.items():
-        reach = queries + 1 if is_causal else np.full_like(queries, len(weights))
-        if (within := keys < reach).any():
-            score, chance = float(weights[queries[within], keys[within]].mean()), float((1 / reach[within]).mean())
-            roles[name] = Role(f"attends to {words}", score, chance, score > chance + _MARGIN * (1 - chance))
-    return measures, dict(sorted(roles.items(), key=lambda item: -(item[1].score or 0)))
+    reach = np.full_like(queries, len(weights)) if np.triu(weights, 1).any() else queries + 1
+    targets = {"self": queries, "first": 0 * queries} | (
+        {} if axis.picture else {"previous": queries - 1, "next": queries + 1}
+    )
+    found = {
+        name: (weights[queries[within], keys[within]].mean(), (1 / reach[within]).mean())
+        for name, keys in targets.items()
+        if (within := keys < reach).any()
+    }
+    if axis.picture and (around := (distances > 0) & (distances < 1.5)).any():
+        patches = len(weights) - axis.picture.first
+        found["adjacent"] = weights[around].sum() / patches, around.sum() / patches / len(weights)
+    return measures, {
+        name: Role(_MEANINGS[name], float(score), float(chance), bool(score > chance + _MARGIN * (1 - chance)))
+        for name, (score, chance) in sorted(found.items(), key=lambda item: -item[1][0])
+    }
+
+
+def _distances(length: int, picture: Picture | None) -> np.ndarray:
+    """In tokens, or in patches across an image, whose leading tokens are at no distance from anything."""
+    if picture is None:
+        positions = np.arange(length, dtype=np.float32)
+        return np.abs(positions[:, None] - positions)
+    rows, columns = np.divmod(np.arange(length - picture.first, dtype=np.float32), picture.columns)
+    return np.pad(np.hypot(rows[:, None] - rows, columns[:, None] - columns), (picture.first, 0))
 
 
 def read_roles(roles: Any) -> dict[Place, dict[str, Role]]:
@@ -66,7 +89,13 @@ def read_roles(roles: Any) -> dict[Place, dict[str, Role]]:
             name for name in scores if name in earned or (":" not in name and name not in ("entropy", "distance"))
         ]
         found[place_of(head)] = {
-            name: Role(meaning(name), scores[figure_of(name)], roles.baselines[head][figure_of(name)], name in labels)
+            name: Role(
+                meaning(name) + f", scored by mean {figure}" * (figure != name),
+                scores[figure],
+                roles.baselines[head][figure],
+                name in labels,
+            )
             for name in [*labels, *others]
+            for figure in [figure_of(name)]
         }
     return found

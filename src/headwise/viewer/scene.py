@@ -61,16 +61,11 @@ def check_size(shapes: Mapping[Place, tuple[int, ...]]) -> None:
     )
 
 
-def sides_of(place: Place, source: Side, target: Side | None, *, has_cross: bool) -> tuple[Side, Side]:
-    """Whose queries and whose keys a head has. `target` is the decoder's side, or the queries' where they differ."""
-    if not has_cross:
-        return target or source, source
-    target = target or Side()
-    return {"decoder": (target, target), "cross": (target, source)}.get(place.stack, (source, source))
-
-
 def build_samples(maps: Mapping[Place, Any], source: Side, target: Side | None) -> list[list[Map]]:
-    """Cut each head's [B, Q, K] weights into labelled maps, one list a sample."""
+    """Cut each head's [B, Q, K] weights into labelled maps, one list a sample.
+
+    `target` is the decoder's side; or with one stack, that of queries which are not the keys.
+    """
     shapes = {place: tuple(weights.shape) for place, weights in maps.items()}
     check_size(shapes)
     counts = sorted({shape[0] for shape in shapes.values()})
@@ -78,61 +73,50 @@ def build_samples(maps: Mapping[Place, Any], source: Side, target: Side | None) 
         raise ValueError(f"every head must hold the same number of samples, not {counts}: choose heads that do")
     if any(0 in shape for shape in shapes.values()):
         raise ValueError("there is nothing to show: the weights have an empty axis")
-    has_cross = any(place.stack in ("encoder", "cross") for place in maps) or (
-        target is not None and any(place.stack == "decoder" for place in maps)
-    )
-    sides = {place: sides_of(place, source, target, has_cross=has_cross) for place in maps}
-    for side in (source, target or Side()):
-        side.check_samples(counts[0])
-        _check_length(
-            side, {n for place in maps for n, used in zip(shapes[place][1:], sides[place], strict=True) if used is side}
-        )
+    sides = {place: _sides_of(place.kind, source, target or source) for place in maps}
+    lengths: dict[Side, set[int]] = {}
+    for place, shape in shapes.items():
+        for side, length in zip(sides[place], shape[1:], strict=True):
+            lengths.setdefault(side, set()).add(length)
+    for side, found in lengths.items():
+        side.check(counts[0], found)
 
     arrays = {place: to_numpy(weights) for place, weights in maps.items()}
-    return [_build_sample(sample, arrays, sides) for sample in range(counts[0])]
-
-
-def _check_length(side: Side, lengths: set[int]) -> None:
-    if not lengths:
-        return
-    found = " or ".join(map(str, sorted(lengths)))
-    if side.images is not None:
-        if not any(side.axis(0, length).picture for length in lengths):
-            raise ValueError(f"{found} positions do not tile this image: give the image as the model saw it")
-    elif side.length() not in (None, *lengths):
-        raise ValueError(
-            f"there are {side.length()} tokens, but the weights have {found} positions: "
-            "give a token for each, special and padding tokens included"
-        )
-
-
-def _build_sample(
-    sample: int, arrays: Mapping[Place, np.ndarray], sides: Mapping[Place, tuple[Side, Side]]
-) -> list[Map]:
-    axes: dict[tuple[int, int], Axis] = {}
-
-    def axis(side: Side, length: int) -> Axis:
-        if (id(side), length) not in axes:
-            # With no mask to say where the padding is, it shows as a first key that the last query never sees.
-            left = not any(arrays[place][sample, -1, 0] for place in arrays if sides[place][1] is side)
-            axes[id(side), length] = side.axis(
-                sample, length, padded_left=left and any(s[1] is side for s in sides.values())
+    samples: list[list[Map]] = []
+    for sample in range(counts[0]):
+        axes = {}
+        for side, found in lengths.items():
+            # With no mask to tell, left padding shows as a first key that the last query never sees.
+            firsts = [arrays[place][sample, -1, 0] for place in maps if sides[place][1] is side]
+            padded_left = len(firsts) > 0 and not any(firsts)
+            axes |= {(side, length): side.axis(sample, length, padded_left) for length in found}
+        samples.append([])
+        for place, (queries, keys) in sides.items():
+            weights = arrays[place][sample]
+            shown = _map(
+                place, weights, axes[queries, weights.shape[0]], axes[keys, weights.shape[1]], keys.keep is None
             )
-        return axes[id(side), length]
+            samples[-1].append(shown)
+    return samples
 
-    shown = []
-    for place, array in arrays.items():
-        queries, keys = (axis(side, length) for side, length in zip(sides[place], array.shape[1:], strict=True))
-        if not (len(queries.slots) and len(keys.slots)):
-            raise ValueError(f"sample {sample} is all padding: leave it out")
-        weights = array[sample]
-        if (len(queries.slots), len(keys.slots)) != weights.shape:
-            weights = weights[np.ix_(queries.slots, keys.slots)]
-        weights = weights.astype(np.float64)
-        steps = _steps(weights, place)
-        in_sequence = queries is keys and keys.picture is None
-        shown.append(Map(place, steps, queries, keys, *measure(weights, in_sequence)))
-    return shown
+
+def _sides_of(kind: str, source: Side, target: Side) -> tuple[Side, Side]:
+    """Whose queries and whose keys a stack has."""
+    return {"": (target, source), "cross": (target, source), "decoder": (target, target)}.get(kind, (source, source))
+
+
+def _map(place: Place, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_inferred: bool) -> Map:
+    if not (len(queries.slots) and len(keys.slots)):
+        raise ValueError("a sample is all padding: leave it out")
+    if (len(queries.slots), len(keys.slots)) != weights.shape:
+        if padding_is_inferred and np.delete(weights[queries.slots], keys.slots, axis=1).any():
+            raise ValueError(
+                f"a sample has {len(keys.slots)} tokens, but head {place} gives weight to more of its "
+                f"{weights.shape[1]} positions: give a token for each, special tokens included"
+            )
+        weights = weights[np.ix_(queries.slots, keys.slots)]
+    weights = weights.astype(np.float64)
+    return Map(place, _steps(weights, place), queries, keys, *measure(weights, keys if queries is keys else None))
 
 
 def _steps(weights: np.ndarray, place: Place) -> np.ndarray:

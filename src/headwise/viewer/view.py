@@ -138,6 +138,8 @@ def view(
             tokens = inputs
         keys, queries = _named(keys, queries, tokens, query_tokens, image)
         every = split_heads(source, samples=keys.samples())
+        if any(place.kind in ("encoder", "cross") for place in every):
+            queries = queries or Side()
         maps = {place: every[place] for place in choose_heads(list(every), heads)}
     return View(Scene(build_samples(maps, keys, queries), title or "Attention", labelled, notes))
 

@@ -54,10 +54,11 @@ async function unpack(map) {
 const weightText = (step) => (step === data.notANumber ? "NaN" : (step / ONE).toFixed(data.digits));
 const scoreText = (score) => (score == null ? "none" : score.toFixed(2));
 
-const HUES = { previous: 150, next: 195, self: 250, first: 75, delimiter: 300, duplicate: 345, induction: 30 };
+const HUES = { previous: 150, next: 195, self: 255, duplicate: 345, induction: 30, semantic: 85, topical: 115, local: 295 };
+const RESTING = ["first", "delimiter"]; // most heads of most models: grey, so that the others stand out
 
 function roleElement(tag, name) {
-  const made = element(tag, "role", name);
+  const made = element(tag, RESTING.includes(name) ? "role resting" : "role", name);
   const hue = [...name].reduce((sum, letter) => sum * 31 + letter.codePointAt(0), 0) % 360;
   made.style.setProperty("--hue", Object.hasOwn(HUES, name) ? HUES[name] : hue);
   return made;

@@ -38,11 +38,11 @@ class Grid {
       sections = [...Object.keys(data.meanings), null].map((role) => {
         const members = maps.filter((map) => (map.held[0] ?? null) === role);
         const title = role ? [role, data.meanings[role]].filter(Boolean).join(": ") : "no clear role";
-        return members.length ? section(title, this.ranked(members, (map) => map.roles[role]?.score)) : [];
+        return members.length ? section(title, this.ranked(members, (map) => map.roles[role]?.score, role === "local")) : [];
       });
     } else {
       const score = order.startsWith("role:") ? (map) => map.roles[name]?.score : (map) => map.measures[name];
-      sections = [[this.ranked(maps, score)]];
+      sections = [[this.ranked(maps, score, name === "local")]];
     }
     $("grid").replaceChildren(...sections.flat());
   }
@@ -59,12 +59,13 @@ class Grid {
     return table;
   }
 
-  ranked(maps, score) {
+  ranked(maps, score, lowFirst) {
     const list = element("div", "ranked");
-    for (const map of [...maps].sort((a, b) => (score(b) ?? -1e9) - (score(a) ?? -1e9))) {
+    const rank = (map) => (score(map) == null ? -1e9 : lowFirst ? -score(map) : score(map));
+    for (const map of [...maps].sort((a, b) => rank(b) - rank(a))) {
       const tile = this.tiles.get(map);
-      const name = map.stack.length > 5 && !map.stack.includes(".") ? `${map.stack.slice(0, 3)}.${map.layer}.${map.head}` : map.name;
-      tile.querySelector(".caption").replaceChildren(element("b", "", name), score(map) == null ? "" : ` ${scoreText(score(map))}`);
+      const name = map.name.replace(/^(enc|dec)oder/, "$1");
+      tile.querySelector(".caption").replaceChildren(element("b", "", name), score(map) == null ? "" : `\u2002${scoreText(score(map))}`);
       list.append(tile);
     }
     return list;

@@ -11,7 +11,11 @@ class Lines {
     this.chosen = null;
     this.tinted = [];
     this.lists.forEach((list, side) => {
-      list.addEventListener("pointerover", (event) => event.target !== list && this.point({ side, index: event.target.value }));
+      list.addEventListener("pointermove", ({ target }) => {
+        const item = target.closest("li");
+        if (item && !item.classList.contains("chosen")) this.point({ side, index: item.value });
+      });
+      list.addEventListener("click", ({ target }) => target.closest("li") && this.point({ side, index: target.closest("li").value }));
       list.addEventListener("pointerleave", (event) => event.pointerType === "touch" || this.point(null));
     });
     this.scroller.addEventListener("scroll", () => this.draw());
@@ -64,7 +68,8 @@ class Lines {
   // Scroll this list alone: scrollIntoView would move the page, or the notebook around it.
   follow(chosen) {
     const top = chosen?.index * this.row;
-    if (chosen) this.scroller.scrollTop = clamp(this.scroller.scrollTop, top + this.row - this.scroller.clientHeight, top);
+    const { scrollTop, clientHeight } = this.scroller;
+    if (chosen && Math.abs(top - scrollTop - clientHeight / 2) > 0.3 * clientHeight) this.scroller.scrollTop = top - clientHeight / 2;
     this.highlight(chosen);
   }
 

@@ -2,7 +2,7 @@
 
 const MEASURES = {
   entropy: (value) => `entropy ${scoreText(value)} nats`,
-  distance: (value) => `mean distance ${value.toFixed(1)} tokens`,
+  distance: (value, map) => `mean distance ${value.toFixed(1)} ${map.keys.picture ? "patches" : "tokens"}`,
 };
 
 let maps, chosen, unpacked;
@@ -30,8 +30,8 @@ async function choose(map) {
 function describe(map) {
   $("name").textContent = `Head ${map.name}`;
   const measures = Object.entries(map.measures).filter(([, value]) => value !== null);
-  $("measures").textContent = measures.map(([name, value]) => MEASURES[name](value)).join(" · ");
-  const where = data.roles[map.name] ? "" : " on this input";
+  $("measures").textContent = measures.length ? `on this input: ${measures.map(([name, value]) => MEASURES[name](value, map)).join(", ")}` : "";
+  const where = data.roles[map.name] ? " in tests" : " on this input";
   const statements = map.held.map((name) => {
     const { score, chance } = map.roles[name];
     const figures = score === null ? "" : ` Scores ${scoreText(score)}${where}${chance === null ? "" : `, against ${scoreText(chance)} by chance`}.`;
@@ -47,7 +47,6 @@ function drawDetail() {
   const overImage = Boolean(unpacked.keys.picture);
   $("overlay-panel").hidden = !overImage;
   $("lines-panel").hidden = overImage;
-  $("panels").classList.toggle("over-image", overImage);
   (overImage ? overlay : lines).show(unpacked);
   heatMap.show(unpacked);
 }
@@ -60,9 +59,8 @@ function sortBy(order) {
 
 function showSample(number) {
   maps = data.samples[number];
-  const count = (amount, what) => `${amount.toLocaleString("en")} ${what}${amount === 1 ? "" : "s"}`;
-  const lengths = [...new Set(maps.flatMap((map) => [map.keys, map.queries]))].map((axis) => count(axis.tokens.length, "token"));
-  $("summary").textContent = [count(maps.length, "head"), lengths.join(" and "), ...data.notes].join(" · ");
+  const lengths = [...new Set(maps.flatMap((map) => [map.keys, map.queries]))].map((axis) => axis.tokens.length.toLocaleString("en"));
+  $("summary").textContent = [maps.length === 1 ? "1 head" : `${maps.length} heads`, `${lengths.join(" and ")} tokens`, ...data.notes].join(" · ");
   $("overview").classList.toggle("few", new Set(maps.map((map) => map.head)).size <= 4);
 
   const chips = Object.keys(data.meanings).flatMap((name) => {

@@ -11,6 +11,7 @@ const theme = {
       const [from, to] = stops.slice(Math.floor(at));
       return [...from.map((value, channel) => value + (to[channel] - value) * (at % 1)), 255];
     });
+    this.pixels = new Uint32Array(Uint8Array.from([...this.ramp, NAN_COLOUR].flat()).buffer);
   },
 };
 const NAN_COLOUR = [230, 40, 160, 255];
@@ -32,11 +33,10 @@ function paintWeights(canvas, map, top, left, rows, columns, merge) {
       if (step > largest[to + pixelOf[column]]) largest[to + pixelOf[column]] = step;
     }
   }
-  const colours = new Uint32Array(Uint8Array.from([...theme.ramp, NAN_COLOUR].flat()).buffer);
   const image = new ImageData(width, height);
   const pixels = new Uint32Array(image.data.buffer);
   for (let i = 0; i < largest.length; i++) {
-    pixels[i] = colours[largest[i] === data.notANumber ? 256 : Math.round(255 * shade(largest[i], map.peak))];
+    pixels[i] = theme.pixels[largest[i] === data.notANumber ? 256 : Math.round(255 * shade(largest[i], map.peak))];
   }
   Object.assign(canvas, { width, height }).getContext("2d").putImageData(image, 0, 0);
 }

@@ -1,0 +1,135 @@
+"""Texts, images and tensors as a model's arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headwise.data.batches import collate, encode, longest_input
+from headwise.models.loading import quiet_transformers
+from headwise.viewer.arrays import to_numpy
+from headwise.viewer.axes import read_images
+
+_MOST_GENERATED = 48
+_NO_LIMIT = 1 << 30
+
+
+class Feed:
+    """Prepares one model's inputs, and notes what the user should know about them."""
+
+    def __init__(self, model: Any, processor: Any, max_length: int | None) -> None:
+        self.model, self.processor = model, processor
+        tokenizer = getattr(processor, "tokenizer", processor)
+        self.tokenizer: Any = tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else None
+        wanted = _NO_LIMIT if max_length is None else max_length
+        self.longest = longest_input(self.tokenizer, getattr(model, "config", None), wanted)
+        self.weight = next(model.parameters())
+        self.segments: list[list[int | None]] | None = None
+        self.notes: list[str] = []
+
+    def prepare(self, inputs: Any, pair: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional arguments, if the model takes those, and what is known of the inputs by name."""
+        items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        reads = getattr(self.model, "main_input_name", None)
+        if inputs is None or not items:
+            raise ValueError("give the model something to read: view(model, text), or view(model, batch)")
+        if hasattr(inputs, "convert_ids_to_tokens"):
+            raise TypeError("the text comes second: view(model, text, tokenizer=tokenizer)")
+        if all(isinstance(item, str) for item in items):
+            if reads not in (None, "input_ids"):
+                raise ValueError(f"{type(self.model).__name__} reads {reads}, not text: give an image, or a batch")
+            batch = self._tokenised(items, pair)
+            # Outside transformers, the ids are the one argument that a text model can be expected to take.
+            return (() if reads else (batch["input_ids"],)), batch
+        if pair is not None:
+            raise ValueError("pair goes with a text. For a batch, give both sentences to the tokenizer")
+        if all(hasattr(item, "convert") for item in items):  # PIL images
+            if self.processor is None or reads != "pixel_values":
+                raise ValueError("an image needs a vision model and its image processor: pass that as tokenizer=")
+            inputs = self.processor(images=[item.convert("RGB") for item in items], return_tensors="pt")
+        elif reads and isinstance(inputs, Tensor):
+            inputs = {reads: inputs}
+        if not isinstance(inputs, Mapping):
+            if not any(isinstance(item, Tensor) for item in items):
+                raise TypeError(
+                    "a model's inputs are a text, a list of texts, an image, a dict of keyword arguments, a tensor "
+                    f"or a tuple of arguments, not {inputs!r:.60}"
+                )
+            return tuple(items), {}
+        if reads and not isinstance(inputs.get(reads, self.weight), Tensor):
+            raise TypeError(f'{reads} must be a tensor: call the tokenizer with return_tensors="pt"')
+        return (), {name: self._moved(value) if reads else value for name, value in inputs.items()}
+
+    def _moved(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.weight.device, self.weight.dtype if value.is_floating_point() else None)
+
+    def _tokenised(self, texts: list[str], pair: Any) -> dict[str, Tensor]:
+        if self.tokenizer is None:
+            raise ValueError("text needs a tokenizer, and none was saved with this model: pass tokenizer=")
+        pairs = [None] * len(texts) if pair is None else [pair] if isinstance(pair, str) else list(pair)
+        if len(pairs) != len(texts):
+            raise ValueError(f"there are {len(texts)} texts and {len(pairs)} second sentences: give one for each")
+        if self.longest <= self.tokenizer.num_special_tokens_to_add(pair is not None):
+            raise ValueError(f"a max_length of {self.longest} leaves no room for text: raise it")
+        if any(not text.strip() for text in texts):
+            raise ValueError("a text is empty: give the model something to read")
+        encodings, cuts = zip(
+            *(encode(self.tokenizer, self.longest, *both) for both in zip(texts, pairs, strict=True)), strict=True
+        )
+        if any(cuts):
+            which = f"{sum(cuts)} of {len(texts)} texts were" if len(texts) > 1 else "the text was"
+            self.notes.append(f"{which} truncated to {self.longest:,} tokens")
+        batch = collate([dict(encoding) for encoding in encodings], self.tokenizer, len(texts), self.weight.device)[0]
+        if all(encoding.encodings for encoding in encodings):
+            width = batch["input_ids"].shape[1]
+            self.segments = [(encoding.sequence_ids() + [None] * width)[:width] for encoding in encodings]
+        return batch
+
+    def decoder_inputs(self, batch: dict[str, Any], target: Any) -> dict[str, Tensor]:
+        """The decoder reads `target`; else the batch's labels; else what it writes itself; else the source."""
+        model, settings = self.model, getattr(self.model, "generation_config", None)
+        starts = [getattr(place, "decoder_start_token_id", None) for place in (settings, model.config)]
+        start = next((id_ for id_ in starts if id_ is not None), getattr(model.config, "pad_token_id", None) or 0)
+        if target is not None:
+            if self.tokenizer is None:
+                raise ValueError("target needs a tokenizer: pass tokenizer=")
+            texts = [target] if isinstance(target, str) else list(target)
+            rows = self.tokenizer(text_target=texts, truncation=True, max_length=self.longest)["input_ids"]
+        elif model.can_generate() and "labels" in batch:
+            rows = [[id_ for id_ in row if id_ >= 0] for row in batch["labels"].tolist()]
+        elif model.can_generate():
+            with quiet_transformers():
+                written = model.generate(
+                    **batch, max_new_tokens=_MOST_GENERATED, do_sample=False, num_beams=1, num_return_sequences=1,
+                    return_dict_in_generate=True,
+                )  # fmt: skip
+            ends = np.atleast_1d(getattr(settings, "eos_token_id", None) or [])
+            rows = written["sequences"].tolist()
+            rows = [row[: next((at + 1 for at, id_ in enumerate(row) if at and id_ in ends), None)] for row in rows]
+            self.notes.append("the decoder reads its own output")
+        elif "input_ids" in batch:
+            keep = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+            rows = [row[kept != 0].tolist()[:-1] for row, kept in zip(batch["input_ids"], keep, strict=True)]
+        else:
+            raise ValueError(f"{type(model).__name__} needs something for its decoder to read: pass target=")
+        samples = len(next(value for value in batch.values() if isinstance(value, Tensor)))
+        if len(rows) != samples:
+            raise ValueError(f"there are {samples} inputs and {len(rows)} targets: give one for each")
+        rows = [{"input_ids": row if row[:1] == [start] else [start, *row]} for row in rows]
+        made = collate(rows, self.tokenizer, len(rows), self.weight.device)[0]
+        return {f"decoder_{name}": value for name, value in made.items()}
+
+    def images(self, batch: dict[str, Any]) -> list[np.ndarray] | None:
+        """The images as the model saw them, cropped and resized."""
+        pixels = batch.get("pixel_values")
+        if pixels is None or "input_ids" in batch or pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
+            return None
+        pixels = to_numpy(pixels).transpose(0, 2, 3, 1)
+        settings = getattr(self.processor, "image_processor", self.processor)
+        if getattr(settings, "do_normalize", False):
+            pixels = (np.clip(pixels * settings.image_std + settings.image_mean, 0, 1) * 255).round().astype(np.uint8)
+        return read_images(pixels)

@@ -1,0 +1,37 @@
+"""Chromium, driven through Playwright. The page's benchmark uses this too."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+def why_no_browser():
+    if find_spec("playwright") is None:
+        return "browser tests need Playwright: pip install playwright"
+    return None if find_chromium() else "browser tests need chromium on PATH"
+
+
+def is_ci():
+    return os.environ.get("CI", "").lower() in ("true", "1")
+
+
+@contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)

@@ -1,0 +1,216 @@
+import numpy as np
+import pytest
+
+import headwise as hw
+from tests.viewer.browser import chromium, is_ci, why_no_browser
+from tests.viewer.helpers import random_weights
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if reason := why_no_browser():
+        (pytest.fail if is_ci() else pytest.skip)(reason)
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a view, or any HTML, with no network. The test fails on any console message, error, dialog or request."""
+    context = browser.new_context(viewport={"width": 1280, "height": 800}, offline=True)
+    page, path, faults = context.new_page(), tmp_path / "page.html", []
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+
+    def open_page(view):
+        if isinstance(view, str):
+            path.write_text(view, encoding="utf-8")
+            page.goto(path.as_uri())
+        else:
+            page.goto(view.save(path).as_uri())
+            painted(page)
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
+
+
+def painted(page):
+    page.locator("#grid[aria-busy=false]").wait_for()
+
+
+def chosen(page, head):
+    page.get_by_role("heading", name=f"Head {head}", exact=True).wait_for()
+
+
+def choose(page, head):
+    page.locator(f'[data-head="{head}"]').click()
+    chosen(page, head)
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def pointed(page):
+    """The tooltip's query, key and weight."""
+    query, key = (int(text[1:]) for text in texts(page, "#tooltip .position"))
+    return query, key, texts(page, "#tooltip > .weight")[0]
+
+
+def hover(page, x, y, canvas="#heatmap"):
+    page.locator(canvas).hover(position={"x": x, "y": y})
+    return pointed(page)
+
+
+def pixel(page, canvas, x, y):
+    # Read from a copy: Chromium warns about repeated reads of one canvas.
+    script = """(canvas, [x, y]) => {
+        const pen = new OffscreenCanvas(1, 1).getContext("2d");
+        pen.drawImage(canvas, -x, -y);
+        return [...pen.getImageData(0, 0, 1, 1).data].slice(0, 3);
+    }"""
+    return page.locator(canvas).evaluate(script, [x, y])
+
+
+def test_hover_gives_the_recorded_weights_to_the_digit(show):
+    import torch
+
+    torch.manual_seed(0)
+    layer, x, memory = hw.MultiHeadAttention(16, 4), 3 * torch.randn(2, 9, 16), 3 * torch.randn(2, 13, 16)
+    with hw.record(layer) as maps:
+        layer(x, memory)
+    page = show(hw.view(maps))
+    page.select_option("#sample", "1")
+    choose(page, "0.2")
+    weights = maps["0.2"][1].tolist()
+    seen = [hover(page, x, y) for x, y in [(30, 30), (100, 250), (200, 120), (300, 60), (580, 400)]]
+    assert seen[0][:2] == (0, 0) and seen[-1][:2] == (8, 12) and len(set(seen)) == 5
+    assert [text for *_, text in seen] == [f"{weights[query][key]:.4f}" for query, key, _ in seen]
+
+    page.locator("#queries li").nth(4).hover()
+    assert texts(page, "#tooltip .weight") == [f"{weight:.4f}" for weight in sorted(weights[4])[:-6:-1]]
+    page.locator("#keys li").nth(7).hover()
+    assert texts(page, "#tooltip .weight")[0] == f"{max(row[7] for row in weights):.4f}"
+
+
+def test_the_colour_under_the_pointer_is_that_of_the_weight_shown_at_any_zoom(show):
+    page = show(hw.view(np.tri(40, 30, -3) * (np.arange(30) % 2)))
+    for _ in range(2):
+        spots = [(x, y) for x in (80, 150, 215, 270) for y in (70, 240, 390)]
+        dark = [sum(pixel(page, "#heatmap", x, y)) < 300 for x, y in spots]
+        assert dark == [hover(page, x, y)[2] == "1.0000" for x, y in spots] and 0 < sum(dark) < len(dark)
+        page.click("#zoom-in")
+
+
+def test_tokens_stay_text(show):
+    tokens = [
+        "</script>",
+        "<!--<script>",
+        "<img src=x onerror=alert(1)>",
+        "&amp;",
+        "${data}",
+        "\"'\\",
+        "猫",
+        "مرحبا",
+        "🐈",
+    ]
+    page = show(hw.view(random_weights(9, 9), tokens, title="</title><b>$x", roles={"0.0": "<i>role"}))
+    assert texts(page, "#queries li") == texts(page, "#keys li") == tokens
+    page.locator("#queries li").nth(2).hover()
+    assert texts(page, "#tooltip .label")[0] == tokens[2]
+    assert page.title() == "</title><b>$x" and texts(page, "#roles li") == ["<i>role"]
+    assert page.locator("img, i, h1 b").count() == 0
+
+
+def test_everything_works_from_the_keyboard(show):
+    weights = random_weights(2, 3, 4, 4)
+    maps = {
+        f"{layer}.{head}": weights[layer, head] for layer in range(2) for head in range(3) if (layer, head) != (1, 1)
+    }
+    page = show(hw.view(maps, ["Ġa", "b", "c", "d"], roles={}))
+    page.locator('[data-head="0.0"]').focus()
+    for key, head in [("ArrowDown", "1.0"), ("ArrowRight", "1.2"), ("ArrowUp", "0.2")]:
+        page.keyboard.press(key)
+        chosen(page, head)
+    for key in ["Tab", "ArrowDown", "ArrowDown", "ArrowDown"]:
+        page.keyboard.press(key)
+    assert pointed(page) == (2, 0, f"{weights[0, 2, 2, 0]:.4f}") and texts(page, "#tooltip .exact") == ["Ġa"]
+    for key in ["Tab", "ArrowDown", "ArrowDown"]:
+        page.keyboard.press(key)
+    assert texts(page, "#queries .chosen") == ["b"]
+
+
+def test_sorting_by_role(show):
+    even, previous = np.full((8, 8), 1 / 8), np.roll(np.eye(8), -1, 1)
+    page = show(hw.view(np.stack([even, 0.7 * previous + 0.3 * even, np.eye(8), previous])))
+
+    def order():
+        return page.locator(".head").evaluate_all("tiles => tiles.map(tile => tile.dataset.head)")
+
+    assert texts(page, ".head .role") == ["previous", "self", "previous"]
+    page.get_by_role("button", name="previous").click()
+    assert order() == ["0.3", "0.1", "0.0", "0.2"]
+    page.select_option("#sort", "role")
+    assert order() == ["0.2", "0.3", "0.1", "0.0"]
+    page.select_option("#sort", "layer")
+    assert order() == ["0.0", "0.1", "0.2", "0.3"]
+
+
+def test_light_and_dark_on_a_narrow_screen_with_nan(show):
+    weights = np.eye(4)
+    weights[3] = np.nan
+    page = show(hw.view(weights))
+    assert sum(pixel(page, "#heatmap", 110, 40)) > 700 and hover(page, 40, 240)[2] == "NaN"
+    page.mouse.move(0, 0)
+    page.emulate_media(color_scheme="dark")
+    page.locator("[data-theme=dark]").wait_for()
+    assert sum(pixel(page, "#heatmap", 110, 40)) < 150
+    page.click("#theme")
+    assert sum(pixel(page, "#heatmap", 110, 40)) > 700
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_attention_over_an_image(show):
+    weights = random_weights(5, 5)
+    weights[0] = [0, 0, 1, 0, 0]
+    page = show(hw.view(weights, image=np.full((8, 8, 3), (250, 10, 20), np.uint8)))
+    assert pixel(page, "#overlay", 250, 60) == [250, 10, 20] and pixel(page, "#overlay", 60, 250)[0] < 50
+    assert hover(page, 250, 60, "#overlay") == (0, 2, "1.0000")
+    page.locator("#overlay").click(position={"x": 60, "y": 250})
+    assert hover(page, 250, 250, "#overlay") == (3, 4, f"{weights[3, 4]:.4f}")
+
+
+def test_pages_share_a_notebook(show):
+    weights = random_weights(2, 2, 3, 3)
+    cells = [hw.view(weights[number], ['"></iframe>', "&lt;", "猫"])._repr_html_() for number in range(2)]
+    page = show("<meta charset=utf-8><link rel=icon href=data:,>" + "".join(cells))
+    frames = [page.frame_locator("iframe").nth(number) for number in range(2)]
+    choose(frames[1], "0.1")
+    for number, frame in enumerate(frames):
+        chosen(frame, f"0.{number}")
+        frame.locator("#heatmap").press("ArrowDown")
+        assert pointed(frame) == (0, 0, f"{weights[number, number, 0, 0]:.4f}")
+        assert texts(frame, "#keys li") == ['"></iframe>', "&lt;", "猫"]
+
+
+@pytest.mark.slow
+def test_144_heads_at_512_tokens(show):
+    weights = random_weights(12, 512, 512)
+    page = show(hw.view([weights] * 12))
+    choose(page, "11.7")
+    first = hover(page, 200, 200)
+    for _ in range(4):
+        page.locator("#heatmap").press("+")
+    page.locator("#heatmap").hover(position={"x": 300, "y": 300})
+    page.mouse.down()
+    page.mouse.move(700, 250)
+    page.mouse.up()
+    later = hover(page, 200, 200)
+    assert 5 < later[0] - first[0] < 40 and 5 < later[1] - first[1] < 40
+    for query, key, text in (first, later):
+        assert text == f"{weights[7, query, key]:.4f}"
