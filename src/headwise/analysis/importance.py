@@ -53,14 +53,14 @@ def score_heads(
     score = {"sensitivity": _sensitivity, "gradient": _gradient, "ablation": _ablation}[method]
     steps = Progress(progress and ranks.is_first)
 
-    sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
     with evaluating(model):
+        sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
         counted = steps.track(checked_batches(batches), "batch", getattr(batches, "__len__", int)())
         for batch in ranks.share(counted):
             scores = score(predictor, predictor.prepare(batch), loss)
             sums[:-1] += scores.cpu().double().sum(0)
             sums[-1] += len(scores)
-    sums = ranks.total(sums)
+        sums = ranks.total(sums)
     if not sums[-1]:
         raise ValueError("there are no examples to score: batches is empty, or is an iterator that was used up")
     if not sums.isfinite().all():

@@ -133,7 +133,7 @@ class Predictor:
 
     def __call__(self, batch: Batch) -> Prediction:
         result, examples = self.call(batch)
-        values, output = self._values(result, batch)
+        values, output = self._values(result, batch, examples)
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         if not self.batch_first and values.ndim > 2 and values.shape[1] == examples:
             values = values.transpose(0, 1)
@@ -153,7 +153,7 @@ class Predictor:
         seeds = fingerprints(batch, examples, batch_first=self.batch_first)
         return Prediction(kind, rows, real, seeds, None if targets is None else targets[real])
 
-    def _values(self, result: Any, batch: Batch) -> tuple[Tensor, Output]:
+    def _values(self, result: Any, batch: Batch, examples: int) -> tuple[Tensor, Output]:
         """The tensor to read, and how."""
         named = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
         if "start_logits" in named:
@@ -177,7 +177,8 @@ class Predictor:
         if values is None:
             raise TypeError(f"the model must return a float tensor with a row an example, got {type(result).__name__}")
         classes = isinstance(batch.get("labels"), Tensor) and not batch["labels"].is_floating_point()
-        chooses = values.ndim > 1 and values.shape[-1] > 1 and (values.ndim == 2 or classes or self.is_language_model)
+        axes = values.ndim - (examples > 1 or len(values) == 1)  # of one example's output
+        chooses = axes > 0 and values.shape[-1] > 1 and (axes == 1 or classes or self.is_language_model)
         return values, self.output or ("logits" if chooses else "values")
 
     def _real(self, batch: Batch, values: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The least squares of one output projection.
 
-With z a token's head outputs and a constant 1, the projection is a matrix [width, len(z)] whose last column is the bias.
+With z a token's head outputs and then a 1, the projection is a matrix [width, len(z)] whose last column is the bias.
 A Gram matrix is the sum of z z^T over tokens, each weighted by how much the model's output depends on it.
 """
 

@@ -36,7 +36,7 @@ def prune(
     speedup: float | None = None,
     eval_batches: Iterable[Mapping[str, Any]] | None = None,
     timing_batch: Mapping[str, Any] | None = None,
-    tokens: int = 24_000,
+    tokens: int = 16_000,
     repair: bool = True,
     curves: bool = True,
     output: Output | None = None,
@@ -146,28 +146,29 @@ class _Run:
                 self._verdict()
 
     def to_budget(self, budget: float) -> None:
-        selection, good = self.selection, 0
+        selection = self.selection
+
+        def holds(count: int) -> bool:
+            selection.restore(order[:count])
+            return self._verdict().likely_drop <= budget
+
+        counts = [0]  # of heads removed, after each round
         for left in schedule(selection.total, 1):
             self._round(left)
+            counts.append(len(selection.removed))
             if not self._verdict().likely_drop <= budget:
                 break
-            good = len(selection.removed)
-        # Bisect the last round. It has refitted with new sums, so even the count before it must pass again.
-        order, low, high = (
-            selection.removed,
-            max(good - 1, 0),
-            len(selection.removed) + (good == len(selection.removed)),
-        )
-        best = 0
-        while high - low > 1 or (not best and low):
+        else:
+            return
+        # The last round refitted every layer, so a count that passed before it must pass again.
+        order, high, low = selection.removed, counts.pop(), counts.pop()
+        while low and not holds(low):
+            high, low = low, counts.pop()
+        while high - low > 1:
             middle = (low + high) // 2
-            selection.restore(order[:middle])
-            if self._verdict().likely_drop <= budget:
-                best = low = middle
-            else:
-                low, high = min(low, middle - 1), middle
-        selection.restore(order[:best])
-        if not best:
+            low, high = (middle, high) if holds(middle) else (low, middle)
+        selection.restore(order[:low])
+        if not low:
             nearest = self.curve.get(selection.total - 1, self.judge.before)
             self.notes.append(
                 f"No head can safely go within a drop of {budget:g}, so the model is unchanged. The nearest is one "
@@ -187,8 +188,9 @@ class _Run:
             now, caution = before / after, 1.0
             self.progress.say(f"{selection.left} heads run at {now:.2f} times the speed")
         if now < ratio:
+            nearest = best if best < ratio else now
             raise ValueError(
-                f"a speed-up of {ratio:g} is out of reach: the nearest is {best if best < ratio else now:.2f}, with one "
+                f"a speed-up of {ratio:g} is out of reach: the nearest is {nearest:.2f}, with one "
                 "head left, because the rest of the model takes the time. Ask for less"
             )
 

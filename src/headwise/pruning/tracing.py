@@ -84,15 +84,26 @@ class _StreamWatcher(TorchFunctionMode):
         if len(self.seen) == len(self.sites):
             raise _Enough
 
+    def _stream_like(self, tensor: Any) -> Tensor | None:
+        """If `tensor` is the awaited output or a view of it, the same view of the stream."""
+        if self.waiting is None or not isinstance(tensor, Tensor):
+            return None
+        output, stream = self.waiting
+        if tensor.data_ptr() != output.data_ptr() or tensor.numel() != output.numel():
+            return None
+        same = (tensor.shape, tensor.stride()) == (output.shape, output.stride())
+        return stream if same else stream.as_strided(tensor.shape, tensor.stride())
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.waiting and func in _ADDITIONS and len(args) == 2 and all(isinstance(arg, Tensor) for arg in args):
-            output, stream = self.waiting
+        if func in _ADDITIONS and len(args) == 2:
             for ours, other in (args, args[::-1]):
-                if ours.data_ptr() == output.data_ptr() and ours.numel() == other.numel() == output.numel():
-                    stream.as_strided(ours.shape, ours.stride()).add_(other)  # `ours` may be a transposed view
+                if (stream := self._stream_like(ours)) is not None and getattr(other, "shape", None) == stream.shape:
+                    stream.add_(other)
                     self._move_on()
-                    break
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.contiguous and (stream := self._stream_like(args[0])) is not None:
+            self.waiting = (result, stream)
+        return result
 
 
 class Replay:

@@ -1,0 +1,78 @@
+"""What `score` and `prune` share: flags, and running under torchrun."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from headwise.cli.options import progress
+
+Data = Annotated[Path, typer.Option(help="Examples as text, CSV, TSV, JSON Lines or Parquet.", show_default=False)]
+MaxLength = Annotated[
+    int | None, typer.Option(min=4, help="Truncate texts to this many tokens (512), or cut windows of as many (256).")
+]
+Pooling = Annotated[
+    Literal["mean", "first", "last"] | None,
+    typer.Option(help="Which tokens make an embedder's vector. Found if not given."),
+]
+
+
+def is_first_process() -> bool:
+    return not _under_torchrun() or os.environ["RANK"] == "0"
+
+
+def tell(notes: Iterable[str]) -> None:
+    for note in notes if is_first_process() else ():
+        progress.print(note, soft_wrap=True)
+
+
+def check_plot(path: Path | None, inputs: Iterable[Path]) -> None:
+    if path is not None and is_first_process():
+        from headwise.files import check_output_file
+        from headwise.viewer.paper import check_figure_name
+
+        check_figure_name(path)
+        check_output_file(path, inputs)
+
+
+def chosen_pooling(model: Any, asked: Literal["mean", "first", "last"] | None) -> Any:
+    from headwise.data.for_task import pooling_of
+
+    found = pooling_of(model)
+    if asked is not None and found is None:
+        raise ValueError(f"--pooling is for sentence embedders, and this is {type(model).__name__}: leave it out")
+    return asked or found
+
+
+@contextmanager
+def processes(device: str) -> Iterator[tuple[Any, str]]:
+    """The process group, or None outside torchrun; and this process's device. All must finish for the block to end."""
+    # torchrun and job schedulers stop a process by this signal. As an exception, it clears away any draft output.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if not _under_torchrun():
+        yield None, device
+        return
+    import torch
+    import torch.distributed as dist
+
+    from headwise.analysis.ranks import Ranks
+    from headwise.models.loading import parse_device
+
+    place = parse_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    dist.init_process_group("nccl" if place.type == "cuda" else "gloo")
+    try:
+        yield dist.group.WORLD, str(place)
+        Ranks(dist.group.WORLD, place).total(torch.ones(1))
+    finally:
+        dist.destroy_process_group()
+
+
+def _under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and os.environ["WORLD_SIZE"] != "1"

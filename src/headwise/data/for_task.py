@@ -1,0 +1,94 @@
+"""A data file as the batches that one kind of text model takes."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from headwise.data.batches import IGNORED, Batches, longest_input, make_batches, make_windows
+from headwise.data.examples import Examples
+from headwise.extras import require
+from headwise.models.loading import task_of
+
+_WINDOW = 256
+_MASKED_ONE_IN = 7  # about the 15% of BERT's training
+_LABEL_KINDS: dict[str, Literal["class", "token", "target"]] = {
+    "sequence-classification": "class",
+    "token-classification": "token",
+    "seq2seq": "target",
+}
+_POOLINGS: dict[str, Literal["first", "last"]] = {"pooling_mode_cls_token": "first", "pooling_mode_lasttoken": "last"}
+
+
+def task_batches(
+    model: Any,
+    tokenizer: Any,
+    examples: Examples,
+    *,
+    limit: int,
+    tokens: int,
+    labels: bool = True,
+    max_length: int | None = None,
+    batch_size: int | None = None,
+) -> Batches:
+    """At most `limit` examples; or, where a language model reads running text, windows that hold about `tokens`."""
+    task, config = task_of(model), model.config
+    if model.main_input_name != "input_ids" or task == "other":
+        raise ValueError(
+            f"this command reads text, and cannot feed {type(model).__name__}: make batches in Python, and call "
+            "headwise.score_heads or headwise.prune"
+        )
+    if tokenizer is None:
+        raise ValueError(f"{model.name_or_path} has no tokenizer: save the model's tokenizer in that folder")
+    longest = longest_input(tokenizer, config, max_length or 512)
+    if task == "causal-lm" or (task == "masked-lm" and examples.plain):
+        length = min(longest, max_length or _WINDOW)
+        count = min(limit, -(-tokens // length))
+        made = make_windows(examples, tokenizer, length=length, limit=count, batch_size=batch_size or 2)
+    else:
+        has_classes = config.num_labels > 1 and getattr(config, "problem_type", None) in (
+            None,
+            "single_label_classification",
+        )
+        made = make_batches(
+            examples,
+            tokenizer,
+            labels=_LABEL_KINDS.get(task) if task == "seq2seq" or (labels and has_classes) else None,
+            label2id=config.label2id,
+            max_length=longest,
+            limit=limit,
+            # Without a pad token, a decoder cannot find the last token of each text.
+            batch_size=1 if config.pad_token_id is None else batch_size or 16,
+        )
+    for batch in made:
+        if task == "masked-lm":
+            _hide_tokens(batch, tokenizer)
+        if task == "embedding" and config.is_encoder_decoder:
+            raise ValueError(f"{type(model).__name__} predicts nothing: give a model with a task head, or an encoder")
+    return made
+
+
+def pooling_of(model: Any) -> Literal["mean", "first", "last"] | None:
+    """How a sentence embedder makes one vector of its tokens, from the file in which sentence-transformers says so."""
+    if task_of(model) != "embedding":
+        return None
+    try:
+        file = require("transformers.utils", "transformers").cached_file(model.name_or_path, "1_Pooling/config.json")
+        settings = json.loads(Path(file).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return "mean"
+    return next((pooling for key, pooling in _POOLINGS.items() if settings.get(key)), "mean")
+
+
+def _hide_tokens(batch: dict[str, Tensor], tokenizer: Any) -> None:
+    """Mask evenly spaced tokens, at least one a text. Which ones depends on the text alone."""
+    if tokenizer.mask_token_id is None:
+        raise ValueError("the tokenizer has no mask token, which a masked language model needs")
+    ids = batch["input_ids"]
+    words = batch["attention_mask"].bool() & ~torch.isin(ids, torch.tensor(tokenizer.all_special_ids))
+    first = (ids * words).sum(1, keepdim=True) % words.sum(1, keepdim=True).clamp(1, _MASKED_ONE_IN)
+    hidden = words & ((words.cumsum(1) - 1) % _MASKED_ONE_IN == first)
+    batch["labels"] = ids.masked_fill(~hidden, IGNORED)
+    batch["input_ids"] = ids.masked_fill(hidden, tokenizer.mask_token_id)

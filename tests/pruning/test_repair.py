@@ -1,0 +1,89 @@
+"""The parts of pruning, against formulas written out in float64."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import headwise as hw
+from headwise.analysis.predictions import Predictor, evaluating
+from headwise.models.heads import attention_sites
+from headwise.pruning import projection
+from headwise.pruning.calibration import calibrate
+from headwise.pruning.selection import schedule
+from headwise.pruning.tracing import Replay, streams
+from tests.pruning.helpers import Classifier, family_batches, seeded, torch_encoder, vectors
+from tests.tiny_models import FAMILIES, tiny_inputs, tiny_model
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
+    monkeypatch.setattr(projection, "_RIDGE", 0.0)
+    generator = torch.Generator().manual_seed(0)
+    z, mixing, g = (torch.randn(shape, generator=generator).double() for shape in ((2, 200, 16), (16, 16), (50, 16)))
+    with evaluating(layer := seeded(hw.MultiHeadAttention, 16, 4, bias=bias).double()):
+        ours = projection.Projection(attention_sites(layer)[0])
+        z = ours.features(z + 0.2 * z @ mixing + 1)
+        ours.kept[1] = False
+        free = ours.columns
+        ours.use(ours.refit(z[0].T @ z[0]))
+        fitted = torch.linalg.lstsq(z[0][:, free], z[0] @ ours.original.T).solution
+        assert_close(z[1] @ ours.matrix.T, z[1][:, free] @ fitted, rtol=0, atol=2e-3)
+
+        found = ours.costs(z.mT @ z, g.T @ g)
+    assert found[1] == torch.inf
+    for head in (0, 2, 3):
+        own = torch.arange(17) // 4 == head
+        others, expected = free & ~own, 0
+        for fit, judged in (z, z.flip(0)):
+            missed = judged[:, own] - judged[:, others] @ torch.linalg.lstsq(fit[:, others], fit[:, own]).solution
+            expected += (missed @ ours.matrix[:, own].T @ g.T).square().sum().item() / 400
+        assert found[head] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_residual_stream_is_found_and_replay_changes_nothing(family):
+    with evaluating(model := tiny_model(family)):
+        predictor, batch = Predictor(model), tiny_inputs(family)
+        whole, replay = streams(predictor, batch, predictor.sites), Replay(predictor)
+        assert len(whole) == len(predictor.sites)
+        for site, (inputs, stream) in whole.items():
+            # Gemma 2 normalises the output before it joins the stream, and DINOv2 scales it.
+            assert torch.allclose(stream, site.output(inputs), atol=1e-6) == (family in ("gemma2", "dinov2"))
+            with replay.before(site, 0):
+                assert_close(streams(predictor, batch, [site])[site].outputs, stream)
+        assert replay.saved
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_the_stream_is_input_plus_attention_in_torchs_layers(batch_first):
+    model, x = hw.patch(seeded(torch_encoder, batch_first)), vectors(1, 3)[0]["x"]
+    with evaluating(model):
+        predictor = Predictor(model)
+        site = predictor.sites[0]
+        found = streams(predictor, {"src": x}, [site])[site].outputs
+        expected = x + site.module(x, x, x)[0]
+    assert_close(found, (expected if batch_first else expected.transpose(0, 1)).flatten(0, 1))
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "vit"])
+def test_each_example_is_used_once_and_held_out_ones_are_never_fitted(family):
+    def contents(batches):
+        name = "pixel_values" if family == "vit" else "input_ids"
+        return [tuple(row[row != 0].tolist()) for batch in batches for row in batch[name]]
+
+    batches = family_batches(family)
+    data = calibrate(Predictor(tiny_model(family)), batches, 10_000, 1 / 6)
+    fitted, held = contents(batch for part in data.parts for batch in part), contents(data.held_out)
+    assert sorted(fitted + held) == sorted(contents(batches))
+    assert (data.examples, data.held_out_examples, len(held)) == (48, 8, 8)
+
+
+def test_an_endless_stream_is_sampled():
+    data = calibrate(Predictor(seeded(Classifier)), iter(lambda: vectors(1)[0], None), 300, 1 / 6)
+    assert (data.examples, len(data.parts)) == (60, 4)
+
+
+@pytest.mark.parametrize(("heads", "target"), [(72, 14), (72, 71), (8, 0), (1, 0), (2, 1)])
+def test_rounds_fall_to_the_target(heads, target):
+    counts = [heads, *schedule(heads, target)]
+    assert counts == sorted(set(counts), reverse=True) and counts[-1] == target
