@@ -119,7 +119,7 @@ def check_offset(offset: Any, sizes: Sizes, framework: Framework) -> Any:
     """The position of query 0 among the keys: an int, or an array [batch or 1]."""
     if offset is None:
         start: Any = sizes.keys - sizes.queries
-        return start[None] if hasattr(start, "shape") else start  # under torch.jit.trace, sizes are tensors
+        return start if isinstance(start, int) or is_integer(start) else start[None]  # torch.jit.trace gives tensors
     if is_integer(offset):
         if not isinstance(offset, Integral):
             return offset
