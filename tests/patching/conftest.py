@@ -10,14 +10,14 @@ def without_gradients():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The mask and options of each call that a patched model makes to `attention`."""
+    """Each call that a patched model sends to a backend."""
     from headwise.models import backend
 
-    seen, attention = [], backend.attention
+    seen, route = [], backend.route
 
-    def spy(q, k, v, mask, **options):
-        seen.append((mask, options))
-        return attention(q, k, v, mask, **options)
+    def spy(call):
+        seen.append(call)
+        return route(call)
 
-    monkeypatch.setattr(backend, "attention", spy)
+    monkeypatch.setattr(backend, "route", spy)
     return seen

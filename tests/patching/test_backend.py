@@ -64,6 +64,13 @@ def test_with_no_mask_the_module_and_its_window_decide(causal):
     assert attend(module, x, x, x, None, is_causal=False, output_attentions=True)[1].all()
 
 
+@pytest.mark.parametrize("key_shape", [(1, 3, 5, 8), (1, 2, 5, 4), (2, 2, 5, 8)])
+def test_tensors_that_do_not_fit_raise(key_shape):
+    q, k, v = torch.zeros(1, 4, 5, 8), torch.zeros(key_shape), torch.zeros(*key_shape[:2], 5 + key_shape[0] // 2, 8)
+    with pytest.raises(ValueError):
+        attend(nn.Module(), q, k, v, None, scaling=0.5)
+
+
 def test_left_padding_is_not_ignored():
     eager, ours = eager_and_patched("gpt2")
     inputs = {"input_ids": torch.tensor([[9, 9, 5, 6]]), "attention_mask": torch.tensor([[0, 0, 1, 1]])}

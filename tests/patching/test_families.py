@@ -33,8 +33,8 @@ def test_every_layer_runs_on_headwise_with_no_dense_mask(family, calls):
     _, ours = eager_and_patched(family)
     ours(**tiny_inputs(family))
     assert len(calls) == len({(head.stack, head.layer) for head in hw.list_heads(ours)})
-    assert not any("allow" in repr(mask) for mask, _ in calls)
-    assert family == "t5" or all(options["score_bias"] is None for _, options in calls)
+    assert not any("allow" in repr(call.mask) for call in calls)
+    assert family == "t5" or all(call.score_bias is None for call in calls)
 
 
 @pytest.mark.parametrize("hidden", [[0, 1], [5, 6], [0, 3, 6]], ids=["left", "right", "holes"])
@@ -91,7 +91,7 @@ def test_packed_sequences_stay_apart_and_symbolic(family, calls):
         "use_cache": False,
     }
     close(ours(**inputs).logits, eager(**inputs).logits)
-    assert all("documents" in repr(mask) for mask, _ in calls)
+    assert all("documents" in repr(call.mask) for call in calls)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
