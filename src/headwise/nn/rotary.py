@@ -71,11 +71,8 @@ def _along_tokens(positions: Any, x: Tensor) -> Tensor:
     if kind not in ("int", "float", "empty"):
         raise TypeError(f"positions must be numbers; got {kind}")
     found = (framework.floats if kind == "float" else framework.convert)(positions, "positions")
-    if (
-        found.ndim not in (1, 2)
-        or found.shape[-1] != length
-        or (found.ndim == 2 and found.shape[0] not in (samples, 1))
-    ):
+    rows = found.shape[0] if found.ndim == 2 else 1
+    if found.ndim not in (1, 2) or found.shape[-1] != length or (rows != samples and rows != 1):
         raise ValueError(f"expected positions of shape {[length]} or {[samples, length]}; got {list(found.shape)}")
-    leading = (found.shape[0], *[1] * (x.ndim - 4)) if found.ndim == 2 and x.ndim > 3 else ()
+    leading = (rows, *[1] * (x.ndim - 4)) if found.ndim == 2 and x.ndim > 3 else ()
     return found.reshape((*leading, length, 1, 1))
