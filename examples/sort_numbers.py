@@ -3,7 +3,7 @@
     python examples/sort_numbers.py
 
 The encoder uses self attention over padded input. The decoder uses causal self attention with rotary positions, and
-cross attention to the encoder. Training takes about a minute on two cores.
+cross attention to the encoder. Training takes under a minute.
 """
 
 import argparse
