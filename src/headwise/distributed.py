@@ -37,7 +37,8 @@ def shard_heads(layer: MultiHeadAttention, mesh: DeviceMesh) -> MultiHeadAttenti
         layer.alibi = layer.alibi[_own(layer.num_heads, mesh.get_group())]
     layer.num_heads //= mesh.size()
     layer.num_kv_heads //= mesh.size()
-    layer.__class__ = _sharded(type(layer))
+    base: type = type(layer)
+    layer.__class__ = _sharded(base)
     return layer
 
 
@@ -121,7 +122,7 @@ class _ShardedHeads(MultiHeadAttention):
     def _mesh(self) -> DeviceMesh:
         return next(weight.device_mesh for weight in self.q_proj.parameters() if isinstance(weight, DTensor))
 
-    def forward(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:
         if not (self.training and self.output_dropout):
             return super().forward(query, *inputs, **options)
         # The ranks hold copies of one output, so they must drop the same elements.
@@ -130,11 +131,11 @@ class _ShardedHeads(MultiHeadAttention):
         with _seeded(int(seed), seed.device):
             return super().forward(query, *inputs, **options)
 
-    def head_outputs(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def head_outputs(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:
         with _own_dropout(self.training and self.dropout > 0, self.q_proj.weight.device, self._mesh.get_group()):
             return super().head_outputs(query, *inputs, **self._narrowed(options))
 
-    def attention_weights(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:  # type: ignore[override]
+    def attention_weights(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:
         return super().attention_weights(query, *inputs, **self._narrowed(options))
 
     def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
@@ -151,7 +152,7 @@ class _ShardedHeads(MultiHeadAttention):
 
 
 @functools.cache
-def _sharded(base: type[MultiHeadAttention]) -> Any:
+def _sharded(base: type) -> Any:
     return type(f"Sharded{base.__name__}", (_ShardedHeads, base), {})
 
 
@@ -192,8 +193,7 @@ def _token_counts(q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup | No
     mine: Any
     try:
         check_call(q, k, v, None, None)
-        described = ", ".join(map(_described, "qkv", (q, k, v)))
-        mine = q.shape[-2], k.shape[-2], described
+        mine = q.shape[-2], k.shape[-2], ", ".join(map(_described, "qkv", (q, k, v)))
     except (TypeError, ValueError) as error:
         mine = error
     reports: list[Any] = [None] * dist.get_world_size(group)
@@ -203,7 +203,8 @@ def _token_counts(q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup | No
             raise type(report)(f"on rank {rank}: {report}")
         if report[2] != reports[0][2]:
             raise ValueError(
-                f"ranks may differ only in their numbers of tokens; rank 0 has {reports[0][2]}, and rank {rank} {report[2]}"
+                "ranks may differ only in their numbers of tokens; "
+                f"rank 0 has {reports[0][2]}, and rank {rank} {report[2]}"
             )
     return [report[0] for report in reports], [report[1] for report in reports]
 

@@ -40,11 +40,13 @@ def diagonal_of(terms: list[Mask], offset: Any) -> Any:
 
 
 def booleans(mask: Mask, at: Place) -> Array:
-    """`mask._sees` over all the scores, taking the arrays that hold booleans as they are instead of indexing them."""
+    """`mask._sees` over all the scores, broadcasting its arrays where it can, which is faster than indexing."""
     if isinstance(mask, Both):
         return booleans(mask.left, at) & booleans(mask.right, at)
     if isinstance(mask, Dense):
         return ~mask.flags if mask.true_blocks else mask.flags
+    if isinstance(mask, KeyLengths) and not is_integer(mask.counts):
+        return at.key < mask.counts[:, None, :, None]
     return mask.keep[:, None, None] if isinstance(mask, Padding) else mask._sees(at)
 
 

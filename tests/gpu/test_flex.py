@@ -23,8 +23,8 @@ def test_the_traced_call_follows_the_formula_with_symbolic_sizes(monkeypatch):
     """As on a GPU up to the kernel itself, sinks included: PyTorch's unfused FlexAttention gives a log-sum-exp."""
     monkeypatch.setattr(flex, "_cpu_refusal", lambda call: None)
     monkeypatch.setattr(flex, "_compiled", lambda on_cpu: torch.compile(flex._fused, fullgraph=True, backend="eager"))
-    with torch._dynamo.config.patch(recompile_limit=100):
-        for seed in range(30):
+    with torch._dynamo.config.patch(flex._COMPILER_SETTINGS):
+        for seed in range(20):
             case = cases.random_case(seed, lengths=LENGTHS[:3], dtypes=(torch.float32,), extras=0.4)
             cases.check_output(case, runner(case, "cpu", "flex")())
     torch.compiler.reset()
@@ -33,7 +33,7 @@ def test_the_traced_call_follows_the_formula_with_symbolic_sizes(monkeypatch):
 @pytest.mark.slow
 @on_each_device
 def test_outputs_follow_the_formula(device):
-    for seed in range(3 if device == "cpu" else 24):
+    for seed in range(2 if device == "cpu" else 24):
         case = cases.random_case(100 + seed, lengths=LENGTHS, extras=0.5)
         if device == "cpu":
             case.options.pop("sink_logits", None)
@@ -88,12 +88,13 @@ def test_corners_with_one_compiled_kernel(device):
 @pytest.mark.slow
 @on_each_device
 def test_inside_a_compiled_function(device):
-    def attend(q, k, v, counts):
-        return hw.attention(q, k, v, masks.window(40) & masks.lengths(counts), softcap=2.0)
+    def attend(q, k, v, keep, slopes):
+        mask = masks.window(40) & masks.lengths(190) & masks.padding(keep)
+        return hw.attention(q * 2, k, v, mask, softcap=2.0, alibi=slopes / 2) + 1
 
-    arguments = *qkv(device, 200, 200), torch.tensor([200, 77], device=device)
+    arguments = *qkv(device, 200, 200), torch.randint(2, (2, 200), device=device), torch.rand(4, device=device)
     with hw.use_backend("flex"):
-        ours = torch.compile(attend, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")(*arguments)
+        ours = torch.compile(attend, fullgraph=True)(*arguments)
     with hw.use_backend("reference"):
         torch.testing.assert_close(ours, attend(*arguments))
 

@@ -1,4 +1,4 @@
-"""What each of two ranks checks. `python -m tests.processes.checks RANK FOLDER` runs them all and writes the outcome."""
+"""What each of two ranks checks. `python -m tests.processes.checks RANK FOLDER` runs them and writes the outcome."""
 
 import copy
 import json

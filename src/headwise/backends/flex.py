@@ -18,8 +18,13 @@ from headwise.shapes import is_integer
 NAME = "flex"
 
 _HEAD_SIZES = range(16, 257)  # Triton's least matrix side, and the largest that PyTorch has tile sizes for
-_VARIANTS = 1024  # each form of mask, dtype and head size compiles once; past its limit of 8, dynamo would give up
+# Each form of mask, dtype and head size compiles once, and dynamo would give up after 8. The scale is a constant.
+_COMPILER_SETTINGS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024, "specialize_float": True}
+_HAS_CPU_KERNEL = sys.platform != "darwin" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _LOW = -(2.0**126)
+_BLOCK_LISTS = tuple(
+    f"{kind}{axis}_{part}" for axis in ("kv", "q") for kind in ("", "full_") for part in ("num_blocks", "indices")
+)
 
 
 class _Layout(NamedTuple):
@@ -63,12 +68,21 @@ def attend(call: Call) -> Tensor:
     q, k, v = call.q, call.k, call.v
     if not q.is_cpu:
         q, k, v = (widen(tensor, _HEAD_SIZES[0]) for tensor in (q, k, v))
-    terms = [q, k, v, call.score_bias, call.alibi, call.sink_logits]
+    terms: list[Any] = [q, k, v, call.score_bias, call.alibi, call.sink_logits]
     if not call.needs_grad:  # the CPU kernel refuses whatever is marked for a gradient, even under no_grad
         terms = [None if tensor is None else tensor.detach() for tensor in terms]
-    run = _fused if torch.compiler.is_dynamo_compiling() else _compiled(q.is_cpu)
+    run: Callable[..., Tensor] = _fused
+    layout, in_callers_graph = _layout(call), torch.compiler.is_dynamo_compiling()
+    if in_callers_graph:
+        # Inductor's CPU kernel can neither index a tensor that its graph computes, nor have work fused onto its output.
+        layout = _Layout(_stored(layout.mask), _stored(layout.offset), tuple(map(_stored, layout.blocks)))
+        terms[3:] = [_stored(tensor) if q.is_cpu else tensor for tensor in terms[3:]]
+    else:
+        run = _compiled(q.is_cpu)
     with reference.without_autocast(q):
-        output = run(*terms, _layout(call), call.scale, call.softcap)
+        output = run(*terms, layout, call.scale, call.softcap)
+    if in_callers_graph and q.is_cpu:
+        output = _stored(output)
     return output if output.shape[3] == call.v.shape[3] else output[..., : call.v.shape[3]]
 
 
@@ -78,9 +92,6 @@ def _cpu_refusal(call: Call) -> str | None:
     if call.sink_logits is not None:
         return "on a CPU it does not give the log-sum-exp that sink_logits need"
     return None if _HAS_CPU_KERNEL else "its CPU kernel needs AVX2, and does not run on macOS"
-
-
-_HAS_CPU_KERNEL = sys.platform != "darwin" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @functools.cache
@@ -96,10 +107,21 @@ def _compiled(on_cpu: bool) -> Callable[..., Tensor]:
     compiled = torch.compile(_fused, fullgraph=True, dynamic=False if on_cpu else None)
 
     def run(*arguments: Any) -> Tensor:
-        with torch._dynamo.config.patch(recompile_limit=_VARIANTS, accumulated_recompile_limit=_VARIANTS):
+        with torch._dynamo.config.patch(_COMPILER_SETTINGS):
             return compiled(*arguments)
 
     return run
+
+
+def _stored(value: Any) -> Any:
+    """`value`, with each tensor in it copied by an operator that the compiler cannot see into."""
+    if isinstance(value, Mask):
+        return type(value)(*[_stored(part) for part in vars(value).values()])
+    return torch.ops.headwise.stored(value) if isinstance(value, Tensor) else value
+
+
+torch.library.define("headwise::stored", "(Tensor tensor) -> Tensor")
+torch.library.impl("headwise::stored", "default", torch.clone)
 
 
 def _fused(
@@ -136,7 +158,7 @@ def _fused(
         # The CPU kernel's maximum can pass over a NaN and leave zeros; it cannot pass over infinity.
         return torch.where(score.isnan(), math.inf, score) if on_cpu else score
 
-    named = dict(zip(_BLOCK_LISTS, blocks, strict=True))
+    named: dict[str, Any] = dict(zip(_BLOCK_LISTS, blocks, strict=True))
     block = flex_blocks.BLOCK
     block_mask = BlockMask(seq_lengths=(q.shape[2], k.shape[2]), **named, BLOCK_SIZE=(block, block), mask_mod=sees)
     attention = functools.partial(flex_attention, q, k, v, modified, block_mask, scale, is_grouped(q, k))
@@ -146,11 +168,6 @@ def _fused(
     # The keys' share of a softmax that includes the sink. An empty row is zero already, and its -inf must stay out.
     logsumexp = extra.lse.masked_fill(extra.lse == -math.inf, 0)
     return (output * torch.sigmoid(logsumexp - sink_logits[:, None])[..., None]).to(output.dtype)
-
-
-_BLOCK_LISTS = tuple(
-    f"{kind}{axis}_{part}" for axis in ("kv", "q") for kind in ("", "full_") for part in ("num_blocks", "indices")
-)
 
 
 def _layout(call: Call) -> _Layout:

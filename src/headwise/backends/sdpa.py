@@ -181,20 +181,12 @@ class _TwiceDifferentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, call: Call, *inputs: Tensor | None) -> Tensor:
         ctx.save_for_backward(*inputs)
-        ctx.settings = {name: value for name, value in call._asdict().items() if name not in _INPUTS}
+        ctx.call = call.with_inputs([None] * len(inputs))
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled():
-            return upstream, None, *[None] * len(_INPUTS)
-        # Fresh views keep the gradients apart where one tensor is q, k and v.
-        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors]
         needed = ctx.needs_input_grad[2:]
-        output = reference.attend(Call(**ctx.settings, **dict(zip(_INPUTS, inputs, strict=True))))
-        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need and tensor is not None]
-        found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=True))
-        return None, None, *(next(found) if need else None for need in needed)
-
-
-_INPUTS = ("q", "k", "v", "score_bias", "alibi", "sink_logits", "score_weight")
+        if not torch.is_grad_enabled():
+            return upstream, None, *[None] * len(needed)
+        return None, None, *reference.gradients(ctx.call.with_inputs(ctx.saved_tensors), upstream, needed)
