@@ -37,8 +37,11 @@ class PrunedModel:
         return False
 
     @classmethod
-    def from_pretrained(cls, source: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
         """As in transformers, but damaged weights, and missing attention weights, are errors."""
+        source = pretrained_model_name_or_path
         folder = Path(source or "", kwargs.get("subfolder") or "")
         if source and folder.is_dir() and hasattr(kwargs.get("config"), "headwise"):
             verify_checksums(folder, read_record(kwargs["config"].headwise))
