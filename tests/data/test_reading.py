@@ -110,6 +110,11 @@ def test_quoted_cells_may_hold_separators_and_lines(tmp_path, delimiter):
     assert [example.line for example in read_examples(path)] == [2, 4, 5]
 
 
+def test_doubled_quotes_settle_a_file_that_could_be_read_both_ways(tmp_path):
+    rows = [('" \tone\ntwo', "1")]
+    assert pairs(write(tmp_path, "a.tsv", table(rows, delimiter="\t"))) == rows
+
+
 def test_excel_quotes_tab_separated_cells_that_hold_commas(tmp_path):
     path = write(tmp_path, "a.txt", glue([('"yes, good"', "1"), ("dull", "0"), ('"no, bad"', "0")]))
     assert pairs(path) == [("yes, good", "1"), ("dull", "0"), ("no, bad", "0")]
@@ -140,6 +145,11 @@ def test_a_label_that_is_a_columns_usual_name_does_not_start_the_table(tmp_path)
     rows = [("we left at noon", "statement"), ("who won", "question"), ("is it far", "question"), ("why", "question")]
     rows += [("it was very late", "statement")] * 3
     assert pairs(write(tmp_path, "a.csv", table(rows, ("line", "class")))) == rows
+
+
+def test_prose_that_starts_like_a_header_is_still_prose(tmp_path):
+    lines = ["Words, words, words", "What is the matter?", "Between who?"]
+    assert pairs(write(tmp_path, "a.txt", "\n".join(lines))) == [(line, None) for line in lines]
 
 
 def test_rows_without_text_are_counted(tmp_path):

@@ -126,6 +126,11 @@ def test_half_precision_pairs_generators_and_what_is_cut(tmp_path):
     ]
 
 
+def test_blank_texts_give_no_word_roles():
+    roles = hw.find_roles(tiny_model("gpt2"), ["", " "], tokenizer=TOKENIZER, max_length=16)
+    assert ALL - set(roles.heads["0.0"]) == {"semantic", "topical"}
+
+
 @pytest.mark.parametrize(
     ("family", "arguments", "error", "message"),
     [
@@ -149,8 +154,10 @@ def test_the_command(tmp_path):
     TOKENIZER.save_pretrained(folder)
     data, parsed = write(tmp_path, "a.csv", table()), write(tmp_path, "a.conllu", TREEBANK * 30)
     arguments = ["roles", str(folder), "--data", str(data), "--treebank", str(parsed), "--max-length", "24"]
-    printed = CliRunner().invoke(app, [*arguments, "--json", "--heads", "1.2,0.0"], catch_exceptions=False)
-    expected = hw.find_roles(model, data, tokenizer=TOKENIZER, treebank=parsed, max_length=24, heads=["1.2", "0.0"])
+    printed = CliRunner().invoke(app, [*arguments, "--json", "--heads", "*.2,0.0"], catch_exceptions=False)
+    expected = hw.find_roles(
+        model, data, tokenizer=TOKENIZER, treebank=parsed, max_length=24, heads=["0.2", "1.2", "0.0"]
+    )
     assert json.loads(printed.stdout) == {"model": str(folder), **expected.to_dict()}
     assert "texts were truncated to 24 tokens" in printed.stderr
     shown = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeRemainingColumn
 from rich.table import Table
 
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
@@ -22,7 +21,7 @@ def roles(
         Path | None, typer.Option(help="Text, CSV, TSV, JSON Lines or Parquet. The default is built-in English text.")
     ] = None,
     treebank: Annotated[Path | None, typer.Option(help="A CoNLL-U file, for the syntactic roles.")] = None,
-    heads: Annotated[str | None, typer.Option(help="Only these heads, such as 4.11,5.5.")] = None,
+    heads: Annotated[str | None, typer.Option(help='Only these heads, such as "4.11,5.*".')] = None,
     limit: Annotated[int, typer.Option(min=1, help="The most texts to use from --data, spread through it.")] = 200,
     max_length: Annotated[int, typer.Option(min=8, help="Truncate texts to this many tokens.")] = 512,
     text: TextColumn = None,
@@ -35,39 +34,31 @@ def roles(
     """Say what each head does, and how far that is from chance."""
     from headwise.data.examples import read_examples
     from headwise.data.treebank import read_treebank
+    from headwise.viewer.names import choose_heads, place_of, split_names
 
     if data is None and (text, pair, label) != (None, None, None):
         raise ValueError("--text, --pair and --label name columns of a file: give the file with --data")
+    names = None if heads is None else split_names(heads)
     examples = None if data is None else read_examples(data, text, pair, "none" if label is None else label)
     sentences = None if treebank is None else read_treebank(treebank)
 
     from headwise.analysis.roles import find_roles
+    from headwise.models.heads import list_heads
     from headwise.models.loading import load_pretrained
 
     network, processor = load_pretrained(model, device, dtype)
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=progress, transient=True, disable=not progress.is_terminal) as bars:
-        stages: dict[str, TaskID] = {}
-
-        def show(stage: str, done: int, total: int | None) -> None:
-            if stage not in stages:
-                stages[stage] = bars.add_task(stage, total=total)
-                if bars.disable:
-                    progress.print(f"{stage}: {total}")
-            bars.update(stages[stage], completed=done)
-
-        found = find_roles(
-            network,
-            examples,
-            tokenizer=getattr(processor, "tokenizer", processor),
-            treebank=sentences,
-            heads=None if heads is None else heads.replace(",", " ").split(),
-            limit=limit,
-            max_length=max_length,
-            progress=show,
-        )
+    found = find_roles(
+        network,
+        examples,
+        tokenizer=getattr(processor, "tokenizer", processor),
+        treebank=sentences,
+        heads=[str(place) for place in choose_heads([place_of(head) for head in list_heads(network)], names)],
+        limit=limit,
+        max_length=max_length,
+        progress=True,
+    )
     for note in found.notes:
-        progress.print(note)
+        progress.print(note, soft_wrap=True)
     if json:
         print_json({"model": model, **found.to_dict()})
         return

@@ -1,7 +1,6 @@
 """CSV and TSV files: their separator, header and quoting, and then their rows."""
 
 import csv
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -45,7 +44,7 @@ class Table:
 
     def _cells(self) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         reader = csv.reader(
             self._lines(), delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=True
         )
@@ -75,7 +74,12 @@ def looks_like_table(file: TextFile) -> bool:
     if len(start) > 1 and len(tabs := {line.strip().count("\t") for _, line in start}) == 1 and tabs != {0}:
         return True
     table = _named_header(file, start, Columns())
-    return table is not None and len(table.names) > 1 and (table.separator == "\t" or table.first_line == 2)
+    if table is None or len(table.names) < 2:
+        return False
+    fits = [
+        len(_split(line, table.separator)) == len(table.names) for number, line in start if number >= table.first_line
+    ]
+    return 2 * sum(fits) > len(fits)
 
 
 def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
@@ -151,7 +155,6 @@ def _uses_quotes(table: Table) -> bool:
     Quotes wrap cells only if the whole file obeys CSV's rules, and something in it shows that a writer needed them.
     """
     width = len(table.names)
-    wrapped = re.compile(r' *"(?:[^"]|"")*+" *')
     needed, all_wrapped, inside, for_commas, other = False, True, False, 0, 0
     for line in table._lines():
         cells = line.rstrip("\n").split("\t")
@@ -161,7 +164,7 @@ def _uses_quotes(table: Table) -> bool:
         all_wrapped = all_wrapped and any(cell.lstrip().startswith('"') for cell in cells)
         for cell in cells:
             if inside or cell.lstrip().startswith('"'):
-                needed = needed or broken or ('""' in cell and wrapped.fullmatch(cell) is not None)
+                needed = needed or broken or ('""' in cell and cell.strip() != '""')
                 for_commas, other = for_commas + ("," in cell), other + ("," not in cell)
                 inside ^= cell.count('"') % 2 == 1
             elif '"' in cell:

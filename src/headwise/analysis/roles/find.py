@@ -1,14 +1,14 @@
 """Choose the inputs for a model, and survey its heads on them."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import nn
 
+from headwise.analysis.predictions import evaluating
+from headwise.analysis.progress import Progress
 from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SEMANTIC, TOPICAL
 from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
@@ -17,12 +17,9 @@ from headwise.data.batches import longest_input, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
-from headwise.extras import require
 from headwise.files import PathLike
 from headwise.models.heads import HeadLike, resolve_heads
-
-Item = TypeVar("Item")
-Progress = Callable[[str, int, int | None], None]
+from headwise.models.loading import load_processor
 
 _PASSAGES_MIXED = 4
 
@@ -36,7 +33,7 @@ def find_roles(
     heads: HeadLike | Iterable[HeadLike] | None = None,
     limit: int | None = 200,
     max_length: int = 512,
-    progress: Progress | None = None,
+    progress: bool = False,
 ) -> Roles:
     """Score every head in each role, beside what chance would score, and label the heads that clearly beat chance.
 
@@ -48,7 +45,7 @@ def find_roles(
         heads: the heads to report; the default is all.
         limit: the most texts or batches to use, spread through the data; None is all.
         max_length: texts are truncated to this many tokens, or to the model's own limit.
-        progress: called with a stage's name, the items done and their total, if known.
+        progress: report on stderr how far a long run has come.
     """
     if limit is not None and limit < 1:
         raise ValueError(f"limit must be at least 1, or None for all; got {limit}")
@@ -70,8 +67,8 @@ def find_roles(
     if prober and parsed is not None and not prober.knows_words:
         raise ValueError("a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer=")
 
-    with _evaluating(model), torch.no_grad():
-        run = _Run(Survey(model, chosen), progress)
+    with evaluating(model):
+        run = _Run(Survey(model, chosen), Progress(progress))
         if prober is None or are_batches:
             run.batches(items, total)
         elif prober.tokenizer is None:
@@ -97,13 +94,13 @@ def find_roles(
 class _Run:
     """The stages of a survey, and what they have to tell the user."""
 
-    def __init__(self, survey: Survey, progress: Progress | None) -> None:
+    def __init__(self, survey: Survey, progress: Progress) -> None:
         self.survey, self.progress = survey, progress
         self.count = self.truncated = 0
         self.notes: list[str] = []
 
     def batches(self, batches: Iterable[Any], total: int | None) -> None:
-        for batch in self._tracked("batches", batches, total):
+        for batch in self.progress.track(batches, "batch", total):
             if not isinstance(batch, Mapping):
                 raise TypeError(f"a batch is a dict of the model's keyword arguments; got {type(batch).__name__}")
             self.survey.run_batch(batch)
@@ -112,7 +109,7 @@ class _Run:
     def texts(self, prober: Prober, texts: Iterable[Any], total: int | None) -> None:
         def rows() -> Iterator[Row]:
             passages: list[str] = []
-            for text, pair in map(_text_and_pair, self._tracked("texts", texts, total)):
+            for text, pair in map(_text_and_pair, self.progress.track(texts, "text", total)):
                 row, truncated = prober.text(text, pair)
                 self.count, self.truncated = self.count + 1, self.truncated + truncated
                 yield row
@@ -125,8 +122,7 @@ class _Run:
                 self.survey.run_rows([prober.mixture(passages)], [TOPICAL])
 
         self.survey.run_rows(rows(), (*POSITIONAL, DELIMITER, SEMANTIC))
-        repeats = list(prober.repeats())
-        self.survey.run_rows(self._tracked("repeated tokens", repeats, len(repeats)), COPYING)
+        self.survey.run_rows(prober.repeats(), COPYING)
         if self.truncated:
             self.notes.append(truncation_note(self.truncated, self.count, prober.max_length))
 
@@ -135,7 +131,7 @@ class _Run:
 
         def rows() -> Iterator[Row]:
             nonlocal left_out
-            for sentence in self._tracked("treebank", treebank, len(treebank)):
+            for sentence in self.progress.track(treebank, "treebank sentence"):
                 if (row := prober.sentence(sentence, self.survey.relations)) is None:
                     left_out += 1
                 else:
@@ -146,14 +142,9 @@ class _Run:
             reason = f"they have no tokens, or over {prober.max_length}"
             self.notes.append(f"{left_out:,} of {len(treebank):,} treebank sentences were left out: {reason}")
 
-    def _tracked(self, stage: str, items: Iterable[Item], total: int | None) -> Iterator[Item]:
-        for done, item in enumerate(items, 1):
-            yield item
-            if self.progress is not None:
-                self.progress(stage, done, total)
-
 
 def _open(texts: PathLike | Iterable[Any] | None) -> Iterable[Any] | None:
+    # Unlike Path.exists, this does not raise on a string too long to be a name.
     if isinstance(texts, str) and not os.path.exists(os.path.expanduser(texts)):  # noqa: PTH110, PTH111
         raise FileNotFoundError(f"there is no file {texts[:80]!r}: check the path, or put a lone text in a list")
     if isinstance(texts, str | os.PathLike):
@@ -183,8 +174,9 @@ def _prober(model: nn.Module, tokenizer: Any, max_length: int) -> Prober:
     config = getattr(model, "config", None)
     reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
     embedding = _token_embedding(model) if reads_tokens else None
-    if tokenizer is None and reads_tokens and getattr(config, "name_or_path", ""):
-        tokenizer = _saved_tokenizer(config.name_or_path)  # type: ignore[union-attr]
+    if tokenizer is None and reads_tokens and getattr(model, "name_or_path", ""):
+        processor = load_processor(model)
+        tokenizer = getattr(processor, "tokenizer", processor)
     if not reads_tokens or (tokenizer is None and embedding is None):
         raise ValueError(
             f"{type(model).__name__} does not read text: in Python, give find_roles a list of batches of its keyword "
@@ -198,26 +190,6 @@ def _prober(model: nn.Module, tokenizer: Any, max_length: int) -> Prober:
     return Prober(tokenizer, embedding, longest_input(tokenizer, config, max_length))
 
 
-def _saved_tokenizer(name: str) -> Any:
-    try:
-        tokenizer = require("transformers", "transformers").AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError, TypeError):
-        return None
-    # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
-
-
 def _token_embedding(model: nn.Module) -> nn.Embedding | None:
     modules = model.get_input_embeddings().modules() if hasattr(model, "get_input_embeddings") else model.modules()  # type: ignore[operator]
     return next((module for module in modules if isinstance(module, nn.Embedding)), None)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training

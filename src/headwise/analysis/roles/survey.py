@@ -43,7 +43,7 @@ class Survey:
         config = getattr(self.model, "config", None)
         for group in _of_equal_length(rows):
             marks = {name: torch.tensor([row[name] for row in group], device=self.device) for name in group[0]}
-            inputs = {name: marks.pop(name) for name in ("input_ids", "token_type_ids") if name in marks}
+            inputs: Marks = {name: marks.pop(name) for name in ("input_ids", "token_type_ids") if name in marks}
             decoder_marks = marks
             if not hasattr(config, "model_type"):
                 self._run(partial(self.model, inputs["input_ids"]), detectors, marks, marks)
