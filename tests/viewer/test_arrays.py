@@ -180,6 +180,7 @@ def test_a_wrong_suffix_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_array_path_imports_no_framework():
     script = (
         "import sys, numpy, headwise; headwise.view(numpy.eye(3)).html;"

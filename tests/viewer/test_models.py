@@ -100,6 +100,24 @@ def test_a_torch_model_in_training_is_shown_without_dropout_or_padding_and_left_
     assert_shows(contents(view)[1]["0.1"], expected[1, 1, :3, :3].detach(), 1e-6)
 
 
+def test_torchs_transformer_has_source_and_target_tokens():
+    torch.manual_seed(0)
+    model = torch.nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+    view = hw.view(model, (torch.randn(3, 8), torch.randn(3, 8)), tokens=list("abc"), query_tokens=list("xyz"))
+    shown = contents(view)[0]
+    assert [shown[f"{stack}.0.0"]["queries"]["tokens"][0] for stack in ("encoder", "decoder", "cross")] == list("axx")
+    assert [shown[f"{stack}.0.0"]["keys"]["tokens"][0] for stack in ("encoder", "decoder", "cross")] == list("axa")
+
+
+def test_a_model_that_gives_nan_is_still_shown(tokenizer):
+    model = tiny_model("bert")
+    with torch.no_grad():
+        model.bert.encoder.layer[1].attention.self.query.bias[0] = torch.nan
+    view = hw.view(model, "the cat", tokenizer=tokenizer)
+    assert "find_roles stopped" in view.notes[0]
+    assert view.figure("1.0").axes[0].images[0].get_array().mask.all()
+
+
 def test_our_layer_with_other_keys():
     torch.manual_seed(0)
     layer, query, key = hw.MultiHeadAttention(8, 2), torch.randn(2, 8), torch.randn(3, 8)
@@ -150,6 +168,7 @@ def run(*arguments):
     return CliRunner().invoke(app, ["view", *map(str, arguments)], catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_page_and_a_figure(tmp_path, tokenizer):
     folder, page, figure = tmp_path / "model", tmp_path / "page.html", tmp_path / "figure.svg"
     tiny_model("bert").save_pretrained(folder)
@@ -160,6 +179,7 @@ def test_the_command_writes_a_page_and_a_figure(tmp_path, tokenizer):
     assert "Head 0.1" in figure.read_text()
 
 
+@pytest.mark.slow
 def test_the_command_reads_an_image_and_never_writes_over_it(tmp_path):
     folder, photo = tmp_path / "model", tmp_path / "photo.png"
     tiny_model("vit").save_pretrained(folder)

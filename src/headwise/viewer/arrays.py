@@ -54,7 +54,7 @@ def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Place, An
         array = _as_array(source)
         has_layers = array.ndim >= 5 or (array.ndim == 4 and samples in (None, 1))
         layers = [array[number] for number in range(array.shape[0])] if has_layers else [array]
-    maps = {}
+    maps: dict[Place, Any] = {}
     for number, layer in enumerate(layers):
         if layer is not None:
             layer = _of_rank(layer, 4, "a layer")

@@ -121,7 +121,7 @@ def read_tokens(tokens: Any) -> list[list[str]]:
     tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(tokens, list | tuple | range) or len(tokens) == 0:
         raise TypeError(f"tokens must be a list of strings, or one such list a sample, not {tokens!r:.60}")
-    rows = tokens if all(isinstance(row, list | tuple | np.ndarray) for row in tokens) else [tokens]
+    rows: Any = tokens if all(isinstance(row, list | tuple | np.ndarray) for row in tokens) else [tokens]
     return [[str(token) for token in row] for row in rows]
 
 

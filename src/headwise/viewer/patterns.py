@@ -29,7 +29,7 @@ class Role(NamedTuple):
 def measure(weights: np.ndarray, axis: Axis | None) -> tuple[dict[str, float], dict[str, Role]]:
     """A map's mean entropy; and if its queries are its keys, along `axis`, its mean distance and positional roles."""
     weights = weights.astype(np.float32)
-    live = weights.any(axis=1)
+    live = np.count_nonzero(weights, axis=1) > 0
     rows = max(int(live.sum()), 1)
     logs = np.log(np.maximum(weights, np.finfo(np.float32).tiny))
     measures = {"entropy": abs(float(np.einsum("qk,qk->q", weights, logs).sum())) / rows}

@@ -48,7 +48,7 @@ def run_model(
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     if target is not None and not has_decoder:
         raise ValueError(f"target is the decoder's text, and {type(model).__name__} is not an encoder-decoder model")
-    if tokenizer is None and getattr(model, "name_or_path", ""):
+    if tokenizer is None and hasattr(model, "name_or_path"):
         tokenizer = _saved_processor(model, is_needed=not isinstance(inputs, Mapping | Tensor))
     feed = Feed(model, tokenizer, max_length)
     args, batch = feed.prepare(inputs, pair)
@@ -75,7 +75,10 @@ def run_model(
         decoder = watch.fitted(side_of(batch, feed.tokenizer, "decoder_"), is_decoder=True)
     roles = None
     if with_roles and feed.tokenizer is not None and "input_ids" in batch and "pixel_values" not in batch:
-        roles = find_roles(model, tokenizer=feed.tokenizer, heads=names)
+        try:
+            roles = find_roles(model, tokenizer=feed.tokenizer, heads=names)
+        except (ValueError, TypeError) as error:  # a model that gives NaN is one that people want to look at
+            feed.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
     return Recording(maps, watch.fitted(source, is_decoder=False), decoder, roles, feed.notes)
 
 

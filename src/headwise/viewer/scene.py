@@ -84,7 +84,7 @@ def build_samples(maps: Mapping[Place, Any], source: Side, target: Side | None) 
     arrays = {place: to_numpy(weights) for place, weights in maps.items()}
     samples: list[list[Map]] = []
     for sample in range(counts[0]):
-        axes = {}
+        axes: dict[tuple[Side, int], Axis] = {}
         for side, found in lengths.items():
             # With no mask to tell, left padding shows as a first key that the last query never sees.
             firsts = [arrays[place][sample, -1, 0] for place in maps if sides[place][1] is side]

@@ -54,7 +54,17 @@ async function unpack(map) {
 const weightText = (step) => (step === data.notANumber ? "NaN" : (step / ONE).toFixed(data.digits));
 const scoreText = (score) => (score == null ? "none" : score.toFixed(2));
 
-const HUES = { previous: 150, next: 195, self: 255, duplicate: 345, induction: 30, semantic: 85, topical: 115, local: 295 };
+const HUES = {
+  previous: 150,
+  next: 195,
+  self: 255,
+  duplicate: 345,
+  induction: 30,
+  semantic: 85,
+  topical: 115,
+  local: 295,
+  adjacent: 150,
+};
 const RESTING = ["first", "delimiter"]; // most heads of most models: grey, so that the others stand out
 
 function roleElement(tag, name) {

@@ -16,7 +16,13 @@ class Grid {
 
   tile(map) {
     const label = map.held.length ? roleElement("div", map.held[0]) : element("div", "");
-    const tile = element("div", "head", element("canvas", map.keys.picture ? "smooth" : ""), element("div", "caption"), label);
+    const tile = element(
+      "div",
+      "head",
+      element("canvas", map.keys.picture ? "smooth" : ""),
+      element("div", "caption"),
+      label,
+    );
     Object.assign(tile, { tabIndex: -1, title: [map.name, ...map.held].join("  ") });
     tile.dataset.head = map.name;
     tile.setAttribute("role", "option");
@@ -38,7 +44,12 @@ class Grid {
       sections = [...Object.keys(data.meanings), null].map((role) => {
         const members = maps.filter((map) => (map.held[0] ?? null) === role);
         const title = role ? [role, data.meanings[role]].filter(Boolean).join(": ") : "no clear role";
-        return members.length ? section(title, this.ranked(members, (map) => map.roles[role]?.score, role === "local")) : [];
+        return members.length
+          ? section(
+              title,
+              this.ranked(members, (map) => map.roles[role]?.score, role === "local"),
+            )
+          : [];
       });
     } else {
       const score = order.startsWith("role:") ? (map) => map.roles[name]?.score : (map) => map.measures[name];
@@ -51,10 +62,18 @@ class Grid {
     const present = (key) => [...new Set(maps.map((map) => map[key]))].sort((a, b) => a - b);
     const [layers, heads] = [present("layer"), present("head")];
     const tiles = new Map(maps.map((map) => [`${map.layer}.${map.head}`, this.tiles.get(map)]));
-    const table = element("div", "layers", element("div", "tick"), ...heads.map((head) => element("div", "tick", `H${head}`)));
+    const table = element(
+      "div",
+      "layers",
+      element("div", "tick"),
+      ...heads.map((head) => element("div", "tick", `H${head}`)),
+    );
     table.style.setProperty("--heads", heads.length);
     for (const layer of layers) {
-      table.append(element("div", "tick layer", `L${layer}`), ...heads.map((head) => tiles.get(`${layer}.${head}`) ?? element("div", "gone")));
+      table.append(
+        element("div", "tick layer", `L${layer}`),
+        ...heads.map((head) => tiles.get(`${layer}.${head}`) ?? element("div", "gone")),
+      );
     }
     return table;
   }
@@ -65,7 +84,9 @@ class Grid {
     for (const map of [...maps].sort((a, b) => rank(b) - rank(a))) {
       const tile = this.tiles.get(map);
       const name = map.name.replace(/^(enc|dec)oder/, "$1");
-      tile.querySelector(".caption").replaceChildren(element("b", "", name), score(map) == null ? "" : `\u2002${scoreText(score(map))}`);
+      tile
+        .querySelector(".caption")
+        .replaceChildren(element("b", "", name), score(map) == null ? "" : `\u2002${scoreText(score(map))}`);
       list.append(tile);
     }
     return list;

@@ -10,7 +10,8 @@ class HeatMap {
     this.canvas = $("heatmap");
     this.cells = document.createElement("canvas");
     this.cursor = null;
-    const on = (type, handle) => this.canvas.addEventListener(type, (event) => this.map && handle(event), { passive: false });
+    const on = (type, handle) =>
+      this.canvas.addEventListener(type, (event) => this.map && handle(event), { passive: false });
     const spot = (event) => [event.offsetY - this.corner[0], event.offsetX - this.corner[1]];
 
     on("pointerdown", (event) => {
@@ -64,14 +65,19 @@ class HeatMap {
     const room = [height - this.corner[0] - 2, width - this.corner[1] - 2].map((pixels) => Math.max(pixels, 1));
     // Cells are square, unless that would crush a short axis against a long one.
     const square = Math.min(room[0] / counts[0], room[1] / counts[1], LARGEST_CELL);
-    const fit = counts.map((count, axis) => (counts[0] === counts[1] ? square : Math.max(square, Math.min(room[axis] / count, 18))));
+    const fit = counts.map((count, axis) =>
+      counts[0] === counts[1] ? square : Math.max(square, Math.min(room[axis] / count, 18)),
+    );
     this.deepest = LARGEST_CELL / Math.min(...fit);
     this.zoom = clamp(this.zoom, 1, this.deepest);
     this.cell = fit.map((pixels) => Math.min(pixels * this.zoom, LARGEST_CELL));
     this.size = counts.map((count, axis) => Math.min(count * this.cell[axis], room[axis]));
     this.origin = this.origin.map((at, axis) => clamp(at, 0, counts[axis] - this.size[axis] / this.cell[axis]));
     this.first = this.origin.map(Math.floor);
-    this.shown = counts.map((count, axis) => Math.min(count, Math.ceil(this.origin[axis] + this.size[axis] / this.cell[axis])) - this.first[axis]);
+    this.shown = counts.map(
+      (count, axis) =>
+        Math.min(count, Math.ceil(this.origin[axis] + this.size[axis] / this.cell[axis])) - this.first[axis],
+    );
     this.merge = this.cell.map((pixels) => Math.ceil(1 / (pixels * devicePixelRatio)));
     paintWeights(this.cells, map, ...this.first, ...this.shown, this.merge);
     this.canvas.classList.toggle("zoomed", this.zoom > 1);
@@ -86,15 +92,19 @@ class HeatMap {
 
   cellAt(spot) {
     if (spot.some((at, axis) => at < 0 || at >= this.size[axis])) return null;
-    return spot.map((at, axis) => Math.min(Math.floor(this.origin[axis] + at / this.cell[axis]), this.counts[axis] - 1));
+    return spot.map((at, axis) =>
+      Math.min(Math.floor(this.origin[axis] + at / this.cell[axis]), this.counts[axis] - 1),
+    );
   }
 
+  // About `spot`, or else the cursor, or else the middle.
   zoomBy(factor, spot) {
-    spot ??= [0, 1].map((axis) => (this.cursor ? (this.cursor[axis] + 0.5 - this.origin[axis]) * this.cell[axis] : this.size[axis] / 2));
-    const fixed = spot.map((at, axis) => this.origin[axis] + at / this.cell[axis]);
+    spot ??= this.cursor?.map((at, axis) => (at + 0.5 - this.origin[axis]) * this.cell[axis]);
+    const anchor = (axis) => spot?.[axis] ?? this.size[axis] / 2;
+    const fixed = this.origin.map((at, axis) => at + anchor(axis) / this.cell[axis]);
     this.zoom *= factor;
     this.layOut();
-    this.origin = fixed.map((at, axis) => at - spot[axis] / this.cell[axis]);
+    this.origin = fixed.map((at, axis) => at - anchor(axis) / this.cell[axis]);
     this.layOut();
     this.point(this.cursor);
   }
@@ -106,8 +116,12 @@ class HeatMap {
       this.zoomBy(factor);
     } else if (ARROWS[event.key]) {
       const stride = event.shiftKey ? 10 : 1;
-      const cursor = this.cursor?.map((at, axis) => clamp(at + stride * ARROWS[event.key][axis], 0, this.counts[axis] - 1)) ?? this.origin.map(Math.ceil);
-      this.origin = this.origin.map((at, axis) => clamp(at, cursor[axis] + 1 - this.size[axis] / this.cell[axis], cursor[axis]));
+      const cursor =
+        this.cursor?.map((at, axis) => clamp(at + stride * ARROWS[event.key][axis], 0, this.counts[axis] - 1)) ??
+        this.origin.map(Math.ceil);
+      this.origin = this.origin.map((at, axis) =>
+        clamp(at, cursor[axis] + 1 - this.size[axis] / this.cell[axis], cursor[axis]),
+      );
       this.layOut();
       this.point(cursor);
     } else if (event.key === "Escape") {
@@ -124,7 +138,12 @@ class HeatMap {
     this.onPoint(cursor?.[0] ?? null);
     if (!cursor) return tooltip.hide();
     const { left, top } = this.canvas.getBoundingClientRect();
-    tooltip.showWeight(left + this.pixel(1, cursor[1] + 0.7), top + this.pixel(0, cursor[0] + 0.7), this.map, ...cursor);
+    tooltip.showWeight(
+      left + this.pixel(1, cursor[1] + 0.7),
+      top + this.pixel(0, cursor[0] + 0.7),
+      this.map,
+      ...cursor,
+    );
   }
 
   draw() {
@@ -134,7 +153,13 @@ class HeatMap {
     pen.rect(left, top, width, height);
     pen.clip();
     pen.imageSmoothingEnabled = false;
-    pen.drawImage(cells, this.pixel(1, first[1]), this.pixel(0, first[0]), cells.width * merge[1] * cell[1], cells.height * merge[0] * cell[0]);
+    pen.drawImage(
+      cells,
+      this.pixel(1, first[1]),
+      this.pixel(0, first[0]),
+      cells.width * merge[1] * cell[1],
+      cells.height * merge[0] * cell[0],
+    );
     if (cell[0] >= 16 && cell[1] >= 46) this.drawNumbers(pen);
     pen.fillStyle = pen.strokeStyle = theme.accent;
     if (map.queries.second) pen.fillRect(left, this.pixel(0, map.queries.second) - 0.5, width, 1);
@@ -170,7 +195,9 @@ class HeatMap {
   // Where tokens are too close to read, positions stand in for them.
   drawLabels(pen, axis, { labels }) {
     const crowded = this.cell[axis] < LABEL_HEIGHT - 2.5;
-    const stride = crowded ? [5, 10, 20, 50, 100, 200, 500, 1000, 5000].find((count) => count * this.cell[axis] >= 30) ?? 1e5 : 1;
+    const stride = crowded
+      ? ([5, 10, 20, 50, 100, 200, 500, 1000, 5000].find((count) => count * this.cell[axis] >= 30) ?? 1e5)
+      : 1;
     const chosen = this.cursor?.[axis];
     const write = (index, text, colour) => {
       const at = this.pixel(axis, index + 0.5);
@@ -183,7 +210,11 @@ class HeatMap {
       pen.fillText(shorten(pen, text, LONGEST_LABEL), 0, 0);
       pen.restore();
     };
-    for (let index = Math.ceil(this.first[axis] / stride) * stride; index < this.first[axis] + this.shown[axis]; index += stride) {
+    for (
+      let index = Math.ceil(this.first[axis] / stride) * stride;
+      index < this.first[axis] + this.shown[axis];
+      index += stride
+    ) {
       const covered = crowded ? Math.abs(index - chosen) * this.cell[axis] < LABEL_HEIGHT : index === chosen;
       if (!covered) write(index, crowded ? String(index) : labels[index], crowded ? theme.soft : theme.ink);
     }

@@ -15,7 +15,10 @@ class Lines {
         const item = target.closest("li");
         if (item && !item.classList.contains("chosen")) this.point({ side, index: item.value });
       });
-      list.addEventListener("click", ({ target }) => target.closest("li") && this.point({ side, index: target.closest("li").value }));
+      list.addEventListener(
+        "click",
+        ({ target }) => target.closest("li") && this.point({ side, index: target.closest("li").value }),
+      );
       list.addEventListener("pointerleave", (event) => event.pointerType === "touch" || this.point(null));
     });
     this.scroller.addEventListener("scroll", () => this.draw());
@@ -28,10 +31,17 @@ class Lines {
       if (axis === this.axes?.[side]) return;
       const items = document.createDocumentFragment();
       axis.labels.forEach((label, index) => {
-        items.append(Object.assign(element("li", index === axis.second ? "second" : "", element("bdi", "", label)), { value: index }));
+        items.append(
+          Object.assign(element("li", index === axis.second ? "second" : "", element("bdi", "", label)), {
+            value: index,
+          }),
+        );
       });
       this.lists[side].replaceChildren(items);
-      this.lists[side].style.setProperty("--width", `${Math.ceil(labelWidth(blank(this.canvas).pen, axis) * 1.08) + 12}px`);
+      this.lists[side].style.setProperty(
+        "--width",
+        `${Math.ceil(labelWidth(blank(this.canvas).pen, axis) * 1.08) + 12}px`,
+      );
       this.chosen = null;
     });
     this.map = map;
@@ -69,7 +79,8 @@ class Lines {
   follow(chosen) {
     const top = chosen?.index * this.row;
     const { scrollTop, clientHeight } = this.scroller;
-    if (chosen && Math.abs(top - scrollTop - clientHeight / 2) > 0.3 * clientHeight) this.scroller.scrollTop = top - clientHeight / 2;
+    if (chosen && Math.abs(top - scrollTop - clientHeight / 2) > 0.3 * clientHeight)
+      this.scroller.scrollTop = top - clientHeight / 2;
     this.highlight(chosen);
   }
 
@@ -86,7 +97,9 @@ class Lines {
       left,
       bottom,
       tooltip.token(element("span", "side", side ? "key" : "query"), this.axes[side], index),
-      ...strongest.map(({ other, step }) => tooltip.token(element("span", "weight", weightText(step)), this.axes[1 - side], other)),
+      ...strongest.map(({ other, step }) =>
+        tooltip.token(element("span", "weight", weightText(step)), this.axes[1 - side], other),
+      ),
     );
     // Beside the panel where there is room, so that it hides no line.
     const beside = this.scroller.getBoundingClientRect().left - $("tooltip").offsetWidth - 6;
@@ -99,7 +112,9 @@ class Lines {
     event.preventDefault();
     const [down, right] = ARROWS[event.key];
     const side = clamp((this.chosen?.side ?? 0) + right, 0, 1);
-    const index = this.chosen ? this.chosen.index + down * (event.shiftKey ? 10 : 1) : Math.ceil(this.scroller.scrollTop / this.row);
+    const index = this.chosen
+      ? this.chosen.index + down * (event.shiftKey ? 10 : 1)
+      : Math.ceil(this.scroller.scrollTop / this.row);
     this.follow({ side, index: clamp(index, 0, this.axes[side].tokens.length - 1) });
     this.point(this.chosen);
   }
@@ -110,7 +125,9 @@ class Lines {
     const scroll = this.scroller.scrollTop;
     let lines = [];
     if (chosen) {
-      lines = this.partners().map(({ other, step }) => (chosen.side ? [other, chosen.index, step] : [chosen.index, other, step]));
+      lines = this.partners().map(({ other, step }) =>
+        chosen.side ? [other, chosen.index, step] : [chosen.index, other, step],
+      );
     } else {
       for (let query = Math.floor(scroll / row); query < Math.min(map.rows, (scroll + height) / row); query++) {
         for (let key = 0; key < map.columns; key++) {

@@ -30,15 +30,27 @@ async function choose(map) {
 function describe(map) {
   $("name").textContent = `Head ${map.name}`;
   const measures = Object.entries(map.measures).filter(([, value]) => value !== null);
-  $("measures").textContent = measures.length ? `on this input: ${measures.map(([name, value]) => MEASURES[name](value, map)).join(", ")}` : "";
+  $("measures").textContent = measures.length
+    ? `on this input: ${measures.map(([name, value]) => MEASURES[name](value, map)).join(", ")}`
+    : "";
   const where = data.roles[map.name] ? " in tests" : " on this input";
   const statements = map.held.map((name) => {
     const { score, chance } = map.roles[name];
-    const figures = score === null ? "" : ` Scores ${scoreText(score)}${where}${chance === null ? "" : `, against ${scoreText(chance)} by chance`}.`;
-    return element("li", "", roleElement("span", name), data.meanings[name] && ` ${data.meanings[name]}.`, element("span", "figures", figures));
+    const figures =
+      score === null
+        ? ""
+        : ` Scores ${scoreText(score)}${where}${chance === null ? "" : `, against ${scoreText(chance)} by chance`}.`;
+    return element(
+      "li",
+      "",
+      roleElement("span", name),
+      data.meanings[name] && ` ${data.meanings[name]}.`,
+      element("span", "figures", figures),
+    );
   });
   const measured = Object.keys(map.roles).length > 0;
-  if (measured && !statements.length) statements.push(element("li", "figures", `No role clearly beats chance${where}.`));
+  if (measured && !statements.length)
+    statements.push(element("li", "figures", `No role clearly beats chance${where}.`));
   $("roles").replaceChildren(...statements);
 }
 
@@ -59,8 +71,14 @@ function sortBy(order) {
 
 function showSample(number) {
   maps = data.samples[number];
-  const lengths = [...new Set(maps.flatMap((map) => [map.keys, map.queries]))].map((axis) => axis.tokens.length.toLocaleString("en"));
-  $("summary").textContent = [maps.length === 1 ? "1 head" : `${maps.length} heads`, `${lengths.join(" and ")} tokens`, ...data.notes].join(" · ");
+  const lengths = [...new Set(maps.flatMap((map) => [map.keys, map.queries]))].map((axis) =>
+    axis.tokens.length.toLocaleString("en"),
+  );
+  $("summary").textContent = [
+    maps.length === 1 ? "1 head" : `${maps.length} heads`,
+    `${lengths.join(" and ")} tokens`,
+    ...data.notes,
+  ].join(" · ");
   $("overview").classList.toggle("few", new Set(maps.map((map) => map.head)).size <= 4);
 
   const chips = Object.keys(data.meanings).flatMap((name) => {

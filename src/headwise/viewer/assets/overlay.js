@@ -72,7 +72,12 @@ class Overlay {
     if (map.queries === map.keys && patch >= 0) {
       const [wide, high] = [this.width / picture.columns, this.height / picture.rows];
       Object.assign(pen, { strokeStyle: "#ff8a3d", lineWidth: 2 });
-      pen.strokeRect((patch % picture.columns) * wide + 1, Math.floor(patch / picture.columns) * high + 1, wide - 2, high - 2);
+      pen.strokeRect(
+        (patch % picture.columns) * wide + 1,
+        Math.floor(patch / picture.columns) * high + 1,
+        wide - 2,
+        high - 2,
+      );
     }
     const hint = map.queries === map.keys && query === 0 ? ". Click a patch." : "";
     $("overlay-caption").replaceChildren("Seen from ", element("bdi", "", map.queries.labels[query]), hint);

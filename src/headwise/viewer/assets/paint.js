@@ -3,9 +3,13 @@
 const theme = {
   read() {
     const style = getComputedStyle(document.body);
-    for (const name of ["page", "rule", "ink", "soft", "accent", "line"]) this[name] = style.getPropertyValue(`--${name}`);
+    for (const name of ["page", "rule", "ink", "soft", "accent", "line"])
+      this[name] = style.getPropertyValue(`--${name}`);
     this.font = style.fontFamily;
-    const stops = style.getPropertyValue("--ramp").match(/\w{6}/g).map((hex) => hex.match(/../g).map((pair) => parseInt(pair, 16)));
+    const stops = style
+      .getPropertyValue("--ramp")
+      .match(/\w{6}/g)
+      .map((hex) => hex.match(/../g).map((pair) => parseInt(pair, 16)));
     this.ramp = Array.from({ length: 256 }, (_, level) => {
       const at = (level / 256) * (stops.length - 1);
       const [from, to] = stops.slice(Math.floor(at));
@@ -57,7 +61,11 @@ const widths = new WeakMap();
 
 // The width of an axis's widest label, in the font that `blank` sets.
 function labelWidth(pen, axis) {
-  if (!widths.has(axis)) widths.set(axis, axis.labels.reduce((most, label) => Math.max(most, pen.measureText(label).width), 0));
+  if (!widths.has(axis))
+    widths.set(
+      axis,
+      axis.labels.reduce((most, label) => Math.max(most, pen.measureText(label).width), 0),
+    );
   return widths.get(axis);
 }
 
