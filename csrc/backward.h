@@ -59,15 +59,41 @@ private:
         float *q_rows, *d_out_rows, *d_q, *d_weight;  // [kTile x D]
     };
 
+    void lay_out(Index sample, Index kv_head, Index turn, Group& group) const {
+        const Index groups = plan_.tiling.groups;
+        plan_.tiling.lay_out(sample, kv_head * p_.heads_per_kv() + turn / groups, turn % groups, group);
+    }
+
+    // After a head's last group, this thread most likely goes on to the next head.
+    void look_ahead(Index sample, Index kv_head, Index turn) {
+        ahead_.want(4, group_.rows_of(a_.d_q));
+        if (turn >= p_.heads_per_kv() * plan_.tiling.groups) turn = 0, ++kv_head;
+        if (kv_head == p_.kv_heads) kv_head = 0, ++sample;
+        if (sample == p_.batch) return;
+        Group next;
+        lay_out(sample, kv_head, turn, next);
+        ahead_.want(5, next.rows_of(p_.q));
+        ahead_.want(6, next.rows_of(a_.d_out));
+        ahead_.want(7, next.rows_of(a_.out));
+        ahead_.want(8, Slice(p_.k, sample, kv_head, next.first_block(p_)));
+        ahead_.want(9, Slice(p_.v, sample, kv_head, next.first_block(p_)));
+    }
+
     void run_part(Index sample, Index kv_head, Index part) {
         const Index copy = part * p_.batch + sample, groups = plan_.tiling.groups;
         written_ = 0;
         for (Index turn = part; turn < p_.heads_per_kv() * groups; turn += plan_.parts) {
-            plan_.tiling.lay_out(sample, kv_head * p_.heads_per_kv() + turn / groups, turn % groups, group_);
+            lay_out(sample, kv_head, turn, group_);
             for (Index i = 0; i < group_.count; ++i) start(group_.tiles[i], tiles_[i]);
+            look_ahead(sample, kv_head, turn + plan_.parts);
             sweep(
                 p_, group_,
-                [&](Span keys) {
+                [&](Span keys, Span following) {
+                    ahead_.want(0, Slice(a_.d_k, copy, kv_head, keys));
+                    ahead_.want(1, Slice(a_.d_v, copy, kv_head, keys));
+                    ahead_.want(2, Slice(p_.k, sample, kv_head, following));
+                    ahead_.want(3, Slice(p_.v, sample, kv_head, following));
+                    ahead_.spread_over(group_.steps_for(3 * keys.size()));
                     k_.load(sample, kv_head, keys, group_.count > 1);
                     v_.load(sample, kv_head, keys, group_.count > 2 && p_.v.stride[2] != p_.value_dim);
                     fill(d_k_, keys.size() * k_stride_, 0);
@@ -84,14 +110,14 @@ private:
     // Adds a block's sums to d_k and d_v. Keys from `written_` on hold nothing yet, so any that were skipped get zeros.
     void flush(Index copy, Index kv_head, Span keys) {
         const auto add = [&, written = written_](const View& view, const float* sums, Index stride) {
-            const Index width = view.shape[3], step = view.stride[3];
-            for (Index key = lesser(written, keys.begin); key < keys.end; ++key) {
-                float* row = view.at<float>(copy, kv_head, key);
-                for (Index d = 0; d < width; d += kLanes) {
-                    const Vec sum = key < keys.begin ? Vec{} : load(sums + (key - keys.begin) * stride + d);
-                    write(row + d * step, step, width - d, key < written ? read(row + d * step, step, width - d) + sum : sum);
-                }
-            }
+            const Index width = view.shape[3], first = lesser(written, keys.begin);
+            Slice(view, copy, kv_head, {first, keys.end}).as<float>([=](float* row, Index down, auto step) {
+                for (Index key = first; key < keys.end; ++key, row += down)
+                    for (Index d = 0; d < width; d += kLanes) {
+                        const Vec sum = key < keys.begin ? Vec{} : load(sums + (key - keys.begin) * stride + d);
+                        write(row + d * step, step, width - d, key < written ? read(row + d * step, step, width - d) + sum : sum);
+                    }
+            });
         };
         add(a_.d_k, d_k_, k_stride_);
         add(a_.d_v, d_v_, v_stride_);
@@ -133,11 +159,11 @@ private:
     void differentiate(const Queries& queries, Tile& tile, const Visible& visible) {
         const Index keys = visible.keys.size(), skipped = visible.keys.begin - first_key_;
         const Rows k = k_.clean_rows(visible);
-        compute_scores(p_, queries, visible, tile.q, k, weights_, cap_slopes_);
-        product(keys, queries.count, p_.value_dim, ByRows{v_.clean_rows(visible)}, Rows{tile.d_out, kTile}, Store{d_scores_, kTile});
+        compute_scores(p_, queries, visible, Staircase(queries, visible), tile.q, k, ahead_, weights_, cap_slopes_);
+        product(keys, queries.count, p_.value_dim, ByRows{v_.clean_rows(visible)}, Rows{tile.d_out, kTile}, Store{d_scores_, kTile}, ahead_);
         p_.dropout ? through_softmax<true>(queries, tile, visible.keys) : through_softmax<false>(queries, tile, visible.keys);
         product(keys, p_.value_dim, queries.count, ByRows{{weights_, kTile}}, Rows{tile.d_out_rows, v_stride_},
-                Add{d_v_ + skipped * v_stride_, v_stride_});
+                Add{d_v_ + skipped * v_stride_, v_stride_}, ahead_);
 
         if (a_.d_bias.given) add_to_bias(queries, visible.keys);
         if (p_.alibi.given) add_to_alibi(queries, tile, visible.keys);
@@ -149,8 +175,8 @@ private:
         }
         float* d_k = d_k_ + skipped * k_stride_;
         if (p_.weight.given) return through_tanh(queries, tile, k, keys, d_k);
-        product(keys, p_.head_dim, queries.count, ByRows{{d_scores_, kTile}}, Rows{tile.q_rows, k_stride_}, Add{d_k, k_stride_});
-        product(queries.count, p_.head_dim, keys, ByLanes{d_scores_}, k, Add{tile.d_q, k_stride_});
+        product(keys, p_.head_dim, queries.count, ByRows{{d_scores_, kTile}}, Rows{tile.q_rows, k_stride_}, Add{d_k, k_stride_}, ahead_);
+        product(queries.count, p_.head_dim, keys, ByLanes{d_scores_}, k, Add{tile.d_q, k_stride_}, ahead_);
     }
 
     // Scores become the weights after dropout, and the gradients of those become the gradients of the scores.
@@ -233,6 +259,7 @@ private:
     float *const d_k_, *const d_v_;                               // one block's sums over a group
     Tile* const tiles_;
     Group group_;
+    Prefetcher ahead_;
     Index first_key_ = 0, written_ = 0, bias_copy_ = 0;
 };
 

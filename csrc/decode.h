@@ -41,6 +41,7 @@ public:
 
 private:
     static constexpr Index kStep = 16;  // keys that stay in the first-level cache while every row reads them
+    static constexpr Index kLead = 32;
     static constexpr Index kScoreStride = kChunk + 16;
 
     Queries queries_of(Index member) const { return {sample_, kv_head_ * p_.heads_per_kv() + member, 0, p_.queries}; }
@@ -62,6 +63,11 @@ private:
             partial[totals_at_] = kInfinity;  // marks a chunk that was skipped
         }
         if (keys.empty()) return;
+        // One stream, which stays kLead keys ahead of the reading: keys, values, then the next chunk's keys.
+        ahead_.want(0, Slice(p_.k, sample_, kv_head_, {keys.begin + kLead, keys.end}));
+        ahead_.want(1, Slice(p_.v, sample_, kv_head_, keys));
+        ahead_.want(2, Slice(p_.k, sample_, kv_head_, {keys.end, lesser(keys.end + kLead, p_.keys)}));
+        ahead_.pace(ceil_div(kLanes, rows_));
         multiply_keys(keys);
         for (Index member = 0, row = 0; row < rows_; ++member)
             for (Index query = 0; query < p_.queries; ++query, ++row) {
@@ -69,16 +75,8 @@ private:
                 adjust(member, query, keys, scores);
                 exponentiate(scores, keys.size(), partials + row * plan_.stride + totals_at_);
             }
+        ahead_.pace(ceil_div(kStep * lesser(kAccumulators, 8 * rows_), rows_ * totals_at_ / kLanes));
         add_values(keys, partials);
-    }
-
-    // Asks for the rows that come `kStep` keys later, which the hardware would not fetch across pages or gaps.
-    void prefetch(const View& array, Index first, Index count) const {
-        const Index size = array.type == Type::float32 ? 4 : 2, bytes = array.shape[3] * size;
-        const char* base = static_cast<const char*>(array.data) + (sample_ * array.stride[0] + kv_head_ * array.stride[1]) * size;
-        if (array.stride[3] != 1) return;
-        for (Index key = first; key < lesser(first + count, p_.keys); ++key)
-            for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(base + key * array.stride[2] * size + byte);
     }
 
     void multiply_keys(Span keys) {
@@ -90,9 +88,10 @@ private:
             const bool whole = slice.rows.size() == kLanes;
             if (!whole) fill(spare_, kLanes * q_stride, 0);
             const Rows k = whole ? borrow_rows(slice, spare_) : copy_rows(slice, spare_);
-            prefetch(p_.k, first + kStep, kLanes);
             for (Index row = 0; row < rows_; ++row) {
-                Vec sums[kLanes] = {};
+                ahead_.step();
+                Vec sums[kLanes];
+                HW_UNROLL for (Vec& sum : sums) sum = Vec{};
                 for (Index d = 0; d < width; d += kLanes) {
                     const Vec q = load(q_ + row * q_stride + d);
                     HW_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] = fma(q, load(k.data + i * k.stride + d), sums[i]);
@@ -111,7 +110,7 @@ private:
         };
         if (const float cap = p_.softcap) change([=](Index, Vec score) HW_LAMBDA { return tanh(score * (1 / cap)) * cap; });
         if (p_.bias.given)
-            Slice(p_.bias, sample_, queries.head, {query, query + 1}, keys).typed([=](const auto* bias, Index, Index step) {
+            Slice(p_.bias, sample_, queries.head, {query, query + 1}, keys).typed([=](const auto* bias, Index, auto step) {
                 change([=](Index key, Vec score) HW_LAMBDA { return score + read(bias + key * step, step, count - key); });
             });
         if (p_.alibi.given) {
@@ -143,7 +142,6 @@ private:
         for (Index first = keys.begin; first < keys.end; first += kStep) {
             const Index count = lesser(kStep, keys.end - first);
             Rows v = borrow_rows(Slice(p_.v, sample_, kv_head_, {first, first + count}), spare_);
-            prefetch(p_.v, first + kStep, kStep);
             if (has_holes) {
                 Bits seen[kStep] = {};
                 for (Index i = 0; i < masks_; ++i)
@@ -153,9 +151,9 @@ private:
             const ByRows weights{{scores_ + (first - keys.begin), kScoreStride}};
             const Add add{partials, plan_.stride};
             if (rows_ == 1)
-                product<8>(1, p_.value_dim, count, weights, v, add);
+                product<8>(1, p_.value_dim, count, weights, v, add, ahead_);
             else
-                product(rows_, p_.value_dim, count, weights, v, add);
+                product(rows_, p_.value_dim, count, weights, v, add, ahead_);
         }
     }
 
@@ -187,6 +185,7 @@ private:
     float *const q_, *const scores_, *const own_partials_, *const spare_;
     Visible* const visible_;
     Bits* const bits_;
+    Prefetcher ahead_;
     Index sample_ = 0, kv_head_ = 0;
 };
 

@@ -27,14 +27,19 @@ public:
     }
 
     void operator()(Index item) {
-        const Index row = item / tiling_.groups, sample = row / p_.heads, head = row % p_.heads;
-        const Index kv_head = head / p_.heads_per_kv();
-        // Later queries of a causal call see more keys, so they go first and the short items fill the gaps.
-        tiling_.lay_out(sample, head, tiling_.groups - 1 - item % tiling_.groups, group_);
+        lay_out(item, group_);
+        const Index sample = group_.tiles[0].sample, kv_head = group_.tiles[0].head / p_.heads_per_kv();
+        const bool looks_ahead = group_.count > 1;  // a single tile is over before a prefetch could pay
+        if (looks_ahead) look_ahead(item + 1);
         for (Index i = 0; i < group_.count; ++i) tiles_[i].softmax.reset(), tiles_[i].started = false;
         sweep(
             p_, group_,
-            [&](Span keys) {
+            [&](Span keys, Span following) {
+                if (looks_ahead) {
+                    ahead_.want(0, Slice(p_.k, sample, kv_head, following));
+                    ahead_.want(1, Slice(p_.v, sample, kv_head, following));
+                    ahead_.spread_over(group_.steps_for(keys.size() + p_.value_dim) * 3 / 4);
+                }
                 k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
                 v_.load(sample, kv_head, keys, group_.count > 1);
             },
@@ -51,6 +56,25 @@ private:
         bool started;
     };
 
+    // Later queries of a causal call see more keys, so they go first and the short items fill the gaps.
+    void lay_out(Index item, Group& group) const {
+        const Index row = item / tiling_.groups;
+        tiling_.lay_out(row / p_.heads, row % p_.heads, tiling_.groups - 1 - item % tiling_.groups, group);
+    }
+
+    // Threads claim runs of items, so the next one is most likely this thread's too.
+    void look_ahead(Index next_item) {
+        ahead_.want(2, group_.rows_of(arrays_.out));
+        if (next_item == p_.batch * p_.heads * tiling_.groups) return;
+        Group next;
+        lay_out(next_item, next);
+        const Index sample = next.tiles[0].sample, kv_head = next.tiles[0].head / p_.heads_per_kv();
+        const Span keys = next.first_block(p_);
+        ahead_.want(3, Slice(p_.k, sample, kv_head, keys));
+        ahead_.want(4, Slice(p_.v, sample, kv_head, keys));
+        ahead_.want(5, next.rows_of(p_.q));
+    }
+
     void attend(const Queries& queries, Tile& tile, const Visible& visible) {
         if (!tile.started) {
             transpose_rows(Slice(p_.q, queries), tile.q, p_.scale);
@@ -58,7 +82,8 @@ private:
         }
         const Index keys = visible.keys.size();
         float decay[kTile];
-        compute_scores(p_, queries, visible, tile.q, k_.rows(visible), scores_);
+        const Staircase stairs(queries, visible);
+        compute_scores(p_, queries, visible, stairs, tile.q, k_.rows(visible), ahead_, scores_);
         tile.softmax.absorb(queries, keys, scores_, decay);
         if (p_.dropout) {
             for_each_vector(queries, keys, [&, first = visible.keys.begin](Index key, Index lane) HW_LAMBDA {
@@ -69,9 +94,9 @@ private:
         // Each block is summed from zero and then added, which keeps the error of long rows small.
         const Rows v = v_.clean_rows(visible);
         if (tile.started)
-            product(queries.count, p_.value_dim, keys, ByLanes{scores_}, v, DecayAndAdd{tile.sums, stride_, decay});
+            product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, DecayAndAdd{tile.sums, stride_, decay}, ahead_);
         else
-            product(queries.count, p_.value_dim, keys, ByLanes{scores_}, v, Store{tile.sums, stride_});
+            product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, Store{tile.sums, stride_}, ahead_);
         tile.started = true;
     }
 
@@ -98,11 +123,12 @@ private:
     float* const scores_;
     Tile* const tiles_;
     Group group_;
+    Prefetcher ahead_;
 };
 
 inline void forward_in_tiles(const Problem& p, const ForwardArrays& arrays) {
     const Index threads = threads_for(work_of(p)), heads = p.batch * p.heads;
-    const Index wanted = threads == 1 ? 1 : ceil_div(8 * threads, heads);
+    const Index wanted = threads == 1 ? 1 : ceil_div(16 * threads, heads);
     const ForwardPlan plan{p, arrays, Tiling(p.queries, p.head_dim + p.value_dim, wanted)};
     for_each_item<ForwardWorker>(plan, heads * plan.tiling.groups, threads);
 }

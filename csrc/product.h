@@ -2,7 +2,8 @@
 // Elements of `a` are broadcast and rows of `b` lie in the lanes, so nothing is summed across lanes.
 #pragma once
 
-#include "rows.h"
+#include "prefetch.h"
+#include "tiles.h"
 
 namespace headwise::HEADWISE_ISA {
 
@@ -45,14 +46,22 @@ struct DecayAndAdd {
     }
 };
 
+// The values of t that count for some rows: the first `depth`, or those that a Staircase gives.
+HW_INLINE Span terms_for(Index depth, Span) { return {0, depth}; }
+HW_INLINE Span terms_for(const Staircase* stairs, Span rows) { return stairs->keys_of(rows); }
+
 // Does the rows in steps of `height`, and what is left in one lower step.
-template <int height, int vectors, class A, class Finish>
-HW_INLINE void product_rows(Span rows, Index column, Index depth, A a, Rows b, Finish finish) {
-    for (; rows.size() >= height; rows.begin += height) {
-        Vec sums[height][vectors] = {};
+template <int height, int vectors, class Depth, class A, class Finish>
+HW_INLINE void product_rows(Span rows, Index column, Depth depth, A a, Rows b, Finish finish, Prefetcher& ahead) {
+    // Eight rows do better as 4 + 4 than as 6 + 2, since a low step waits on its own sums.
+    for (; rows.size() >= height && !(height > 4 && height < 8 && rows.size() == 8); rows.begin += height) {
+        ahead.step();
+        Vec sums[height][vectors];
+        HW_UNROLL for (int i = 0; i < height * vectors; ++i) sums[i / vectors][i % vectors] = Vec{};
+        const Span terms = terms_for(depth, {rows.begin, rows.begin + height});
         const A top = a.from(rows.begin);
-        const float* next = b.data + column;
-        _Pragma("GCC unroll 4") for (Index t = 0; t < depth; ++t, next += b.stride) {
+        const float* next = b.from(terms.begin).data + column;
+        _Pragma("GCC unroll 4") for (Index t = terms.begin; t < terms.end; ++t, next += b.stride) {
             Vec right[vectors];
             HW_UNROLL for (int c = 0; c < vectors; ++c) right[c] = load(next + c * kLanes);
             HW_UNROLL for (int r = 0; r < height; ++r) {
@@ -65,27 +74,27 @@ HW_INLINE void product_rows(Span rows, Index column, Index depth, A a, Rows b, F
         }
     }
     if constexpr (height > 1)
-        if (!rows.empty()) product_rows<(height > 4 ? 4 : height - 1), vectors>(rows, column, depth, a, b, finish);
+        if (!rows.empty()) product_rows<(height > 4 ? 4 : height - 1), vectors>(rows, column, depth, a, b, finish, ahead);
 }
 
-template <int vectors, class A, class Finish>
-__attribute__((noinline)) void product_panel(Index rows, Index column, Index depth, A a, Rows b, Finish finish) {
+template <int vectors, class Depth, class A, class Finish>
+__attribute__((noinline)) void product_panel(Index rows, Index column, Depth depth, A a, Rows b, Finish finish, Prefetcher& ahead) {
     constexpr int fitting = kAccumulators / vectors;
-    product_rows<(fitting > 8 ? 8 : fitting), vectors>({0, rows}, column, depth, a, b, finish);
+    product_rows<(fitting > 8 ? 8 : fitting), vectors>({0, rows}, column, depth, a, b, finish, ahead);
 }
 
-template <int widest, class A, class Finish>
-HW_INLINE void product_panel_of(Index vectors, Index rows, Index column, Index depth, A a, Rows b, Finish finish) {
-    if (vectors == widest) return product_panel<widest>(rows, column, depth, a, b, finish);
-    if constexpr (widest > 1) product_panel_of<widest - 1>(vectors, rows, column, depth, a, b, finish);
+template <int widest, class Depth, class A, class Finish>
+HW_INLINE void product_panel_of(Index vectors, Index rows, Index column, Depth depth, A a, Rows b, Finish finish, Prefetcher& ahead) {
+    if (vectors == widest) return product_panel<widest>(rows, column, depth, a, b, finish, ahead);
+    if constexpr (widest > 1) product_panel_of<widest - 1>(vectors, rows, column, depth, a, b, finish, ahead);
 }
 
-template <int widest = kTileVectors, class A, class Finish>
-HW_INLINE void product(Index rows, Index columns, Index depth, A a, Rows b, Finish finish) {
+template <int widest = kTileVectors, class Depth, class A, class Finish>
+HW_INLINE void product(Index rows, Index columns, Depth depth, A a, Rows b, Finish finish, Prefetcher& ahead) {
     for (Index column = 0, left = ceil_div(columns, kLanes); left > 0;) {
         // A last panel of one vector would spend more time loading than multiplying.
         const Index vectors = left == widest + 1 && widest > 2 ? left - 2 : lesser(left, widest);
-        product_panel_of<widest>(vectors, rows, column, depth, a, b, finish);
+        product_panel_of<widest>(vectors, rows, column, depth, a, b, finish, ahead);
         column += vectors * kLanes, left -= vectors;
     }
 }

@@ -86,6 +86,16 @@ HW_INLINE void write(T* to, Index step, Index count, Vec value) {
     __builtin_expect(step == 1 && count >= kLanes, 1) ? write(to, value) : write_one_by_one(to, step, count, value);
 }
 
+// The step along a row that is known to be whole vectors side by side.
+struct Packed {
+    constexpr operator Index() const { return 1; }
+};
+
+template <class T>
+HW_INLINE Vec read(const T* from, Packed, Index) { return read(from); }
+template <class T>
+HW_INLINE void write(T* to, Packed, Index, Vec value) { write(to, value); }
+
 // Part of one head of a four-axis array.
 struct Slice {
     const View& view;
@@ -99,13 +109,16 @@ struct Slice {
     // Calls use(first element, row stride, column stride), with the pointer in the array's own type.
     template <class Use>
     HW_INLINE void typed(Use use) const {
-        const Index down = view.stride[2], across = view.stride[3];
-        if (view.type == Type::float32)
-            use(view.at<float>(sample, head, rows.begin, columns.begin), down, across);
-        else if (view.type == Type::bfloat16)
-            use(view.at<Bfloat16>(sample, head, rows.begin, columns.begin), down, across);
+        view.type == Type::float32 ? as<float>(use) : view.type == Type::bfloat16 ? as<Bfloat16>(use) : as<Float16>(use);
+    }
+
+    template <class T, class Use>
+    HW_INLINE void as(Use use) const {
+        T* first = view.at<T>(sample, head, rows.begin, columns.begin);
+        if (view.stride[3] == 1 && columns.size() % kLanes == 0)
+            use(first, view.stride[2], Packed{});
         else
-            use(view.at<Float16>(sample, head, rows.begin, columns.begin), down, across);
+            use(first, view.stride[2], view.stride[3]);
     }
 };
 
@@ -126,9 +139,9 @@ inline void fill(float* to, Index count, float value) {
 
 inline Rows copy_rows(const Slice& slice, float* to, float factor = 1) {
     const Index count = slice.rows.size(), width = slice.columns.size(), stride = pitch(width);
-    slice.typed([=](const auto* from, Index down, Index across) {
+    slice.typed([=](const auto* from, Index down, auto across) {
         for (Index row = 0; row < count; ++row)
-            for (Index i = 0; i < width; i += kLanes)
+            _Pragma("GCC unroll 4") for (Index i = 0; i < width; i += kLanes)
                 store(to + row * stride + i, read(from + row * down + i * across, across, width - i) * factor);
     });
     return {to, stride};
@@ -154,11 +167,11 @@ inline Rows without_hidden(Rows rows, Index count, Index width, const Bits* bits
 template <class Factor>
 void write_rows(const Slice& slice, Rows rows, Factor factor) {
     const Index count = slice.rows.size(), width = slice.columns.size();
-    slice.typed([=](auto* to, Index down, Index across) {
+    slice.typed([=](auto* to, Index down, auto across) {
         for (Index row = 0; row < count; ++row) {
             const Vec scale = splat(factor(row));
             const Ints kept = scale != 0.0f;
-            for (Index i = 0; i < width; i += kLanes)
+            _Pragma("GCC unroll 4") for (Index i = 0; i < width; i += kLanes)
                 write(to + row * down + i * across, across, width - i,
                       Vec(kept & Ints(load(rows.data + row * rows.stride + i) * scale)));
         }
@@ -169,7 +182,7 @@ void write_rows(const Slice& slice, Rows rows, Factor factor) {
 template <class Take>
 void for_each_column(const Slice& slice, Take take) {
     const Index count = slice.rows.size(), width = slice.columns.size();
-    slice.typed([=](const auto* from, Index down, Index across) {
+    slice.typed([=](const auto* from, Index down, auto across) {
         for (Index row = 0; row < count; row += kLanes)
             for (Index column = 0; column < width; column += kLanes) {
                 const auto* corner = from + row * down + column * across;

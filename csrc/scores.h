@@ -23,6 +23,24 @@ HW_INLINE Vec distances(float first_lead, Index key, Index lane) {
     return abs(first_lead + to_floats(lane_numbers() + int(lane - key)));
 }
 
+inline void dot_scores(const Problem& p, const Queries& queries, const Staircase& stairs, Index count, const float* q,
+                       Rows k, Prefetcher& ahead, float* scores) {
+    const auto multiply = [&](Span keys, Index lane, Index lanes) {
+        if (keys.empty()) return;
+        const Store to{scores + keys.begin * kTile + lane, kTile};
+        product(keys.size(), lanes, p.head_dim, ByRows{k.from(keys.begin)}, Rows{q + lane, kTile}, to, ahead);
+    };
+    multiply(stairs.shared, 0, queries.count);
+    if (stairs.shared.size() == count) return;
+    for (Index lane = 0; lane < queries.count; lane += kLanes) {
+        const Span step = stairs.steps[lane / kLanes];
+        multiply({step.begin, stairs.shared.begin}, lane, kLanes);
+        multiply({greater(step.begin, stairs.shared.end), step.end}, lane, kLanes);
+        for (Index key = 0; key < step.begin; ++key) store(scores + key * kTile + lane, Vec{});
+        for (Index key = step.end; key < count; ++key) store(scores + key * kTile + lane, Vec{});
+    }
+}
+
 inline void additive_scores(const Problem& p, const Queries& queries, const float* q, Rows k, Index keys, float* scores) {
     const float* weight = p.weight.at<float>(queries.head);
     const Index width = p.head_dim, step = p.weight.stride[1];
@@ -51,12 +69,12 @@ inline void hide(const Queries& queries, const Visible& visible, float* scores) 
 // `q` is [D x kTile], already scaled. `cap_slopes`, if given, gets the derivative of the soft cap.
 // Every pass calls this one copy, so that they all get the same bits.
 __attribute__((noinline)) inline void compute_scores(const Problem& p, const Queries& queries, const Visible& visible,
-                                                     const float* q, Rows k, float* scores, float* cap_slopes = nullptr) {
+                                                     const Staircase& stairs, const float* q, Rows k, Prefetcher& ahead, float* scores, float* cap_slopes = nullptr) {
     const Index keys = visible.keys.size();
     if (p.weight.given)
         additive_scores(p, queries, q, k, keys, scores);
     else
-        product(keys, queries.count, p.head_dim, ByRows{k}, Rows{q, kTile}, Store{scores, kTile});
+        dot_scores(p, queries, stairs, keys, q, k, ahead, scores);
     if (const float cap = p.softcap) {
         for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA {
             const Index at = key * kTile + lane;

@@ -24,8 +24,10 @@ public:
         const Index part = item % plan_.parts, sample = item / plan_.parts / p_.heads, head = item / plan_.parts % p_.heads;
         const auto total = [&](Index key) -> float& { return *plan_.arrays.key_totals.at<float>(part * p_.batch + sample, head, key); };
         for (Index key = 0; key < p_.keys; ++key) total(key) = 0;
-        const auto load_keys = [&](Span keys) {
-            k_.load(sample, head / p_.heads_per_kv(), keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
+        const auto load_keys = [&, kv_head = head / p_.heads_per_kv()](Span keys, Span following) {
+            ahead_.want(0, Slice(p_.k, sample, kv_head, following));
+            ahead_.spread_over(group_.steps_for(keys.size()) / 2);
+            k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
             first_key_ = keys.begin;
         };
         for (Index index = part; index < plan_.tiling.groups; index += plan_.parts) {
@@ -34,7 +36,7 @@ public:
             sweep(p_, group_, load_keys, [&](Index i, const Visible& visible) { find_softmax(i, visible); }, [](Span) {});
             for (Index i = 0; i < group_.count; ++i) settle_softmax(i);
             sweep(
-                p_, group_, [&](Span keys) { load_keys(keys), fill(key_sums_, keys.size() * kLanes, 0); },
+                p_, group_, [&](Span keys, Span following) { load_keys(keys, following), fill(key_sums_, keys.size() * kLanes, 0); },
                 [&](Index i, const Visible& visible) { sum_weights(i, visible); },
                 [&](Span keys) {
                     for (Index key = 0; key < keys.size(); ++key) total(keys.begin + key) += lane_sum(load(key_sums_ + key * kLanes));
@@ -67,7 +69,7 @@ private:
         const Queries& queries = group_.tiles[i];
         Tile& tile = tiles_[i];
         const Index keys = visible.keys.size();
-        compute_scores(p_, queries, visible, q_of(i), k_.rows(visible), scores_);
+        compute_scores(p_, queries, visible, Staircase(queries, visible), q_of(i), k_.rows(visible), ahead_, scores_);
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
             const Vec before = load(tile.top_score + lane), top = column_peak(scores_ + lane, keys, before);
             if (lane_max(top > before ? splat(1) : Vec{}) == 0) continue;
@@ -95,7 +97,7 @@ private:
     void sum_weights(Index i, const Visible& visible) {
         const Queries& queries = group_.tiles[i];
         Tile& tile = tiles_[i];
-        compute_scores(p_, queries, visible, q_of(i), k_.rows(visible), scores_);
+        compute_scores(p_, queries, visible, Staircase(queries, visible), q_of(i), k_.rows(visible), ahead_, scores_);
         const float first_lead = lead(p_, queries, visible.keys.begin), *scores = scores_;
         const Add add_to_key{key_sums_ + (visible.keys.begin - first_key_) * kLanes, kLanes};
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
@@ -138,6 +140,7 @@ private:
     float *const scores_, *const key_sums_, *const q_;
     Tile* const tiles_;
     Group group_;
+    Prefetcher ahead_;
     Index first_key_ = 0;
 };
 

@@ -54,7 +54,7 @@ Index threads_for(double work) {
 // Claims shrink as the work runs out: few trips to the shared counter, yet the threads finish together.
 Span claim(Queue& queue) {
     const Index left = queue.items - queue.next.load(std::memory_order_relaxed);
-    const Index count = greater(1, left / (8 * queue.threads));
+    const Index count = greater(1, left / (4 * queue.threads));
     const Index begin = queue.next.fetch_add(count, std::memory_order_relaxed);
     return {begin, lesser(begin + count, queue.items)};
 }

@@ -14,13 +14,23 @@ constexpr Index kMostGroupTiles = 512 / kTile;
 struct Group {
     Index count;
     Queries tiles[kMostGroupTiles];
+
+    Slice rows_of(const View& array) const {
+        return {array, tiles[0].sample, tiles[0].head, {tiles[0].first, tiles[count - 1].first + tiles[count - 1].count}};
+    }
+    Span first_block(const Problem& p) const {
+        const Span keys = p.mask->reach(tiles[0], {0, p.keys});
+        return overlap(keys, {0, (keys.begin / kBlock + 1) * kBlock});
+    }
+    // About how many steps a product takes to give each query this many sums.
+    Index steps_for(Index sums) const { return count * kTileVectors * sums / kAccumulators; }
 };
 
 class Tiling {
 public:
     // Groups are as large as `floats_per_query` of state allows, but a head gets `wanted` of them if it has the tiles.
     Tiling(Index queries, Index floats_per_query, Index wanted) : queries_(queries) {
-        constexpr Index kGroupFloats = 64 * 1024;  // half of a small second-level cache
+        constexpr Index kGroupFloats = 48 * 1024;  // under half of a small second-level cache
         const Index vectors = ceil_div(queries, kLanes);
         tiles_ = ceil_div(vectors, kTileVectors);
         narrow_ = vectors / tiles_, wide_tiles_ = vectors % tiles_;
@@ -53,8 +63,8 @@ inline double work_of(const Problem& p) {
     return double(p.batch) * double(p.heads) * pairs * double(p.head_dim + p.value_dim + 16);
 }
 
-// Walks the blocks that a group sees, and no others: begin(block), visit(tile number, visible) for each tile that sees
-// part of it, then end(block).
+// Walks the blocks that a group sees, and no others: begin(block, the likely next one), visit(tile number, visible)
+// for each tile that sees part of it, then end(block).
 template <class Begin, class Visit, class End>
 void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End end) {
     Span ahead[kMostGroupTiles];
@@ -64,13 +74,15 @@ void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End e
         Span block{0, 0};
         for (Index i = 0; i < group.count; ++i) block = hull(block, ahead[i]);
         if (block.empty()) return;
-        block.end = lesser(block.end, (block.begin / kBlock + 1) * kBlock);
+        const Index edge = (block.begin / kBlock + 1) * kBlock;
+        const Span following = overlap(block, {edge, edge + kBlock});
+        block.end = lesser(block.end, edge);
         bool begun = false;
         for (Index i = 0; i < group.count; ++i) {
             if (ahead[i].empty() || ahead[i].begin >= block.end) continue;
             const Visible visible = p.mask->visible(group.tiles[i], overlap(ahead[i], block), bits);
             if (!visible.keys.empty()) {
-                if (!begun) begin(block);
+                if (!begun) begin(block, following);
                 begun = true;
                 visit(i, visible);
             }
@@ -80,6 +92,32 @@ void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End e
         if (begun) end(block);
     }
 }
+
+// The keys that each vector of a tile's queries sees, counted from the first visible one. Along the edge of a causal
+// or window mask they differ, and products skip the rest.
+struct Staircase {
+    Span steps[kTileVectors];
+    Span shared;  // by all the vectors
+
+    HW_INLINE Staircase(const Queries& queries, const Visible& visible) : shared{0, visible.keys.size()} {
+        for (Span& step : steps) step = shared;
+        if (!visible.bits || shared.end <= 2 * kLanes) return;
+        for (Index lane = 0; lane < queries.count; lane += kLanes) {
+            const Bits members = ((Bits{1} << kLanes) - 1) << lane;
+            Span& step = steps[lane / kLanes];
+            while (!step.empty() && !(visible.bits[step.end - 1] & members)) --step.end;
+            while (!step.empty() && !(visible.bits[step.begin] & members)) ++step.begin;
+            shared = overlap(shared, step);
+        }
+        if (shared.empty()) shared = {0, 0};
+    }
+
+    HW_INLINE Span keys_of(Span rows) const {
+        Span keys = steps[std::size_t(rows.begin) / kLanes];
+        for (Index lane = (rows.begin | (kLanes - 1)) + 1; lane < rows.end; lane += kLanes) keys = hull(keys, steps[lane / kLanes]);
+        return keys;
+    }
+};
 
 // One block of keys or values, in float32.
 class Block {

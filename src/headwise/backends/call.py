@@ -42,7 +42,11 @@ class Call(NamedTuple):
 
     @property
     def needs_grad(self) -> bool:
-        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in self.inputs)
+        if torch.is_grad_enabled():
+            for tensor in self.inputs:
+                if tensor is not None and tensor.requires_grad:
+                    return True
+        return False
 
     def unflatten(self, result: Tensor) -> Tensor:
         return result if len(self.leading) == 1 else result.reshape((*self.leading, *result.shape[1:]))
@@ -157,10 +161,9 @@ def check_call(
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor; got {type(tensor).__name__}")
-        _check_placement(tensor, name, q)
+    _check_placement(q, "q", q)
+    _check_placement(k, "k", q)
+    _check_placement(v, "v", q)
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     dtype = q.dtype
@@ -173,6 +176,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 def _check_placement(tensor: Tensor, name: str, q: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor; got a {'nested' if tensor.is_nested else tensor.layout} one")
     if not (tensor.is_cpu and q.is_cpu) and tensor.device != q.device:
