@@ -130,7 +130,7 @@ def _describe(heads: list[Head]) -> str:
 def _is_attention(module: nn.Module) -> bool:
     if isinstance(module, MultiHeadAttention | compat.MultiheadAttention | nn.MultiheadAttention):
         return True
-    if families.uses_attention_interface(type(module)):
+    if _uses_interface(module):
         return True
     # Hand-written attention in transformers counts too, so that it is refused and never silently left out.
     return (
@@ -141,8 +141,14 @@ def _is_attention(module: nn.Module) -> bool:
     )
 
 
+def _uses_interface(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return families.uses_attention_interface(kind)
+
+
 def _site(stack: str, layer: int, path: str, modules: dict[str, nn.Module]) -> Site:
     module: Any = modules[path]
+    output: Any
     layout = None
     if isinstance(module, MultiHeadAttention):
         output, count, size = module.out_proj, module.num_heads, module.value_head_dim
@@ -150,10 +156,10 @@ def _site(stack: str, layer: int, path: str, modules: dict[str, nn.Module]) -> S
         output, count, size = module.out_proj, module.num_heads, module.head_dim
     else:
         parent = modules[path.rpartition(".")[0]] if path else None
-        layout = families.layout_of(module, parent) if families.uses_attention_interface(type(module)) else None
+        layout = families.layout_of(module, parent) if _uses_interface(module) else None
         output = layout and families.output_of(module, parent, layout)
         width = getattr(output, "in_features", None) or getattr(output, "nx", None)
-        size = families.head_size_of(module)
+        size = families.head_size_of(module) or 0
         if not (width and size) or width % size or getattr(module, "v_head_dim", size) != size:
             raise ValueError(
                 f"headwise cannot tell where the heads of {type(module).__name__} are. It knows "
