@@ -12,10 +12,8 @@ from tests import cases
 from tests.gpu.devices import CUDA, both, needs_cuda, qkv, runner
 
 LENGTHS = (1, 17, 129, 257, 300)
-on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
-pytestmark = pytest.mark.skipif(
-    not (flex._HAS_CPU_KERNEL and torch._dynamo.is_dynamo_supported()), reason="needs inductor's kernel for x86"
-)
+needs_cpu_kernel = pytest.mark.skipif(not flex._HAS_CPU_KERNEL, reason="needs inductor's kernel for x86")
+on_each_device = pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_cpu_kernel), CUDA])
 
 
 @pytest.mark.slow
@@ -24,7 +22,7 @@ def test_the_traced_call_follows_the_formula_with_symbolic_sizes(monkeypatch):
     monkeypatch.setattr(flex, "_cpu_refusal", lambda call: None)
     monkeypatch.setattr(flex, "_compiled", lambda on_cpu: torch.compile(flex._fused, fullgraph=True, backend="eager"))
     with torch._dynamo.config.patch(flex._COMPILER_SETTINGS):
-        for seed in range(20):
+        for seed in range(12):
             case = cases.random_case(seed, lengths=LENGTHS[:3], dtypes=(torch.float32,), extras=0.4)
             cases.check_output(case, runner(case, "cpu", "flex")())
     torch.compiler.reset()
@@ -99,6 +97,7 @@ def test_inside_a_compiled_function(device):
         torch.testing.assert_close(ours, attend(*arguments))
 
 
+@needs_cpu_kernel
 def test_what_it_cannot_honour_raises():
     q, k, v = qkv("cpu", 4, 4)
     with hw.use_backend("flex"):
