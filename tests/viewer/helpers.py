@@ -14,11 +14,12 @@ def random_weights(*shape, seed=0, sharpness=2.0):
 def contents(view):
     """What the page holds: a {head: map} for each sample, decoded without the viewer's code."""
     data = json.loads(re.search(r'<script id="data" type="application/json">(.*?)</script>', view.html)[1])
+    packed = iter(re.findall("<p>(.*?)</p>", re.search('<div id="weights" hidden>(.*?)</div>', view.html)[1]))
     samples = []
     for sample in data["samples"]:
         for shown in sample:
             shown["queries"], shown["keys"] = data["axes"][shown["queries"]], data["axes"][shown["keys"]]
-            planes = np.frombuffer(zlib.decompress(base64.b64decode(shown["steps"])), np.uint8)
+            planes = np.frombuffer(zlib.decompress(base64.b64decode(next(packed))), np.uint8)
             low, high = planes.astype(int).reshape(2, len(shown["queries"]["tokens"]), -1)
             shown["weights"] = (low + 256 * high) / 10_000
             roles = data["roles"].get(shown["name"], shown["patterns"])

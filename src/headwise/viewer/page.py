@@ -23,6 +23,8 @@ def render_page(scene: Scene) -> str:
         style=_asset("page.css"),
         # With no "<" in it, no token can end the script element or open a comment.
         data=json.dumps(_describe(scene), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        # Browsers read plain text over twice as fast as a script's.
+        weights="".join(f"<p>{_pack_steps(shown.steps)}</p>" for sample in scene.samples for shown in sample),
         script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
     )
 
@@ -77,9 +79,6 @@ def _describe_axis(axis: Axis) -> dict[str, Any]:
 
 
 def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, Any]:
-    # All the low bytes, then all the high ones, which are mostly zero. Weights hold runs but no repeated
-    # strings, so run-length matching is both the smallest and the fastest.
-    planes = np.stack([shown.steps & 0xFF, shown.steps >> 8]).astype(np.uint8)
     return {
         "name": str(shown.place),
         **shown.place._asdict(),
@@ -87,8 +86,14 @@ def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, Any]:
         "keys": axes[shown.keys],
         "measures": {name: _rounded(value) for name, value in shown.measures.items()},
         "patterns": _describe_roles(shown.patterns),
-        "steps": _pack(planes.tobytes(), zlib.Z_RLE),
     }
+
+
+def _pack_steps(steps: np.ndarray) -> str:
+    # All the low bytes, then all the high ones, which are mostly zero. Weights hold runs but no repeated
+    # strings, so run-length matching is both the smallest and the fastest.
+    planes = np.stack([steps & 0xFF, steps >> 8]).astype(np.uint8)
+    return _pack(planes.tobytes(), zlib.Z_RLE)
 
 
 def _pack(data: bytes, strategy: int) -> str:

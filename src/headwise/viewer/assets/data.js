@@ -13,10 +13,12 @@ function element(tag, className, ...children) {
 }
 
 const data = JSON.parse($("data").textContent);
-$("data").remove();
+const packed = [...$("weights").children];
+$("weights").remove();
 const ONE = 10 ** data.digits;
 
-for (const map of data.samples.flat()) {
+for (const [number, map] of data.samples.flat().entries()) {
+  map.packed = packed[number];
   map.queries = data.axes[map.queries];
   map.keys = data.axes[map.keys];
   map.rows = map.queries.tokens.length;
@@ -40,7 +42,7 @@ async function inflate(text) {
 
 // Maps stay compressed until they are drawn: a long input costs memory for one head, not for all.
 async function unpack(map) {
-  const planes = await inflate(map.steps);
+  const planes = await inflate(map.packed.textContent);
   const steps = new Uint16Array(planes.length / 2);
   const { notANumber } = data;
   let peak = 1;

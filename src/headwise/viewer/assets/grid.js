@@ -106,8 +106,8 @@ class Grid {
     $("grid").setAttribute("aria-busy", true);
     const work = async () => {
       while (waiting.length) {
-        const [packed, tile] = waiting.shift();
-        const map = await unpack(packed);
+        const [next, tile] = waiting.shift();
+        const map = await unpack(next);
         if (map.keys.picture) await loadPicture(map.keys.picture);
         if (painting !== this.paintings) return;
         paintThumbnail(tile.firstChild, map, Math.min(query, map.rows - 1));
