@@ -82,7 +82,7 @@ def make_mask(
         return attention_mask
     if isinstance(q_offset, Tensor):  # a static cache's counter, which its first layer is about to advance
         q_offset = int(q_offset) if _is_readable(q_offset) and q_offset.is_cpu else q_offset.clone()
-    request = {
+    request: dict[str, Any] = {
         "batch_size": batch_size,
         "q_length": q_length,
         "kv_length": kv_length,
@@ -104,8 +104,7 @@ def make_mask(
         reach = offset + q_length if causal and type(offset) is int else kv_length
         if mask_function is stock.causal_mask_function and q_length == 1 and reach == kv_length and type(offset) is int:
             parts = []
-        if attention_mask is not None:
-            keep = stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        if (keep := stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)) is not None:
             keep = keep[:, kv_offset : kv_offset + kv_length]
             if not (_is_readable(keep) and keep[:, :reach].all()):
                 parts.append(masks.padding(keep))

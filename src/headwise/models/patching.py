@@ -119,19 +119,21 @@ def _check_patchable(model: nn.Module) -> None:
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    if uses_attention_interface(type(module)):
-        constants = inspect.unwrap(type(module).forward).__code__.co_consts
+    kind: Any = type(module)
+    if uses_attention_interface(kind):
+        constants = inspect.unwrap(kind.forward).__code__.co_consts
         for keyword in _UNSUPPORTED_KEYWORDS:
             if any(isinstance(names, tuple) and keyword in names for names in constants):
                 return f"needs the option `{keyword}`, which headwise lacks"
-    elif type(module).__name__.endswith("Attention") and not any(map(_is_served, module.modules())):
+    elif kind.__name__.endswith("Attention") and not any(map(_is_served, module.modules())):
         return "computes attention itself, and not through transformers' AttentionInterface"
     return None
 
 
 def _is_served(module: nn.Module) -> bool:
+    kind: Any = type(module)
     layers = (MultiHeadAttention, compat.MultiheadAttention, nn.MultiheadAttention)
-    return isinstance(module, layers) or uses_attention_interface(type(module))
+    return uses_attention_interface(kind) or isinstance(module, layers)
 
 
 def _config_holders(model: nn.Module) -> list[Any]:
