@@ -19,10 +19,18 @@ struct BackwardPlan {
 class BackwardWorker {
 public:
     explicit BackwardWorker(const BackwardPlan& plan)
-        : plan_(plan), p_(plan.problem), a_(plan.arrays), k_stride_(pitch(p_.head_dim)), v_stride_(pitch(p_.value_dim)),
-          k_(p_.k, scratch_), v_(p_.v, scratch_), weights_(scratch_.take(kBlock * kTile)),
-          d_scores_(scratch_.take(kBlock * kTile)), cap_slopes_(p_.softcap ? scratch_.take(kBlock * kTile) : nullptr),
-          d_k_(scratch_.take(kBlock * k_stride_)), d_v_(scratch_.take(kBlock * v_stride_)),
+        : plan_(plan),
+          p_(plan.problem),
+          a_(plan.arrays),
+          k_stride_(pitch(p_.head_dim)),
+          v_stride_(pitch(p_.value_dim)),
+          k_(p_.k, scratch_),
+          v_(p_.v, scratch_),
+          weights_(scratch_.take(kBlock * kTile)),
+          d_scores_(scratch_.take(kBlock * kTile)),
+          cap_slopes_(p_.softcap ? scratch_.take(kBlock * kTile) : nullptr),
+          d_k_(scratch_.take(kBlock * k_stride_)),
+          d_v_(scratch_.take(kBlock * v_stride_)),
           tiles_(scratch_.take<Tile>(plan.tiling.group_tiles)) {
         const Index each = kTile * floats_per_query(p_);
         float* memory = scratch_.take(plan.tiling.group_tiles * each);
@@ -115,7 +123,8 @@ private:
                 for (Index key = first; key < keys.end; ++key, row += down)
                     for (Index d = 0; d < width; d += kLanes) {
                         const Vec sum = key < keys.begin ? Vec{} : load(sums + (key - keys.begin) * stride + d);
-                        write(row + d * step, step, width - d, key < written ? read(row + d * step, step, width - d) + sum : sum);
+                        write(row + d * step, step, width - d,
+                              key < written ? read(row + d * step, step, width - d) + sum : sum);
                     }
             });
         };
@@ -140,7 +149,8 @@ private:
             store(tile.expected + lane, fma(out, load(tile.d_out + d * kTile + lane), load(tile.expected + lane)));
         });
         for (Index i = 0; i < padded(queries.count); ++i) {
-            const float* saved = i < queries.count ? a_.softmax.at<float>(queries.sample, queries.head, queries.first + i) : nullptr;
+            const float* saved =
+                i < queries.count ? a_.softmax.at<float>(queries.sample, queries.head, queries.first + i) : nullptr;
             tile.peak[i] = saved ? saved[0] : kInfinity;
             tile.share[i] = saved ? saved[a_.softmax.stride[3]] : 0;
             if (saved && tile.share[i] == 0) clear_row(tile, i);
@@ -160,8 +170,10 @@ private:
         const Index keys = visible.keys.size(), skipped = visible.keys.begin - first_key_;
         const Rows k = k_.clean_rows(visible);
         compute_scores(p_, queries, visible, Staircase(queries, visible), tile.q, k, ahead_, weights_, cap_slopes_);
-        product(keys, queries.count, p_.value_dim, ByRows{v_.clean_rows(visible)}, Rows{tile.d_out, kTile}, Store{d_scores_, kTile}, ahead_);
-        p_.dropout ? through_softmax<true>(queries, tile, visible.keys) : through_softmax<false>(queries, tile, visible.keys);
+        product(keys, queries.count, p_.value_dim, ByRows{v_.clean_rows(visible)}, Rows{tile.d_out, kTile},
+                Store{d_scores_, kTile}, ahead_);
+        p_.dropout ? through_softmax<true>(queries, tile, visible.keys)
+                   : through_softmax<false>(queries, tile, visible.keys);
         product(keys, p_.value_dim, queries.count, ByRows{{weights_, kTile}}, Rows{tile.d_out_rows, v_stride_},
                 Add{d_v_ + skipped * v_stride_, v_stride_}, ahead_);
 
@@ -175,7 +187,8 @@ private:
         }
         float* d_k = d_k_ + skipped * k_stride_;
         if (p_.weight.given) return through_tanh(queries, tile, k, keys, d_k);
-        product(keys, p_.head_dim, queries.count, ByRows{{d_scores_, kTile}}, Rows{tile.q_rows, k_stride_}, Add{d_k, k_stride_}, ahead_);
+        product(keys, p_.head_dim, queries.count, ByRows{{d_scores_, kTile}}, Rows{tile.q_rows, k_stride_},
+                Add{d_k, k_stride_}, ahead_);
         product(queries.count, p_.head_dim, keys, ByLanes{d_scores_}, k, Add{tile.d_q, k_stride_}, ahead_);
     }
 
@@ -184,9 +197,10 @@ private:
     void through_softmax(const Queries& queries, const Tile& tile, Span keys) const {
         const float gain = dropout_gain(p_);
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const Vec peak = load(tile.peak + lane), share = load(tile.share + lane), expected = load(tile.expected + lane);
+            const Vec peak = load(tile.peak + lane), share = load(tile.share + lane),
+                      expected = load(tile.expected + lane);
             float *weights = weights_ + lane, *d_scores = d_scores_ + lane;
-            _Pragma("GCC unroll 2") for (Index key = keys.begin; key < keys.end; ++key, weights += kTile, d_scores += kTile) {
+            HW_UNROLL_BY(2) for (Index key = keys.begin; key < keys.end; ++key, weights += kTile, d_scores += kTile) {
                 const Vec weight = exp(load(weights) - peak) * share;
                 const Vec kept = drops ? Vec(tile.dropout.keeps(key, lane) & Ints(splat(gain))) : splat(1);
                 store(weights, weight * kept);
@@ -203,7 +217,7 @@ private:
                 const Vec q = load(tile.q_rows + row * stride + d);
                 const float* d_scores = d_scores_ + row;
                 Vec d_q{}, d_weight{};
-                _Pragma("GCC unroll 2") for (Index key = 0; key < keys; ++key) {
+                HW_UNROLL_BY(2) for (Index key = 0; key < keys; ++key) {
                     const Vec t = tanh(q + load(k.from(key).data + d)), d_score = splat(d_scores[key * kTile]);
                     const Vec weighted = d_score * t, inner = fma(-weighted, t, d_score) * weight;
                     d_weight += weighted, d_q += inner;
@@ -218,7 +232,8 @@ private:
     void add_to_bias(const Queries& queries, Span keys) const {
         const View& view = a_.d_bias;
         const Index samples = p_.bias.shape[0], down = view.stride[2], across = view.stride[3];
-        float* corner = view.at<float>(bias_copy_ * samples + queries.sample % samples, queries.head, queries.first, keys.begin);
+        float* corner =
+            view.at<float>(bias_copy_ * samples + queries.sample % samples, queries.head, queries.first, keys.begin);
         // A tile's terms are summed before they join a total that the bias shares along an axis.
         if (down == 0) {
             for (Index key = 0; key < keys.size(); ++key) {
@@ -229,7 +244,8 @@ private:
             return;
         }
         for (Index row = 0; row < queries.count; ++row)
-            for (Index key = 0; key < keys.size(); ++key) corner[row * down + key * across] += d_scores_[key * kTile + row];
+            for (Index key = 0; key < keys.size(); ++key)
+                corner[row * down + key * across] += d_scores_[key * kTile + row];
     }
 
     void add_to_alibi(const Queries& queries, Tile& tile, Span keys) const {
@@ -240,7 +256,9 @@ private:
     }
 
     void finish(const Queries& queries, const Tile& tile) const {
-        const auto unless_empty = [&](float factor) { return [&, factor](Index row) { return tile.share[row] == 0 ? 0 : factor; }; };
+        const auto unless_empty = [&](float factor) {
+            return [&, factor](Index row) { return tile.share[row] == 0 ? 0 : factor; };
+        };
         write_rows(Slice(a_.d_q, queries), {tile.d_q, k_stride_}, unless_empty(p_.scale));
         if (p_.weight.given) write_rows(Slice(a_.d_weight, queries), {tile.d_weight, k_stride_}, unless_empty(1));
         for (Index i = 0; a_.d_rows.given && i < queries.count; ++i) {
@@ -267,10 +285,12 @@ inline void backward(const Problem& p, const BackwardArrays& arrays) {
     const Index parts = arrays.d_k.shape[0] / p.batch, items = p.batch * p.kv_heads * parts;
     const Index wanted = parts == 1 ? 1 : ceil_div(8 * parts, p.heads_per_kv());
     const View& bias = p.bias;
-    const bool shares_bias = arrays.d_bias.given && (bias.shape[0] < p.batch || bias.shape[1] < p.heads || bias.shape[2] < p.queries);
+    const bool shares_bias =
+        arrays.d_bias.given && (bias.shape[0] < p.batch || bias.shape[1] < p.heads || bias.shape[2] < p.queries);
     const Index copies = shares_bias ? arrays.d_bias.shape[0] / bias.shape[0] : 1;
-    const BackwardPlan plan{p, arrays, Tiling(p.queries, BackwardWorker::floats_per_query(p), wanted),
-                            parts, items, shares_bias ? copies : items, copies};
+    const BackwardPlan plan{p,     arrays, Tiling(p.queries, BackwardWorker::floats_per_query(p), wanted),
+                            parts, items,  shares_bias ? copies : items,
+                            copies};
     for_each_item<BackwardWorker>(plan, plan.turns, threads_for(2.5 * work_of(p)));
 }
 

@@ -19,7 +19,9 @@ using Arrays = std::vector<std::optional<nb::ndarray<nb::device::cpu>>>;
 
 Type type_of(nb::dlpack::dtype dtype) {
     using Code = nb::dlpack::dtype_code;
-    const auto is = [&](Code code, int bits) { return dtype.code == std::uint8_t(code) && dtype.bits == bits && dtype.lanes == 1; };
+    const auto is = [&](Code code, int bits) {
+        return dtype.code == std::uint8_t(code) && dtype.bits == bits && dtype.lanes == 1;
+    };
     if (is(Code::Float, 32)) return Type::float32;
     if (is(Code::Bfloat, 16)) return Type::bfloat16;
     if (is(Code::Float, 16)) return Type::float16;
@@ -46,8 +48,9 @@ std::vector<View> views(const Arrays& arrays) {
 
 void run(int task, const Arrays& inputs, std::vector<Index> mask_program, const Arrays& mask_operands, Index offset,
          double scale, double softcap, double dropout, std::uint64_t seed, const Arrays& arrays) {
-    const Request request{Task(task), views(inputs), std::move(mask_program), views(mask_operands), offset, scale,
-                          softcap, dropout, seed, views(arrays)};
+    const Request request{
+        Task(task), views(inputs), std::move(mask_program), views(mask_operands), offset, scale, softcap, dropout,
+        seed,       views(arrays)};
     const nb::gil_scoped_release released;
     execute(request);
 }
@@ -62,6 +65,7 @@ NB_MODULE(_core, module) {
     module.def("instruction_sets", instruction_sets);
     module.def("select_instruction_set", select_instruction_set);
     module.def("instruction_set", [] { return selected_kernels().name; });
-    module.def("multiply_adds", [](Index rounds) { return selected_kernels().multiply_adds(rounds); },
-               nb::call_guard<nb::gil_scoped_release>());
+    module.def(
+        "multiply_adds", [](Index rounds) { return selected_kernels().multiply_adds(rounds); },
+        nb::call_guard<nb::gil_scoped_release>());
 }

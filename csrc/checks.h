@@ -32,7 +32,8 @@ inline void expect_broadcast(const View& view, const char* name, Type type, std:
     expect_shape(view, name, view.type == type, shape, true);
 }
 
-inline void expect_floats(const View& view, const char* name, std::initializer_list<Index> shape, bool broadcasts = false) {
+inline void expect_floats(const View& view, const char* name, std::initializer_list<Index> shape,
+                          bool broadcasts = false) {
     expect_shape(view, name, view.type <= Type::float16, shape, broadcasts);
 }
 

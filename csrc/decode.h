@@ -22,11 +22,17 @@ struct DecodePlan {
 class DecodeWorker {
 public:
     explicit DecodeWorker(const DecodePlan& plan)
-        : plan_(plan), p_(plan.problem), rows_(plan.rows), totals_at_(plan.stride - kLanes),
-          masks_(p_.mask->varies_by_head() ? p_.heads_per_kv() : 1), q_(scratch_.take(rows_ * pitch(p_.head_dim))),
-          scores_(scratch_.take(rows_ * kScoreStride)), own_partials_(scratch_.take(rows_ * plan.stride)),
+        : plan_(plan),
+          p_(plan.problem),
+          rows_(plan.rows),
+          totals_at_(plan.stride - kLanes),
+          masks_(p_.mask->varies_by_head() ? p_.heads_per_kv() : 1),
+          q_(scratch_.take(rows_ * pitch(p_.head_dim))),
+          scores_(scratch_.take(rows_ * kScoreStride)),
+          own_partials_(scratch_.take(rows_ * plan.stride)),
           spare_(scratch_.take(kStep * greater(pitch(p_.head_dim), pitch(p_.value_dim)))),
-          visible_(scratch_.take<Visible>(masks_)), bits_(scratch_.take<Bits>(masks_ * kChunk)) {}
+          visible_(scratch_.take<Visible>(masks_)),
+          bits_(scratch_.take<Bits>(masks_ * kChunk)) {}
 
     void operator()(Index item) {
         const Index unit = item / plan_.chunks, first = item % plan_.chunks * kChunk;
@@ -91,10 +97,12 @@ private:
             for (Index row = 0; row < rows_; ++row) {
                 ahead_.step();
                 Vec sums[kLanes];
-                HW_UNROLL for (Vec& sum : sums) sum = Vec{};
+                HW_UNROLL for (Vec& sum : sums)
+                    sum = Vec{};
                 for (Index d = 0; d < width; d += kLanes) {
                     const Vec q = load(q_ + row * q_stride + d);
-                    HW_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] = fma(q, load(k.data + i * k.stride + d), sums[i]);
+                    HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                        sums[i] = fma(q, load(k.data + i * k.stride + d), sums[i]);
                 }
                 store(scores_ + row * kScoreStride + (first - keys.begin), lane_sums(sums));
             }
@@ -108,11 +116,14 @@ private:
         const auto change = [=](auto changed) HW_LAMBDA {
             for (Index key = 0; key < count; key += kLanes) store(scores + key, changed(key, load(scores + key)));
         };
-        if (const float cap = p_.softcap) change([=](Index, Vec score) HW_LAMBDA { return tanh(score * (1 / cap)) * cap; });
+        if (const float cap = p_.softcap)
+            change([=](Index, Vec score) HW_LAMBDA { return tanh(score * (1 / cap)) * cap; });
         if (p_.bias.given)
-            Slice(p_.bias, sample_, queries.head, {query, query + 1}, keys).typed([=](const auto* bias, Index, auto step) {
-                change([=](Index key, Vec score) HW_LAMBDA { return score + read(bias + key * step, step, count - key); });
-            });
+            Slice(p_.bias, sample_, queries.head, {query, query + 1}, keys)
+                .typed([=](const auto* bias, Index, auto step) {
+                    change([=](Index key, Vec score)
+                               HW_LAMBDA { return score + read(bias + key * step, step, count - key); });
+                });
         if (p_.alibi.given) {
             const float slope = *p_.alibi.at<float>(queries.head), behind = -lead(p_, queries, keys.begin);
             change([=](Index key, Vec score) HW_LAMBDA { return score - distances(behind, query, key) * slope; });
@@ -162,7 +173,8 @@ private:
         for (Index row = 0; row < rows_; ++row, partials += plan_.stride) {
             float peak = -FLT_MAX;
             for (Index chunk = 0; chunk < plan_.chunks; ++chunk)
-                if (const float found = partials[chunk * step + totals_at_]; found > peak && found != kInfinity) peak = found;
+                if (const float found = partials[chunk * step + totals_at_]; found > peak && found != kInfinity)
+                    peak = found;
             double total = 0;
             fill(spare_, totals_at_, 0);
             for (Index chunk = 0; chunk < plan_.chunks; ++chunk) {
@@ -170,7 +182,8 @@ private:
                 if (partial[totals_at_] == kInfinity) continue;
                 const float shrink = exp(partial[totals_at_] - peak);
                 total += double(partial[totals_at_ + 1]) * shrink;
-                for (Index d = 0; d < totals_at_; d += kLanes) store(spare_ + d, fma(load(partial + d), splat(shrink), load(spare_ + d)));
+                for (Index d = 0; d < totals_at_; d += kLanes)
+                    store(spare_ + d, fma(load(partial + d), splat(shrink), load(spare_ + d)));
             }
             const Index head = queries_of(row / p_.queries).head, query = row % p_.queries;
             const float factor = FinalSoftmax(p_, head, splat(peak), splat(float(total))).factor[0];
@@ -191,7 +204,8 @@ private:
 
 inline void decode(const Problem& p, const View& out) {
     const Index units = p.batch * p.kv_heads;
-    DecodePlan plan{p, out, p.heads_per_kv() * p.queries, ceil_div(p.keys, kChunk), padded(p.value_dim) + kLanes, nullptr, nullptr};
+    DecodePlan plan{
+        p, out, p.heads_per_kv() * p.queries, ceil_div(p.keys, kChunk), padded(p.value_dim) + kLanes, nullptr, nullptr};
     Scratch scratch;
     if (plan.chunks > 1) {
         plan.partials = scratch.take(units * plan.chunks * plan.rows * plan.stride);

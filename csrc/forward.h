@@ -15,8 +15,13 @@ struct ForwardPlan {
 class ForwardWorker {
 public:
     explicit ForwardWorker(const ForwardPlan& plan)
-        : p_(plan.problem), arrays_(plan.arrays), tiling_(plan.tiling), stride_(padded(p_.value_dim)),
-          k_(p_.k, scratch_), v_(p_.v, scratch_), scores_(scratch_.take(kBlock * kTile)),
+        : p_(plan.problem),
+          arrays_(plan.arrays),
+          tiling_(plan.tiling),
+          stride_(padded(p_.value_dim)),
+          k_(p_.k, scratch_),
+          v_(p_.v, scratch_),
+          scores_(scratch_.take(kBlock * kTile)),
           tiles_(scratch_.take<Tile>(tiling_.group_tiles)) {
         const Index each = kTile * (p_.head_dim + stride_);
         float* memory = scratch_.take(tiling_.group_tiles * each);
@@ -94,7 +99,8 @@ private:
         // Each block is summed from zero and then added, which keeps the error of long rows small.
         const Rows v = v_.clean_rows(visible);
         if (tile.started)
-            product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, DecayAndAdd{tile.sums, stride_, decay}, ahead_);
+            product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, DecayAndAdd{tile.sums, stride_, decay},
+                    ahead_);
         else
             product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, Store{tile.sums, stride_}, ahead_);
         tile.started = true;
@@ -103,7 +109,8 @@ private:
     void finish(const Queries& queries, const Tile& tile) const {
         float factors[kTile];
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const FinalSoftmax softmax(p_, queries.head, load(tile.softmax.peak + lane), load(tile.softmax.total + lane));
+            const FinalSoftmax softmax(p_, queries.head, load(tile.softmax.peak + lane),
+                                       load(tile.softmax.total + lane));
             store(factors + lane, softmax.factor * dropout_gain(p_));
             if (const View& saved = arrays_.softmax; saved.given) {
                 float* place = saved.at<float>(queries.sample, queries.head, queries.first + lane);
@@ -111,7 +118,8 @@ private:
                 write(place + saved.stride[3], saved.stride[2], queries.count - lane, softmax.share);
             }
         }
-        write_rows(Slice(arrays_.out, queries), {tile.sums, stride_}, [&](Index row) HW_LAMBDA { return factors[row]; });
+        write_rows(Slice(arrays_.out, queries), {tile.sums, stride_},
+                   [&](Index row) HW_LAMBDA { return factors[row]; });
     }
 
     const Problem& p_;

@@ -27,9 +27,11 @@ double multiply_adds(Index rounds) {
             Vec sums[kAccumulators];
             for (Vec& sum : sums) sum = splat(opaque);
             for (Index round = 0; round < rounds; ++round) {
-                HW_UNROLL for (Vec& sum : sums) sum = fma(sum, factor, factor);
+                HW_UNROLL for (Vec& sum : sums)
+                    sum = fma(sum, factor, factor);
             }
-            HW_UNROLL for (const Vec& sum : sums) opaque = lane_sum(sum);
+            HW_UNROLL for (const Vec& sum : sums)
+                opaque = lane_sum(sum);
         }
     };
     const Index threads = threads_for(1e18);

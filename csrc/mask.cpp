@@ -13,7 +13,9 @@ using Byte = unsigned char;
 constexpr Index kFar = Index{1} << 60;
 
 // Offsets and reaches may each fill 64 bits; anything past kFar is equally far from every key.
-Index saturated(__int128 position) { return static_cast<Index>(position < -kFar ? -kFar : position > kFar ? kFar : position); }
+Index saturated(__int128 position) {
+    return static_cast<Index>(position < -kFar ? -kFar : position > kFar ? kFar : position);
+}
 
 Bits first_bits(Index count) { return count <= 0 ? 0 : count >= 64 ? ~Bits{0} : (Bits{1} << count) - 1; }
 
@@ -75,15 +77,24 @@ Index Mask::parse(const std::vector<Index>& program, const std::vector<View>& op
     }
     const Problem& p = problem_;
     switch (node.kind) {
-        case key_counts: expect_broadcast(node.array, "lengths", Type::int64, {p.batch, p.queries}); break;
-        case query_counts: expect_broadcast(node.array, "query lengths", Type::int64, {p.batch}); break;
-        case padding: expect_broadcast(node.array, "padding", Type::boolean, {p.batch, p.keys}); break;
-        case dense: expect_broadcast(node.array, "mask", Type::boolean, {p.batch, p.heads, p.queries, p.keys}); break;
+        case key_counts:
+            expect_broadcast(node.array, "lengths", Type::int64, {p.batch, p.queries});
+            break;
+        case query_counts:
+            expect_broadcast(node.array, "query lengths", Type::int64, {p.batch});
+            break;
+        case padding:
+            expect_broadcast(node.array, "padding", Type::boolean, {p.batch, p.keys});
+            break;
+        case dense:
+            expect_broadcast(node.array, "mask", Type::boolean, {p.batch, p.heads, p.queries, p.keys});
+            break;
         case documents:
             expect_broadcast(node.array, "documents", Type::int64, {p.batch, p.keys});
             node.extents = document_extents(node.array, p.keys);
             break;
-        default: break;
+        default:
+            break;
     }
     nodes_.push_back(std::move(node));
     if (nodes_[self].kind > either) return self + 1;
@@ -93,7 +104,8 @@ Index Mask::parse(const std::vector<Index>& program, const std::vector<View>& op
 }
 
 bool Mask::varies_by_head() const {
-    return std::any_of(nodes_.begin(), nodes_.end(), [](const Node& n) { return n.kind == dense && n.array.stride[1]; });
+    return std::any_of(nodes_.begin(), nodes_.end(),
+                       [](const Node& n) { return n.kind == dense && n.array.stride[1]; });
 }
 
 // The keys in the window of the tile's first query. Each later query's window is one key further on.
@@ -115,33 +127,42 @@ void Mask::for_each_document(const Node& node, const Queries& queries, Visit vis
     }
 }
 
-Span Mask::reach(const Queries& queries, Span within) const { return nodes_.empty() ? within : reach(0, queries, within); }
+Span Mask::reach(const Queries& queries, Span within) const {
+    return nodes_.empty() ? within : reach(0, queries, within);
+}
 
 Span Mask::reach(Index index, const Queries& queries, Span within) const {
     if (within.empty()) return {0, 0};
     const Node& node = nodes_[index];
     Span found{0, 0};
     switch (node.kind) {
-        case both: return reach(node.right, queries, reach(index + 1, queries, within));
-        case either: return hull(reach(index + 1, queries, within), reach(node.right, queries, within));
+        case both:
+            return reach(node.right, queries, reach(index + 1, queries, within));
+        case either:
+            return hull(reach(index + 1, queries, within), reach(node.right, queries, within));
         case window:
             found = first_window(node, queries);
             found.end += queries.count - 1;
             break;
-        case key_count: found.end = node.a; break;
+        case key_count:
+            found.end = node.a;
+            break;
         case key_counts:
             for (Index i = 0; i < (node.array.stride[1] ? queries.count : 1); ++i)
                 found.end = greater(found.end, *node.array.at<Index>(queries.sample, queries.first + i));
             break;
-        case query_counts: return queries.first < *node.array.at<Index>(queries.sample) ? within : found;
+        case query_counts:
+            return queries.first < *node.array.at<Index>(queries.sample) ? within : found;
         case padding:
             while (!within.empty() && !*node.array.at<Byte>(queries.sample, within.begin)) ++within.begin;
             while (!within.empty() && !*node.array.at<Byte>(queries.sample, within.end - 1)) --within.end;
             return within;
         case documents:
-            for_each_document(node, queries, [&](Index, Span extent, Bits) { found = hull(found, overlap(extent, within)); });
+            for_each_document(node, queries,
+                              [&](Index, Span extent, Bits) { found = hull(found, overlap(extent, within)); });
             break;
-        case dense: return within;
+        case dense:
+            return within;
     }
     return overlap(found, within);
 }
@@ -164,7 +185,8 @@ Mask::Seen Mask::fill(Index index, const Queries& queries, Span keys, Bits* bits
     const Bits all = queries.all();
     switch (node.kind) {
         case both:
-        case either: return fill_pair(index, queries, keys, bits);
+        case either:
+            return fill_pair(index, queries, keys, bits);
         case window: {
             const Span first = first_window(node, queries);
             const Span shared = {first.begin + queries.count - 1, first.end};
@@ -209,7 +231,8 @@ Mask::Seen Mask::fill(Index index, const Queries& queries, Span keys, Bits* bits
             for_each_document(node, queries, [&](Index id, Span extent, Bits members) {
                 const Span span = overlap(extent, keys);
                 const Index *ids = node.array.at<Index>(queries.sample), step = node.array.stride[1];
-                for (Index key = span.begin; key < span.end; ++key) bits[key - keys.begin] |= ids[key * step] == id ? members : 0;
+                for (Index key = span.begin; key < span.end; ++key)
+                    bits[key - keys.begin] |= ids[key * step] == id ? members : 0;
             });
             return Seen::some;
         case dense:

@@ -14,7 +14,8 @@ public:
     void want(int slot, const Slice& slice) {
         const View& view = slice.view;
         const Index size = view.type == Type::float32 ? 4 : 2;
-        const Index first = slice.sample * view.stride[0] + slice.head * view.stride[1] + slice.rows.begin * view.stride[2];
+        const Index first =
+            slice.sample * view.stride[0] + slice.head * view.stride[1] + slice.rows.begin * view.stride[2];
         regions_[slot] = {std::uintptr_t(view.data) + first * size, view.stride[2] * size, view.shape[3] * size,
                           view.stride[3] == 1 ? greater(0, slice.rows.size()) : 0};
         current_ = int(lesser(current_, slot));

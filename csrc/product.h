@@ -57,34 +57,41 @@ HW_INLINE void product_rows(Span rows, Index column, Depth depth, A a, Rows b, F
     for (; rows.size() >= height && !(height > 4 && height < 8 && rows.size() == 8); rows.begin += height) {
         ahead.step();
         Vec sums[height][vectors];
-        HW_UNROLL for (int i = 0; i < height * vectors; ++i) sums[i / vectors][i % vectors] = Vec{};
+        HW_UNROLL for (int i = 0; i < height * vectors; ++i)
+            sums[i / vectors][i % vectors] = Vec{};
         const Span terms = terms_for(depth, {rows.begin, rows.begin + height});
         const A top = a.from(rows.begin);
         const float* next = b.from(terms.begin).data + column;
-        _Pragma("GCC unroll 4") for (Index t = terms.begin; t < terms.end; ++t, next += b.stride) {
+        HW_UNROLL_BY(4) for (Index t = terms.begin; t < terms.end; ++t, next += b.stride) {
             Vec right[vectors];
-            HW_UNROLL for (int c = 0; c < vectors; ++c) right[c] = load(next + c * kLanes);
+            HW_UNROLL for (int c = 0; c < vectors; ++c)
+                right[c] = load(next + c * kLanes);
             HW_UNROLL for (int r = 0; r < height; ++r) {
                 const Vec left = splat(top(r, t));
-                HW_UNROLL for (int c = 0; c < vectors; ++c) sums[r][c] = fma(left, right[c], sums[r][c]);
+                HW_UNROLL for (int c = 0; c < vectors; ++c)
+                    sums[r][c] = fma(left, right[c], sums[r][c]);
             }
         }
         HW_UNROLL for (int r = 0; r < height; ++r) {
-            HW_UNROLL for (int c = 0; c < vectors; ++c) finish(rows.begin + r, column + c * kLanes, sums[r][c]);
+            HW_UNROLL for (int c = 0; c < vectors; ++c)
+                finish(rows.begin + r, column + c * kLanes, sums[r][c]);
         }
     }
     if constexpr (height > 1)
-        if (!rows.empty()) product_rows<(height > 4 ? 4 : height - 1), vectors>(rows, column, depth, a, b, finish, ahead);
+        if (!rows.empty())
+            product_rows<(height > 4 ? 4 : height - 1), vectors>(rows, column, depth, a, b, finish, ahead);
 }
 
 template <int vectors, class Depth, class A, class Finish>
-__attribute__((noinline)) void product_panel(Index rows, Index column, Depth depth, A a, Rows b, Finish finish, Prefetcher& ahead) {
+__attribute__((noinline)) void product_panel(Index rows, Index column, Depth depth, A a, Rows b, Finish finish,
+                                             Prefetcher& ahead) {
     constexpr int fitting = kAccumulators / vectors;
     product_rows<(fitting > 8 ? 8 : fitting), vectors>({0, rows}, column, depth, a, b, finish, ahead);
 }
 
 template <int widest, class Depth, class A, class Finish>
-HW_INLINE void product_panel_of(Index vectors, Index rows, Index column, Depth depth, A a, Rows b, Finish finish, Prefetcher& ahead) {
+HW_INLINE void product_panel_of(Index vectors, Index rows, Index column, Depth depth, A a, Rows b, Finish finish,
+                                Prefetcher& ahead) {
     if (vectors == widest) return product_panel<widest>(rows, column, depth, a, b, finish, ahead);
     if constexpr (widest > 1) product_panel_of<widest - 1>(vectors, rows, column, depth, a, b, finish, ahead);
 }

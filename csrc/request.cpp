@@ -8,10 +8,18 @@
 namespace headwise {
 
 // kernels.cpp defines one of these each time it is built.
-namespace avx512 { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace neon { extern const Kernels kernels; }
-namespace baseline { extern const Kernels kernels; }
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace neon {
+extern const Kernels kernels;
+}
+namespace baseline {
+extern const Kernels kernels;
+}
 
 namespace {
 
@@ -38,8 +46,19 @@ Problem checked_problem(const Request& request) {
     const std::vector<View>& in = request.inputs;
     require(in.size() == 8, "expected 8 inputs");
     require(request.dropout >= 0 && request.dropout <= 1, "dropout must be from 0 to 1");
-    Problem p{in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], request.offset,
-              float(request.scale), float(request.softcap), request.dropout, request.seed};
+    Problem p{in[0],
+              in[1],
+              in[2],
+              in[3],
+              in[4],
+              in[5],
+              in[6],
+              in[7],
+              request.offset,
+              float(request.scale),
+              float(request.softcap),
+              request.dropout,
+              request.seed};
     p.batch = p.q.shape[0], p.heads = p.q.shape[1], p.queries = p.q.shape[2], p.head_dim = p.q.shape[3];
     p.kv_heads = p.k.shape[1], p.keys = p.k.shape[2], p.value_dim = p.v.shape[3];
     expect_floats(p.q, "q", {p.batch, p.heads, p.queries, p.head_dim});
@@ -74,7 +93,8 @@ BackwardArrays checked_backward(const Problem& p, const std::vector<View>& in) {
     expect(a.d_k, "d_k", Type::float32, {stacked, p.kv_heads, p.keys, p.head_dim});
     expect(a.d_v, "d_v", Type::float32, {stacked, p.kv_heads, p.keys, p.value_dim});
     const Index* bias = p.bias.shape;
-    if (a.d_bias.given) expect(a.d_bias, "d_bias", Type::float32, {with_copies(a.d_bias, bias[0]), bias[1], bias[2], bias[3]});
+    if (a.d_bias.given)
+        expect(a.d_bias, "d_bias", Type::float32, {with_copies(a.d_bias, bias[0]), bias[1], bias[2], bias[3]});
     if (p.weight.given) expect(a.d_weight, "d_weight", Type::float32, {p.batch, p.heads, p.queries, p.head_dim});
     if (a.d_rows.given) expect(a.d_rows, "d_rows", Type::float32, {p.batch, p.heads, p.queries, 2});
     return a;
@@ -96,9 +116,12 @@ void execute(const Request& request) {
     p.mask = &mask;
     const Kernels& kernels = selected_kernels();
     switch (request.task) {
-        case Task::forward: return kernels.forward(p, checked_forward(p, request.arrays));
-        case Task::backward: return kernels.backward(p, checked_backward(p, request.arrays));
-        case Task::stats: return kernels.stats(p, checked_stats(p, request.arrays));
+        case Task::forward:
+            return kernels.forward(p, checked_forward(p, request.arrays));
+        case Task::backward:
+            return kernels.backward(p, checked_backward(p, request.arrays));
+        case Task::stats:
+            return kernels.stats(p, checked_stats(p, request.arrays));
         case Task::dropout_mask:
             require(request.arrays.size() == 1, "expected one array for the dropout mask");
             expect(request.arrays[0], "keep", Type::boolean, {p.batch, p.heads, p.queries, p.keys});

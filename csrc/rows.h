@@ -92,9 +92,13 @@ struct Packed {
 };
 
 template <class T>
-HW_INLINE Vec read(const T* from, Packed, Index) { return read(from); }
+HW_INLINE Vec read(const T* from, Packed, Index) {
+    return read(from);
+}
 template <class T>
-HW_INLINE void write(T* to, Packed, Index, Vec value) { write(to, value); }
+HW_INLINE void write(T* to, Packed, Index, Vec value) {
+    write(to, value);
+}
 
 // Part of one head of a four-axis array.
 struct Slice {
@@ -109,7 +113,9 @@ struct Slice {
     // Calls use(first element, row stride, column stride), with the pointer in the array's own type.
     template <class Use>
     HW_INLINE void typed(Use use) const {
-        view.type == Type::float32 ? as<float>(use) : view.type == Type::bfloat16 ? as<Bfloat16>(use) : as<Float16>(use);
+        view.type == Type::float32    ? as<float>(use)
+        : view.type == Type::bfloat16 ? as<Bfloat16>(use)
+                                      : as<Float16>(use);
     }
 
     template <class T, class Use>
@@ -140,8 +146,8 @@ inline void fill(float* to, Index count, float value) {
 inline Rows copy_rows(const Slice& slice, float* to, float factor = 1) {
     const Index count = slice.rows.size(), width = slice.columns.size(), stride = pitch(width);
     slice.typed([=](const auto* from, Index down, auto across) {
-        for (Index row = 0; row < count; ++row)
-            _Pragma("GCC unroll 4") for (Index i = 0; i < width; i += kLanes)
+        for (Index row = 0; row < count; ++row) HW_UNROLL_BY(4)
+            for (Index i = 0; i < width; i += kLanes)
                 store(to + row * stride + i, read(from + row * down + i * across, across, width - i) * factor);
     });
     return {to, stride};
@@ -171,7 +177,7 @@ void write_rows(const Slice& slice, Rows rows, Factor factor) {
         for (Index row = 0; row < count; ++row) {
             const Vec scale = splat(factor(row));
             const Ints kept = scale != 0.0f;
-            _Pragma("GCC unroll 4") for (Index i = 0; i < width; i += kLanes)
+            HW_UNROLL_BY(4) for (Index i = 0; i < width; i += kLanes)
                 write(to + row * down + i * across, across, width - i,
                       Vec(kept & Ints(load(rows.data + row * rows.stride + i) * scale)));
         }
@@ -189,9 +195,11 @@ void for_each_column(const Slice& slice, Take take) {
                 const Index left = width - column;
                 Vec square[kLanes];
                 if (across == 1 && left >= kLanes) {
-                    HW_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = row + i < count ? read(corner + i * down) : Vec{};
+                    HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                        square[i] = row + i < count ? read(corner + i * down) : Vec{};
                     transpose(square);
-                    HW_UNROLL for (int i = 0; i < kLanes; ++i) take(column + i, row, square[i]);
+                    HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                        take(column + i, row, square[i]);
                 } else {
                     for (Index i = 0; i < lesser(left, kLanes); ++i)
                         take(column + i, row, read(corner + i * across, down, count - row));
@@ -202,7 +210,8 @@ void for_each_column(const Slice& slice, Take take) {
 
 // To [columns x kTile], so that the rows lie in the lanes.
 inline void transpose_rows(const Slice& slice, float* to, float factor = 1) {
-    for_each_column(slice, [=](Index column, Index row, Vec values) HW_LAMBDA { store(to + column * kTile + row, values * factor); });
+    for_each_column(slice, [=](Index column, Index row, Vec values)
+                               HW_LAMBDA { store(to + column * kTile + row, values * factor); });
 }
 
 }  // namespace headwise::HEADWISE_ISA

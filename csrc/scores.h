@@ -41,13 +41,14 @@ inline void dot_scores(const Problem& p, const Queries& queries, const Staircase
     }
 }
 
-inline void additive_scores(const Problem& p, const Queries& queries, const float* q, Rows k, Index keys, float* scores) {
+inline void additive_scores(const Problem& p, const Queries& queries, const float* q, Rows k, Index keys,
+                            float* scores) {
     const float* weight = p.weight.at<float>(queries.head);
     const Index width = p.head_dim, step = p.weight.stride[1];
     for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA {
         const float* row = k.from(key).data;
         Vec sum{};
-        _Pragma("GCC unroll 4") for (Index d = 0; d < width; ++d)
+        HW_UNROLL_BY(4) for (Index d = 0; d < width; ++d)
             sum = fma(tanh(load(q + d * kTile + lane) + row[d]), splat(weight[d * step]), sum);
         store(scores + key * kTile + lane, sum);
     });
@@ -69,7 +70,8 @@ inline void hide(const Queries& queries, const Visible& visible, float* scores) 
 // `q` is [D x kTile], already scaled. `cap_slopes`, if given, gets the derivative of the soft cap.
 // Every pass calls this one copy, so that they all get the same bits.
 __attribute__((noinline)) inline void compute_scores(const Problem& p, const Queries& queries, const Visible& visible,
-                                                     const Staircase& stairs, const float* q, Rows k, Prefetcher& ahead, float* scores, float* cap_slopes = nullptr) {
+                                                     const Staircase& stairs, const float* q, Rows k, Prefetcher& ahead,
+                                                     float* scores, float* cap_slopes = nullptr) {
     const Index keys = visible.keys.size();
     if (p.weight.given)
         additive_scores(p, queries, q, k, keys, scores);
@@ -85,10 +87,14 @@ __attribute__((noinline)) inline void compute_scores(const Problem& p, const Que
     }
     const Add add{scores, kTile};
     if (p.bias.given)
-        for_each_column(Slice(p.bias, queries.sample, queries.head, {queries.first, queries.first + queries.count}, visible.keys), add);
+        for_each_column(
+            Slice(p.bias, queries.sample, queries.head, {queries.first, queries.first + queries.count}, visible.keys),
+            add);
     if (p.alibi.given) {
         const float slope = *p.alibi.at<float>(queries.head), first_lead = lead(p, queries, visible.keys.begin);
-        for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA { add(key, lane, distances(first_lead, key, lane) * -slope); });
+        for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA {
+            add(key, lane, distances(first_lead, key, lane) * -slope);
+        });
     }
     if (visible.bits) hide(queries, visible, scores);
 }
@@ -98,7 +104,8 @@ HW_INLINE Vec column_peak(const float* scores, Index keys, Vec peak) {
     Vec peaks[4] = {peak, peak, peak, peak};
     Index key = 0;
     for (; key + 4 <= keys; key += 4) {
-        HW_UNROLL for (int i = 0; i < 4; ++i) peaks[i] = max(load(scores + (key + i) * kTile), peaks[i]);
+        HW_UNROLL for (int i = 0; i < 4; ++i)
+            peaks[i] = max(load(scores + (key + i) * kTile), peaks[i]);
     }
     for (; key < keys; ++key) peaks[0] = max(load(scores + key * kTile), peaks[0]);
     return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
@@ -119,7 +126,7 @@ struct RunningSoftmax {
             float* column = scores + lane;
             const Vec before = load(peak + lane), now = column_peak(column, keys, before), shrink = exp(before - now);
             Vec sum{};
-            _Pragma("GCC unroll 4") for (Index key = 0; key < keys; ++key) {
+            HW_UNROLL_BY(4) for (Index key = 0; key < keys; ++key) {
                 const Vec term = exp(load(column + key * kTile) - now);
                 store(column + key * kTile, term);
                 sum += term;

@@ -12,7 +12,9 @@
 #include <arm_neon.h>
 #endif
 
-#define HW_UNROLL _Pragma("GCC unroll 32")
+#define HW_PRAGMA(words) _Pragma(#words)
+#define HW_UNROLL_BY(count) HW_PRAGMA(GCC unroll count)
+#define HW_UNROLL HW_UNROLL_BY(32)
 #define HW_LAMBDA __attribute__((always_inline))
 
 namespace headwise::HEADWISE_ISA {
@@ -54,7 +56,9 @@ HW_INLINE Vec splat(float value) { return value - Vec{}; }  // subtracting zero 
 HW_INLINE Index padded(Index count) { return ceil_div(count, kLanes) * kLanes; }
 
 template <int... lane>
-HW_INLINE Ints lane_numbers(std::integer_sequence<int, lane...>) { return Ints{lane...}; }
+HW_INLINE Ints lane_numbers(std::integer_sequence<int, lane...>) {
+    return Ints{lane...};
+}
 HW_INLINE Ints lane_numbers() { return lane_numbers(Lanes{}); }
 HW_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 
@@ -133,7 +137,8 @@ HW_INLINE void transpose(Vec (&rows)[kLanes]) {
 template <int run = kLanes / 2>
 HW_INLINE Vec lane_sums(Vec* rows) {
     HW_UNROLL for (int i = 0; i < run; ++i)
-        rows[i] = shuffle<Weave<run, 0>>(rows[i], rows[i + run], Lanes{}) + shuffle<Weave<run, 1>>(rows[i], rows[i + run], Lanes{});
+        rows[i] = shuffle<Weave<run, 0>>(rows[i], rows[i + run], Lanes{}) +
+                  shuffle<Weave<run, 1>>(rows[i], rows[i + run], Lanes{});
     if constexpr (run > 1) return lane_sums<run / 2>(rows);
     return rows[0];
 }
@@ -144,8 +149,12 @@ HW_INLINE float reduce(Vec value, Combine combine) {
     if constexpr (run > 1) return reduce<run / 2>(value, combine);
     return value[0];
 }
-HW_INLINE float lane_sum(Vec value) { return reduce(value, [](Vec a, Vec b) HW_LAMBDA { return a + b; }); }
-HW_INLINE float lane_max(Vec value) { return reduce(value, [](Vec a, Vec b) HW_LAMBDA { return max(a, b); }); }
+HW_INLINE float lane_sum(Vec value) {
+    return reduce(value, [](Vec a, Vec b) HW_LAMBDA { return a + b; });
+}
+HW_INLINE float lane_max(Vec value) {
+    return reduce(value, [](Vec a, Vec b) HW_LAMBDA { return max(a, b); });
+}
 
 // x * factor = n + fraction, with n whole and the fraction within 1/2 of zero; `power` is 2^n.
 struct Reduced {
@@ -160,7 +169,8 @@ HW_INLINE Reduced reduce_range(Vec x, float factor) {
 template <int count>
 HW_INLINE Vec polynomial(Vec x, const float (&rising)[count]) {
     Vec sum = splat(rising[count - 1]);
-    HW_UNROLL for (int i = count - 2; i >= 0; --i) sum = fma(sum, x, splat(rising[i]));
+    HW_UNROLL for (int i = count - 2; i >= 0; --i)
+        sum = fma(sum, x, splat(rising[i]));
     return sum;
 }
 
@@ -169,7 +179,9 @@ constexpr float kLog2E = 1.44269504f;
 // For x <= 0, to about 1e-7. NaN stays NaN. Tiny results become zero, as denormal numbers would stall later products.
 HW_INLINE Vec exp(Vec x) {
     const Reduced r = reduce_range(x, kLog2E);
-    const Vec result = polynomial(r.fraction, {1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f}) * r.power;
+    const Vec result =
+        polynomial(r.fraction, {1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f}) *
+        r.power;
     return x < -70.0f ? Vec{} : result;
 }
 HW_INLINE float exp(float x) { return exp(splat(x))[0]; }
@@ -177,7 +189,8 @@ HW_INLINE float exp(float x) { return exp(splat(x))[0]; }
 // From e^2x - 1, which keeps the relative error small near zero.
 HW_INLINE Vec tanh(Vec x) {
     const Reduced r = reduce_range(min(splat(10), max(splat(-10), x)), 2 * kLog2E);
-    const Vec slope = polynomial(r.fraction, {0.693147182f, 0.240226492f, 0.0555035733f, 0.00961823761f, 0.00133907353f, 0.000154035122f});
+    const Vec slope = polynomial(
+        r.fraction, {0.693147182f, 0.240226492f, 0.0555035733f, 0.00961823761f, 0.00133907353f, 0.000154035122f});
     const Vec above_one = fma(slope, r.fraction * r.power, r.power - 1.0f);
     return above_one / (above_one + 2.0f);
 }

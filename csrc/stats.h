@@ -16,13 +16,20 @@ struct StatsPlan {
 class StatsWorker {
 public:
     explicit StatsWorker(const StatsPlan& plan)
-        : plan_(plan), p_(plan.problem), k_(p_.k, scratch_), scores_(scratch_.take(kBlock * kTile)),
-          key_sums_(scratch_.take(kBlock * kLanes)), q_(scratch_.take(plan.tiling.group_tiles * kTile * p_.head_dim)),
+        : plan_(plan),
+          p_(plan.problem),
+          k_(p_.k, scratch_),
+          scores_(scratch_.take(kBlock * kTile)),
+          key_sums_(scratch_.take(kBlock * kLanes)),
+          q_(scratch_.take(plan.tiling.group_tiles * kTile * p_.head_dim)),
           tiles_(scratch_.take<Tile>(plan.tiling.group_tiles)) {}
 
     void operator()(Index item) {
-        const Index part = item % plan_.parts, sample = item / plan_.parts / p_.heads, head = item / plan_.parts % p_.heads;
-        const auto total = [&](Index key) -> float& { return *plan_.arrays.key_totals.at<float>(part * p_.batch + sample, head, key); };
+        const Index part = item % plan_.parts, sample = item / plan_.parts / p_.heads,
+                    head = item / plan_.parts % p_.heads;
+        const auto total = [&](Index key) -> float& {
+            return *plan_.arrays.key_totals.at<float>(part * p_.batch + sample, head, key);
+        };
         for (Index key = 0; key < p_.keys; ++key) total(key) = 0;
         const auto load_keys = [&, kv_head = head / p_.heads_per_kv()](Span keys, Span following) {
             ahead_.want(0, Slice(p_.k, sample, kv_head, following));
@@ -33,13 +40,18 @@ public:
         for (Index index = part; index < plan_.tiling.groups; index += plan_.parts) {
             plan_.tiling.lay_out(sample, head, index, group_);
             for (Index i = 0; i < group_.count; ++i) start(i);
-            sweep(p_, group_, load_keys, [&](Index i, const Visible& visible) { find_softmax(i, visible); }, [](Span) {});
+            sweep(
+                p_, group_, load_keys, [&](Index i, const Visible& visible) { find_softmax(i, visible); }, [](Span) {});
             for (Index i = 0; i < group_.count; ++i) settle_softmax(i);
             sweep(
-                p_, group_, [&](Span keys, Span following) { load_keys(keys, following), fill(key_sums_, keys.size() * kLanes, 0); },
+                p_, group_,
+                [&](Span keys, Span following) {
+                    load_keys(keys, following), fill(key_sums_, keys.size() * kLanes, 0);
+                },
                 [&](Index i, const Visible& visible) { sum_weights(i, visible); },
                 [&](Span keys) {
-                    for (Index key = 0; key < keys.size(); ++key) total(keys.begin + key) += lane_sum(load(key_sums_ + key * kLanes));
+                    for (Index key = 0; key < keys.size(); ++key)
+                        total(keys.begin + key) += lane_sum(load(key_sums_ + key * kLanes));
                 });
             for (Index i = 0; i < group_.count; ++i) finish(i);
         }
@@ -74,7 +86,8 @@ private:
             const Vec before = load(tile.top_score + lane), top = column_peak(scores_ + lane, keys, before);
             if (lane_max(top > before ? splat(1) : Vec{}) == 0) continue;
             Ints place{};
-            for (Index key = keys - 1; key >= 0; --key) place = load(scores_ + key * kTile + lane) == top ? Ints{} + int(key) : place;
+            for (Index key = keys - 1; key >= 0; --key)
+                place = load(scores_ + key * kTile + lane) == top ? Ints{} + int(key) : place;
             for (int j = 0; j < kLanes; ++j)
                 if (top[j] > before[j]) tile.top_key[lane + j] = visible.keys.begin + place[j];
             store(tile.top_score + lane, top);
@@ -112,7 +125,8 @@ private:
                 distance = fma(weight, distances(first_lead, key, lane), distance);
                 add_to_key(key, 0, weight);
             }
-            Add{tile.mass, 0}(0, lane, mass), Add{tile.log_terms, 0}(0, lane, log_terms), Add{tile.distance, 0}(0, lane, distance);
+            Add{tile.mass, 0}(0, lane, mass), Add{tile.log_terms, 0}(0, lane, log_terms),
+                Add{tile.distance, 0}(0, lane, distance);
         }
     }
 

@@ -16,7 +16,8 @@ struct Group {
     Queries tiles[kMostGroupTiles];
 
     Slice rows_of(const View& array) const {
-        return {array, tiles[0].sample, tiles[0].head, {tiles[0].first, tiles[count - 1].first + tiles[count - 1].count}};
+        return {
+            array, tiles[0].sample, tiles[0].head, {tiles[0].first, tiles[count - 1].first + tiles[count - 1].count}};
     }
     Span first_block(const Problem& p) const {
         const Span keys = p.mask->reach(tiles[0], {0, p.keys});
@@ -114,7 +115,8 @@ struct Staircase {
 
     HW_INLINE Span keys_of(Span rows) const {
         Span keys = steps[std::size_t(rows.begin) / kLanes];
-        for (Index lane = (rows.begin | (kLanes - 1)) + 1; lane < rows.end; lane += kLanes) keys = hull(keys, steps[lane / kLanes]);
+        for (Index lane = (rows.begin | (kLanes - 1)) + 1; lane < rows.end; lane += kLanes)
+            keys = hull(keys, steps[lane / kLanes]);
         return keys;
     }
 };
@@ -123,7 +125,9 @@ struct Staircase {
 class Block {
 public:
     Block(const View& array, Scratch& scratch)
-        : array_(array), copy_(scratch.take(kBlock * pitch(array.shape[3]))), cleaned_(scratch.take(kBlock * pitch(array.shape[3]))) {}
+        : array_(array),
+          copy_(scratch.take(kBlock * pitch(array.shape[3]))),
+          cleaned_(scratch.take(kBlock * pitch(array.shape[3]))) {}
 
     // A copy pays for itself when several tiles read it: it is compact, and does not crowd cache sets.
     void load(Index sample, Index kv_head, Span keys, bool copies) {

@@ -1,10 +1,10 @@
 """The command line. Commands only parse and print, and import torch only once they run."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
+
+from headwise.cli import bench, export, info, prune, roles, score, view
 
 app = typer.Typer(
     help="Run attention faster, see what each head does, and prune the heads that a model does not need.",
@@ -12,11 +12,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
-
-for _name in ("bench", "view", "roles", "score", "prune", "export", "info"):
-    if find_spec(f"headwise.cli.{_name}"):
-        app.command(_name)(getattr(import_module(f"headwise.cli.{_name}"), _name))
+for command in (bench.bench, view.view, roles.roles, score.score, prune.prune, export.export, info.info):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+EDITABLE := $(INSTALL) --no-build-isolation --editable
+CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+DEMO_MODEL := sentence-transformers/all-MiniLM-L6-v2
+NO_NETWORK := 3
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-slow lint bench clean
+
+demo: $(VENV)/.demo
+	@$(BIN)/headwise bench $(DEMO_MODEL); status=$$?; \
+	if [ $$status -eq $(NO_NETWORK) ]; then \
+		echo "There is no network to fetch the model from. Timing the layer instead."; $(BIN)/headwise bench; \
+	elif [ $$status -eq 0 ]; then \
+		$(BIN)/headwise view $(DEMO_MODEL) "The keeper lit the lamp, and the ships that saw it turned for home." -o demo.html; \
+	else exit $$status; fi
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -m "not slow and not pretrained"
+
+# Pretrained models, torch.compile, the sanitizers and emulated processors.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -m "slow or pretrained"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror csrc/* tests/core/*.cpp
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(INSTALL) openvino
+	$(BIN)/python -m benchmarks.kernel
+	$(BIN)/python -m benchmarks.models
+
+clean:
+	rm -rf $(VENV) build demo.html
+
+$(VENV)/.tools: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch scikit-build-core nanobind cmake ninja
+	@touch $@
+
+$(VENV)/.demo: $(VENV)/.tools $(CORE)
+	$(EDITABLE) ".[transformers]"
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.tools $(CORE)
+	$(EDITABLE) ".[all,dev]"
+	@touch $@ $(VENV)/.demo
