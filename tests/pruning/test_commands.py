@@ -37,7 +37,10 @@ def data(tmp_path):
 def saved(tmp_path):
     def save(family="bert", architecture=None, **config):
         tiny_model(family, architecture=architecture, **config).save_pretrained(tmp_path / "model")
-        tokenizer_for().save_pretrained(tmp_path / "model")
+        tokenizer = tokenizer_for()
+        if family != "bert":
+            tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids", "attention_mask"]
+        tokenizer.save_pretrained(tmp_path / "model")
         return tmp_path / "model"
 
     return save

@@ -170,6 +170,16 @@ def test_the_model_keeps_its_dtype_and_can_be_trained(dtype):
     assert model.training and all(p.dtype == dtype and p.grad is not None for p in model.parameters())
 
 
+def test_a_budget_finer_than_the_held_out_examples_is_said_to_be():
+    assert "21 held-out predictions are too few" in str(hw.prune(seeded(Classifier), vectors(), max_drop=1, **QUICK))
+
+
+def test_without_repair_the_remaining_weights_are_untouched():
+    model = seeded(Classifier)
+    report = hw.prune(model, vectors(), keep=0.5, repair=False, **QUICK)
+    assert has_state(model, state_of(hw.remove_heads(seeded(Classifier), report.removed))) and not report.repaired
+
+
 def test_a_single_example_is_said_to_flatter():
     assert "Nothing was held out" in str(hw.prune(seeded(Classifier), vectors(1, 1), keep=0.5, **QUICK))
 

@@ -72,15 +72,21 @@ def test_each_example_is_used_once_and_held_out_ones_are_never_fitted(family):
         return [tuple(row[row != 0].tolist()) for batch in batches for row in batch[name]]
 
     batches = family_batches(family)
-    data = calibrate(Predictor(tiny_model(family)), batches, 10_000, 1 / 6)
+    data = calibrate(Predictor(tiny_model(family)), batches, None)
     fitted, held = contents(batch for part in data.parts for batch in part), contents(data.held_out)
     assert sorted(fitted + held) == sorted(contents(batches))
     assert (data.examples, data.held_out_examples, len(held)) == (48, 8, 8)
 
 
 def test_an_endless_stream_is_sampled():
-    data = calibrate(Predictor(seeded(Classifier)), iter(lambda: vectors(1)[0], None), 300, 1 / 6)
+    data = calibrate(Predictor(seeded(Classifier)), iter(lambda: vectors(1)[0], None), 300)
     assert (data.examples, len(data.parts)) == (60, 4)
+
+
+@pytest.mark.parametrize(("for_budget", "sizes"), [(False, (128, 21)), (True, (384, 128))])
+def test_a_classifier_of_long_inputs_gets_enough_examples(for_budget, sizes):
+    data = calibrate(Predictor(seeded(Classifier)), vectors(1, 4, 200) * 100, None, for_budget=for_budget)
+    assert (data.examples, data.held_out_examples) == sizes
 
 
 @pytest.mark.parametrize(("heads", "target"), [(72, 14), (72, 71), (8, 0), (1, 0), (2, 1)])

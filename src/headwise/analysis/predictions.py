@@ -14,7 +14,7 @@ from headwise.analysis.inputs import LABELS, Batch, fingerprints, main_input, re
 from headwise.data.batches import IGNORED
 from headwise.models.gates import intercepting
 from headwise.models.heads import attention_sites
-from headwise.models.loading import task_of
+from headwise.models.tasks import task_of
 
 Output = Literal["logits", "values", "mean", "first", "last"]
 Kind = Literal["logits", "values", "embedding"]
@@ -93,11 +93,11 @@ class Predictor:
         self.task = task_of(model)
         self.config: Any = getattr(model, "config", None)
         self.is_transformers = hasattr(self.config, "model_type")
-        self.has_decoder = self.is_transformers and self.config.is_encoder_decoder
+        self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
         self.is_language_model = self.task in ("causal-lm", "masked-lm", "seq2seq", "speech-seq2seq")
         self.batch_first = getattr(self.sites[0].module, "batch_first", True)
         self.device = self.sites[0].output_weight.device
-        inner = self.model.get_base_model() if hasattr(model, "get_base_model") else model
+        inner = getattr(model, "get_base_model", lambda: model)()  # inside a PEFT wrapper
         self._arguments = inspect.signature(inner.forward).parameters
 
     def prepare(self, batch: Batch) -> Batch:

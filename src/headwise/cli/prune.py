@@ -10,6 +10,7 @@ import typer
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, Pooling, check_plot, chosen_pooling, is_first_process, processes, tell
+from headwise.pruning.targets import DEFAULT_TOKENS, check_target
 
 _REPORT, _PLOT = "pruning.json", "pruning.png"
 _EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
@@ -35,7 +36,9 @@ def prune(
         int | None, typer.Option(min=1, help="The most examples or windows to use from --eval (2,000 or 32).")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the curves in this .png, .svg or .pdf file.")] = None,
-    tokens: Annotated[int, typer.Option(min=1, help="About how many tokens of --data to use.")] = 16_000,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help=f"About how many tokens of --data to use ({DEFAULT_TOKENS:,}).")
+    ] = None,
     repair: Annotated[bool, typer.Option(help="Refit the output projections.")] = True,
     max_length: MaxLength = None,
     pooling: Pooling = None,
@@ -48,7 +51,6 @@ def prune(
 ) -> None:
     """Remove the heads that a model needs least, repair the rest, and save the smaller model."""
     from headwise.data.examples import read_examples
-    from headwise.pruning.targets import check_target
 
     check_target(keep, max_drop, speedup, as_flags=True)
     files = [data] if evaluation is None else [data, evaluation]
@@ -66,9 +68,10 @@ def prune(
     with processes(device) as (group, place):
         network, tokenizer = load_pretrained(model, place, dtype)
         check_savable(network)
+        amount = tokens or DEFAULT_TOKENS
         # Few texts are under four tokens, so this many are enough to sample from.
         batches = task_batches(
-            network, tokenizer, examples, limit=tokens // 4 + 1, tokens=tokens, max_length=max_length
+            network, tokenizer, examples, limit=amount // 4 + 1, tokens=amount, max_length=max_length
         )
         tell(batches.notes)
         eval_batches = None

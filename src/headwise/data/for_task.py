@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from headwise.data.batches import IGNORED, Batches, longest_input, make_batches, make_windows
+from headwise.data.batches import IGNORED, Batches, check_tokenizer, longest_input, make_batches, make_windows
 from headwise.data.examples import Examples
 from headwise.extras import require
-from headwise.models.loading import task_of
+from headwise.models.tasks import task_of
 
 _WINDOW = 256
 _MASKED_ONE_IN = 7  # about the 15% of BERT's training
@@ -40,18 +40,19 @@ def task_batches(
             f"this command reads text, and cannot feed {type(model).__name__}: make batches in Python, and call "
             "headwise.score_heads or headwise.prune"
         )
+    if task == "embedding" and config.is_encoder_decoder:
+        raise ValueError(f"{type(model).__name__} predicts nothing: give a model with a task head, or an encoder")
     if tokenizer is None:
         raise ValueError(f"{model.name_or_path} has no tokenizer: save the model's tokenizer in that folder")
+    check_tokenizer(model, tokenizer)
     longest = longest_input(tokenizer, config, max_length or 512)
     if task == "causal-lm" or (task == "masked-lm" and examples.plain):
         length = min(longest, max_length or _WINDOW)
         count = min(limit, -(-tokens // length))
         made = make_windows(examples, tokenizer, length=length, limit=count, batch_size=batch_size or 2)
     else:
-        has_classes = config.num_labels > 1 and getattr(config, "problem_type", None) in (
-            None,
-            "single_label_classification",
-        )
+        problem = getattr(config, "problem_type", None)
+        has_classes = config.num_labels > 1 and problem in (None, "single_label_classification")
         made = make_batches(
             examples,
             tokenizer,
@@ -62,11 +63,9 @@ def task_batches(
             # Without a pad token, a decoder cannot find the last token of each text.
             batch_size=1 if config.pad_token_id is None else batch_size or 16,
         )
-    for batch in made:
-        if task == "masked-lm":
+    if task == "masked-lm":
+        for batch in made:
             _hide_tokens(batch, tokenizer)
-        if task == "embedding" and config.is_encoder_decoder:
-            raise ValueError(f"{type(model).__name__} predicts nothing: give a model with a task head, or an encoder")
     return made
 
 

@@ -14,10 +14,14 @@ from headwise.analysis.inputs import Batch, checked_batches, main_input
 from headwise.analysis.predictions import Predictor
 from headwise.data.batches import IGNORED
 from headwise.models.gates import intercepting
+from headwise.pruning.targets import DEFAULT_TOKENS
 
 _PARTS = 4  # rounds take turns with these, and the last repair uses all
 _BATCH_TOKENS = 512
-_FEWEST_PIECES = 24  # a budget in tokens would leave long recordings too few examples
+_FEWEST_PIECES = 6
+_FEWEST_EXAMPLES = 24
+# A classifier makes one prediction however long its input, so by default it gets more. Accuracy needs most.
+_FEWEST_PREDICTIONS, _FEWEST_FOR_A_BUDGET = 128, 384
 _READ_AHEAD = 4  # budgets' worth read from a stream, to sample from
 
 
@@ -45,24 +49,28 @@ class _Piece(NamedTuple):
 
 
 def calibrate(
-    predictor: Predictor, batches: Iterable[Mapping[str, Any]], tokens: int, held_share: float
+    predictor: Predictor, batches: Iterable[Mapping[str, Any]], tokens: int | None, *, for_budget: bool = False
 ) -> Calibration:
-    """The sample is seeded, so every process draws the same one."""
+    """The sample is seeded, so every process draws the same one. A quality budget gets more held out."""
     stream = checked_batches(batches)
     first = next(stream, None)
     if first is None:
         raise ValueError("there are no examples to prune with: batches is empty, or is an iterator that was used up")
-    examples, positions = _size(predictor, first)
+    examples, positions, predictions = _size(predictor, first)
+    fewest = _FEWEST_EXAMPLES
+    if tokens is None:
+        wanted = _FEWEST_FOR_A_BUDGET if for_budget else _FEWEST_PREDICTIONS
+        tokens, fewest = DEFAULT_TOKENS, max(fewest, wanted * examples // max(predictions, 1))
     divisible = predictor.batch_first and examples == len(main_input(first)) and _is_divisible(first)
     pieces: Iterable[_Piece] = chain.from_iterable(
         _split(predictor, batch, positions) if divisible else [_whole(predictor, batch, first, examples, positions)]
         for batch in chain([first], stream)
     )
-    drawn = list(pieces) if isinstance(batches, Sequence) else _take(pieces, _READ_AHEAD * tokens)
+    drawn = list(pieces) if isinstance(batches, Sequence) else _take(pieces, _READ_AHEAD * tokens, fewest)
     random.Random(0).shuffle(drawn)
-    drawn = _take(drawn, tokens)
+    drawn = _take(drawn, tokens, fewest)
 
-    held = round(len(drawn) * held_share) or int(len(drawn) > 1)
+    held = round(len(drawn) / (3 if for_budget else 6)) or int(len(drawn) > 1)
     count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
     groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
     pad = getattr(predictor.config, "pad_token_id", None) or 0
@@ -71,20 +79,20 @@ def calibrate(
     return Calibration(joined[1:], joined[0], sum(sizes), sum(sizes[:held]))
 
 
-def _size(predictor: Predictor, batch: Batch) -> tuple[int, int]:
-    """The batch's examples and the positions of each. This also finds a bad batch before the long work."""
+def _size(predictor: Predictor, batch: Batch) -> tuple[int, int, int]:
+    """The batch's examples, the positions of each, and its predictions. This also finds a bad batch early."""
     lengths: list[int] = []
     with intercepting(predictor.sites[0], lambda outputs: lengths.append(outputs.shape[-3])):
-        examples = len(predictor(predictor.prepare(batch)).real)
-    return examples, max(lengths, default=1)
+        prediction = predictor(predictor.prepare(batch))
+    return len(prediction.real), max(lengths, default=1), len(prediction.rows)
 
 
-def _take(pieces: Iterable[_Piece], tokens: int) -> list[_Piece]:
+def _take(pieces: Iterable[_Piece], tokens: int, examples: int) -> list[_Piece]:
     taken: list[_Piece] = []
     for piece in pieces:
         taken.append(piece)
-        tokens -= piece.tokens
-        if tokens <= 0 and len(taken) >= _FEWEST_PIECES:
+        tokens, examples = tokens - piece.tokens, examples - piece.examples
+        if tokens <= 0 and examples <= 0 and len(taken) >= _FEWEST_PIECES:
             break
     return taken
 
@@ -126,7 +134,7 @@ def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[_Piec
         # Only a decoder's positions skip padding on the left.
         start = real[0] if predictor.task == "causal-lm" else 0
         one.update({name: one[name][:, start : real[-1] + 1] for name in ragged})
-        if predictor.has_decoder and predictor.is_language_model and "labels" in one and targets[1] not in one:
+        if predictor.has_decoder and predictor.is_language_model and "labels" in one and "decoder_input_ids" not in one:
             ragged.append("labels")
         yield _Piece(one, len(real), ragged=tuple(ragged))
 

@@ -15,8 +15,8 @@ _RIDGE = 0.03  # of each feature's variance; results hardly change from 0.01 to 
 class Projection:
     """Stands in for removal while heads are being chosen: a head that is not kept has columns of zero."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, site: Site, repairs: bool = True) -> None:
+        self.site, self.repairs = site, repairs
         self.kept = [True] * len(site.heads)
         weight, bias = site.output_weight, site.output_bias
         whole = torch.cat([weight, weight.new_zeros(len(weight), 1) if bias is None else bias[:, None]], 1)
@@ -48,8 +48,8 @@ class Projection:
 
     def refit(self, gram: Tensor) -> Tensor:
         """The matrix in which the kept heads imitate the lost ones as well as they can."""
-        if all(self.kept):
-            return self.original
+        if all(self.kept) or not self.repairs:
+            return self.cut()
         return self.improved(self.cut(), gram, gram @ (self.original - self.cut()).T, _RIDGE)
 
     def improved(self, matrix: Tensor, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
@@ -75,9 +75,10 @@ class Projection:
 
         weights = by_head(self.matrix[:, free].T)
         harm = (weights @ curvature) @ weights.mT
-        total = 0
+        total = harm.new_zeros(heads)
         for fitted, judged in (grams, grams.flip(0)):
-            inverse = torch.linalg.inv(_damped(fitted, free, _RIDGE))
+            damped = _damped(fitted, free, _RIDGE)
+            inverse = torch.linalg.inv(damped) if self.repairs else torch.ones_like(damped[0]).diag()
             own = by_head(inverse)[..., : heads * size].unflatten(2, (heads, size)).diagonal(0, 0, 2).permute(2, 0, 1)
             leftover = torch.linalg.solve(own, by_head(inverse))  # takes z to what the others miss of each head
             total += ((leftover @ judged[free][:, free]) @ leftover.mT * harm).sum((1, 2))

@@ -36,7 +36,7 @@ def prune(
     speedup: float | None = None,
     eval_batches: Iterable[Mapping[str, Any]] | None = None,
     timing_batch: Mapping[str, Any] | None = None,
-    tokens: int = 16_000,
+    tokens: int | None = None,
     repair: bool = True,
     curves: bool = True,
     output: Output | None = None,
@@ -49,12 +49,13 @@ def prune(
     there are no labels; for a language model it is in percent of perplexity. `speedup` is a ratio of measured times,
     on `timing_batch` or else on a typical batch.
 
-    About `tokens` tokens are sampled from `batches`, which need no labels, and some are held out. The report's quality
-    comes from those, or from `eval_batches`, which never affect the result. `curves=False` skips the passes that only
-    the plot needs. `output` and `group` are as in `score_heads`.
+    About `tokens` tokens (by default 16,000, or more for a classifier of long inputs) are sampled from `batches`, which
+    need no labels, and some are held out. The report's quality comes from those, or from `eval_batches`, which never
+    affect the result. `curves=False` skips the passes that only the plot needs. `output` and `group` are as in
+    `score_heads`.
     """
     check_target(keep, max_drop, speedup)
-    if isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1:
+    if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1):
         raise ValueError(f"tokens must be a whole number above 0, got {tokens!r}")
     check_removable(model)
     evaluation = None if eval_batches is None else list(checked_batches(eval_batches))
@@ -66,8 +67,7 @@ def prune(
         original = Predictor(copy, output)
         ranks = Ranks(group, original.device)
         steps = Progress(progress and ranks.is_first)
-        # A budget is met on the held-out examples, so it needs more of them.
-        data = calibrate(original, batches, tokens, 1 / 6 if max_drop is None else 1 / 3)
+        data = calibrate(original, batches, tokens, for_budget=max_drop is not None)
         steps.say(f"calibrating on {data.examples:,} examples, of which {data.held_out_examples:,} are held out")
         run = _Run(original, data, ranks, steps, timed, repair, curves)
         judge = run.judge if evaluation is None else Judge(original, evaluation, ranks, steps)
@@ -132,7 +132,7 @@ class _Run:
             original.call(original.prepare(timed))  # a bad batch should fail now
         self.judge = Judge(self.original, data.held_out, ranks, progress)
         self.parts = [[original.prepare(batch) for batch in ranks.share(part)] for part in data.parts]
-        self.selection = Selection(self.pruned, self.parts, ranks, progress)
+        self.selection = Selection(self.pruned, self.parts, ranks, progress, repairs)
         self.curve = {self.selection.total: self.judge.before}
         self.seconds: tuple[float, float] | None = None
         self.notes = (
@@ -147,6 +147,11 @@ class _Run:
 
     def to_budget(self, budget: float) -> None:
         selection = self.selection
+        if self.judge.measure in ("accuracy", "agreement") and 0 < budget < 100 / self.judge.count:
+            self.notes.append(
+                f"{self.judge.count:.0f} held-out predictions are too few to vouch for a drop of {budget:g}: "
+                "give more examples, and raise the number of tokens."
+            )
 
         def holds(count: int) -> bool:
             selection.restore(order[:count])
@@ -209,7 +214,8 @@ class _Run:
             fitted = [batch for part in self.parts for batch in part]
             repair_in_order(self.original, selection, fitted, self.judge.batches)
             note_trial(True)
-        self._cut()
+        for projection in projections:
+            projection.use(projection.cut())
         note_trial(False)
         verdict, repaired, matrices = min(
             trials, key=lambda trial: (not trial[0].likely_drop <= budget, math.isnan(trial[0].harm), trial[0].harm)
@@ -240,16 +246,10 @@ class _Run:
         self.progress.say(f"{left} of {self.selection.total} heads left")
 
     def _verdict(self) -> Verdict:
-        if not self.repairs:
-            self._cut()
         verdict = self.judge(self.pruned)
         self.curve[self.selection.left] = verdict.quality
         self.progress.say(f"held-out {self.judge.measure} with {self.selection.left} heads: {verdict.quality:.2f}")
         return verdict
-
-    def _cut(self) -> None:
-        for projection in self.selection.projections:
-            projection.use(projection.cut())
 
 
 def _working_copy(predictor: Predictor) -> Predictor:

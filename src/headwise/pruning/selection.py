@@ -34,10 +34,12 @@ def token_weights(gradient: Tensor) -> Tensor:
 class Selection:
     """Keeps the model of `predictor` as it would be without the heads chosen so far, each layer refitted."""
 
-    def __init__(self, predictor: Predictor, parts: list[list[Batch]], ranks: Ranks, progress: Progress) -> None:
+    def __init__(
+        self, predictor: Predictor, parts: list[list[Batch]], ranks: Ranks, progress: Progress, repairs: bool
+    ) -> None:
         self.predictor, self.ranks, self.progress = predictor, ranks, progress
         self.parts = cycle(parts)
-        self.projections = [Projection(site) for site in predictor.sites]
+        self.projections = [Projection(site, repairs) for site in predictor.sites]
         self.removed: list[Head] = []
         self.total = sum(len(site.heads) for site in predictor.sites)
         self.grams = [each.original.new_zeros(2, *[each.original.shape[1]] * 2) for each in self.projections]

@@ -1,7 +1,9 @@
-"""The three things that a user can ask of pruning. This file imports no torch, so commands check them at once."""
+"""What a user can ask of pruning. This file imports no torch, so commands check them at once."""
 
 import math
 from numbers import Real
+
+DEFAULT_TOKENS = 16_000
 
 
 def check_target(keep: float | None, max_drop: float | None, speedup: float | None, *, as_flags: bool = False) -> None:
