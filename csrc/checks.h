@@ -32,6 +32,17 @@ inline void expect_broadcast(const View& view, const char* name, Type type, std:
     expect_shape(view, name, view.type == type, shape, true);
 }
 
+// A mask or a bias of [Q, K] stands for [1, 1, Q, K].
+inline View with_four_axes(const View& view) {
+    if (view.rank != 2) return view;
+    return {view.data,
+            view.given,
+            view.type,
+            4,
+            {1, 1, view.shape[0], view.shape[1]},
+            {0, 0, view.stride[0], view.stride[1]}};
+}
+
 inline void expect_floats(const View& view, const char* name, std::initializer_list<Index> shape,
                           bool broadcasts = false) {
     expect_shape(view, name, view.type <= Type::float16, shape, broadcasts);

@@ -7,7 +7,8 @@
 namespace headwise::HEADWISE_ISA {
 
 constexpr Index kMostDecodeQueries = kLanes / 2;
-constexpr Index kChunk = kMostKeysAtOnce;  // fixed, so that the thread count cannot change a result
+constexpr Index kChunk = kMostKeysAtOnce;   // fixed, so that the thread count cannot change a result
+constexpr Index kCachedElements = 2 << 20;  // about what a last-level cache can be expected to keep
 
 struct DecodePlan {
     const Problem& problem;
@@ -17,6 +18,7 @@ struct DecodePlan {
     Index stride;     // of a partial result: a row's weighted values, then a vector with its peak and total
     float* partials;  // [B x G x chunks x rows]; null where there is one chunk
     Index* finished;  // chunks done, for each key-value head
+    bool prefetches;
 };
 
 class DecodeWorker {
@@ -47,7 +49,7 @@ public:
 
 private:
     static constexpr Index kStep = 16;  // keys that stay in the first-level cache while every row reads them
-    static constexpr Index kLead = 32;
+    static constexpr Index kLead = 16;
     static constexpr Index kScoreStride = kChunk + 16;
 
     Queries queries_of(Index member) const { return {sample_, kv_head_ * p_.heads_per_kv() + member, 0, p_.queries}; }
@@ -69,10 +71,12 @@ private:
             partial[totals_at_] = kInfinity;  // marks a chunk that was skipped
         }
         if (keys.empty()) return;
-        // One stream, which stays kLead keys ahead of the reading: keys, values, then the next chunk's keys.
-        ahead_.want(0, Slice(p_.k, sample_, kv_head_, {keys.begin + kLead, keys.end}));
-        ahead_.want(1, Slice(p_.v, sample_, kv_head_, keys));
-        ahead_.want(2, Slice(p_.k, sample_, kv_head_, {keys.end, lesser(keys.end + kLead, p_.keys)}));
+        if (plan_.prefetches) {
+            // One stream, which stays kLead keys ahead of the reading: keys, values, then the next chunk's keys.
+            ahead_.want(0, Slice(p_.k, sample_, kv_head_, {keys.begin + kLead, keys.end}));
+            ahead_.want(1, Slice(p_.v, sample_, kv_head_, keys));
+            ahead_.want(2, Slice(p_.k, sample_, kv_head_, {keys.end, lesser(keys.end + kLead, p_.keys)}));
+        }
         ahead_.pace(ceil_div(kLanes, rows_));
         multiply_keys(keys);
         for (Index member = 0, row = 0; row < rows_; ++member)
@@ -99,11 +103,13 @@ private:
                 Vec sums[kLanes];
                 HW_UNROLL for (Vec& sum : sums)
                     sum = Vec{};
-                for (Index d = 0; d < width; d += kLanes) {
+                const auto add = [&](Index d, Ints inside) HW_LAMBDA {
                     const Vec q = load(q_ + row * q_stride + d);
                     HW_UNROLL for (int i = 0; i < kLanes; ++i)
-                        sums[i] = fma(q, load(k.data + i * k.stride + d), sums[i]);
-                }
+                        sums[i] = fma(q, Vec(load<Ints>(k.data + i * k.stride + d) & inside), sums[i]);
+                };
+                for (Index d = 0; d + kLanes <= width; d += kLanes) add(d, ~Ints{});
+                if (const int rest = width % kLanes) add(width - rest, lane_numbers() < rest);
                 store(scores_ + row * kScoreStride + (first - keys.begin), lane_sums(sums));
             }
         }
@@ -129,10 +135,14 @@ private:
             change([=](Index key, Vec score) HW_LAMBDA { return score - distances(behind, query, key) * slope; });
         }
         const Visible& visible = visible_[masks_ > 1 ? member : 0];
-        if (visible.bits || visible.keys.size() != count)
-            for (Index key = 0; key < count; ++key)
-                if (!(bits_at(visible, keys.begin + key) >> query & 1)) scores[key] = -kInfinity;
-        for (Index key = count; key < padded(count); ++key) scores[key] = -kInfinity;
+        const Span seen =
+            visible.keys.empty() ? Span{0, 0} : Span{visible.keys.begin - keys.begin, visible.keys.end - keys.begin};
+        for (Index key = 0; key < seen.begin; ++key) scores[key] = -kInfinity;
+        for (Index key = seen.end; key < padded(count); ++key) scores[key] = -kInfinity;
+        for (Index key = seen.begin; visible.bits && key < seen.end; ++key) {
+            const float either[] = {-kInfinity, scores[key]};  // a branch would often be mispredicted
+            scores[key] = either[visible.bits[key - seen.begin] >> query & 1];
+        }
     }
 
     static void exponentiate(float* scores, Index count, float* peak_and_total) {
@@ -205,7 +215,11 @@ private:
 inline void decode(const Problem& p, const View& out) {
     const Index units = p.batch * p.kv_heads;
     DecodePlan plan{
-        p, out, p.heads_per_kv() * p.queries, ceil_div(p.keys, kChunk), padded(p.value_dim) + kLanes, nullptr, nullptr};
+        p,       out, p.heads_per_kv() * p.queries, ceil_div(p.keys, kChunk), padded(p.value_dim) + kLanes, nullptr,
+        nullptr, true};
+    // With one row a head, the hardware alone streams compact keys out of the cache faster.
+    const bool compact = p.k.stride[2] == p.head_dim && p.v.stride[2] == p.value_dim;
+    plan.prefetches = plan.rows > 1 || !compact || units * p.keys > kCachedElements / (p.head_dim + p.value_dim);
     Scratch scratch;
     if (plan.chunks > 1) {
         plan.partials = scratch.take(units * plan.chunks * plan.rows * plan.stride);

@@ -73,7 +73,7 @@ Index Mask::parse(const std::vector<Index>& program, const std::vector<View>& op
     Node node{Kind(words[0]), words[1], words[2]};
     if (node.kind > key_count) {
         require(node.a >= 0 && node.a < Index(operands.size()), "the mask program names a missing array");
-        node.array = operands[node.a];
+        node.array = node.kind == dense ? with_four_axes(operands[node.a]) : operands[node.a];
     }
     const Problem& p = problem_;
     switch (node.kind) {
@@ -164,7 +164,8 @@ Span Mask::reach(Index index, const Queries& queries, Span within) const {
         case dense:
             return within;
     }
-    return overlap(found, within);
+    found = overlap(found, within);
+    return found.empty() ? Span{0, 0} : found;  // the ends of an empty one could be far outside the arrays
 }
 
 Mask::Seen Mask::fill_pair(Index index, const Queries& queries, Span keys, Bits* bits) const {

@@ -62,7 +62,7 @@ HW_INLINE void product_rows(Span rows, Index column, Depth depth, A a, Rows b, F
         const Span terms = terms_for(depth, {rows.begin, rows.begin + height});
         const A top = a.from(rows.begin);
         const float* next = b.from(terms.begin).data + column;
-        HW_UNROLL_BY(4) for (Index t = terms.begin; t < terms.end; ++t, next += b.stride) {
+        HW_UNROLL_BY(8) for (Index t = terms.begin; t < terms.end; ++t, next += b.stride) {
             Vec right[vectors];
             HW_UNROLL for (int c = 0; c < vectors; ++c)
                 right[c] = load(next + c * kLanes);

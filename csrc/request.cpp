@@ -49,7 +49,7 @@ Problem checked_problem(const Request& request) {
     Problem p{in[0],
               in[1],
               in[2],
-              in[3],
+              with_four_axes(in[3]),
               in[4],
               in[5],
               in[6],

@@ -75,15 +75,34 @@ __attribute__((noinline)) void write_one_by_one(T* to, Index step, Index count, 
     for (Index i = 0; i < lesser(count, kLanes); ++i) to[i * step] = narrowed[i];
 }
 
+#if defined(__AVX512F__)
+HW_INLINE Vec read_first(const float* from, Index count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+HW_INLINE void write_first(float* to, Index count, Vec value) { _mm512_mask_storeu_ps(to, (1u << count) - 1, value); }
+#elif defined(__AVX2__)
+HW_INLINE Vec read_first(const float* from, Index count) {
+    return _mm256_maskload_ps(from, __m256i(lane_numbers() < int(count)));
+}
+#endif
+template <class T>
+HW_INLINE Vec read_first(const T* from, Index count) {
+    return read_one_by_one(from, 1, count);
+}
+template <class T>
+HW_INLINE void write_first(T* to, Index count, Vec value) {
+    write_one_by_one(to, 1, count, value);
+}
+
 // One vector of a row that has `count` elements left, `step` apart. Lanes past the end are zero.
 template <class T>
 HW_INLINE Vec read(const T* from, Index step, Index count) {
-    return __builtin_expect(step == 1 && count >= kLanes, 1) ? read(from) : read_one_by_one(from, step, count);
+    return step != 1 ? read_one_by_one(from, step, count) : count >= kLanes ? read(from) : read_first(from, count);
 }
 
 template <class T>
 HW_INLINE void write(T* to, Index step, Index count, Vec value) {
-    __builtin_expect(step == 1 && count >= kLanes, 1) ? write(to, value) : write_one_by_one(to, step, count, value);
+    step != 1         ? write_one_by_one(to, step, count, value)
+    : count >= kLanes ? write(to, value)
+                      : write_first(to, count, value);
 }
 
 // The step along a row that is known to be whole vectors side by side.
@@ -128,7 +147,7 @@ struct Slice {
     }
 };
 
-// Float32 rows that can be read in whole vectors.
+// Float32 rows that can be read in whole vectors. Lanes past a borrowed row's end may hold anything.
 struct Rows {
     const float* data;
     Index stride;
@@ -156,7 +175,9 @@ inline Rows copy_rows(const Slice& slice, float* to, float factor = 1) {
 // The rows where they lie if they can be read there, and else a copy in `spare`.
 inline Rows borrow_rows(const Slice& slice, float* spare) {
     const View& view = slice.view;
-    if (view.type != Type::float32 || view.stride[3] != 1 || view.shape[3] % kLanes) return copy_rows(slice, spare);
+    const bool may_overrun = slice.rows.end < view.shape[2] && view.stride[2] >= kLanes;  // a row lies beyond
+    if (view.type != Type::float32 || view.stride[3] != 1 || (view.shape[3] % kLanes && !may_overrun))
+        return copy_rows(slice, spare);
     return {view.at<float>(slice.sample, slice.head, slice.rows.begin), view.stride[2]};
 }
 
@@ -165,7 +186,7 @@ inline Rows without_hidden(Rows rows, Index count, Index width, const Bits* bits
     const Index stride = pitch(width);
     for (Index row = 0; row < count; ++row)
         for (Index i = 0; i < width; i += kLanes)
-            store(to + row * stride + i, bits[row] ? load(rows.data + row * rows.stride + i) : Vec{});
+            store(to + row * stride + i, Vec(load<Ints>(rows.data + row * rows.stride + i) & -int(bits[row] != 0)));
     return {to, stride};
 }
 
@@ -200,6 +221,11 @@ void for_each_column(const Slice& slice, Take take) {
                     transpose(square);
                     HW_UNROLL for (int i = 0; i < kLanes; ++i)
                         take(column + i, row, square[i]);
+                } else if (across == 1) {
+                    HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                        square[i] = row + i < count ? read_first(corner + i * down, left) : Vec{};
+                    transpose(square);
+                    for (Index i = 0; i < left; ++i) take(column + i, row, square[i]);
                 } else {
                     for (Index i = 0; i < lesser(left, kLanes); ++i)
                         take(column + i, row, read(corner + i * across, down, count - row));

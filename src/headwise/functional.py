@@ -11,7 +11,8 @@ from torch import Tensor
 
 from headwise.backends import reference
 from headwise.backends.call import Call, Stats, check_call
-from headwise.backends.routing import route
+from headwise.backends.cpu import shortcut
+from headwise.backends.routing import allows_core, route
 from headwise.masks import Mask
 from headwise.shapes import check_selection
 
@@ -48,6 +49,9 @@ def attention(
         sink_logits: [H]; one more logit in each softmax, with no value.
         dropout: the share of weights to drop. It always applies: pass 0 outside training.
     """
+    plain = softcap is None and alibi is None and sink_logits is None and type(dropout) is float and dropout == 0
+    if plain and allows_core() and (output := shortcut.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
+        return output
     call = check_call(q, k, _given(v, "v"), mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout)
     return call.unflatten(route(call)[0].attend(call))
 

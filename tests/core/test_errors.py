@@ -64,6 +64,10 @@ def call(**changes):
         (lambda: call(scale=float("nan")), ValueError, "finite"),
         (lambda: call(scale=torch.tensor(1.0)), TypeError, "number"),
         (lambda: call(softcap=0), ValueError, "positive"),
+        (lambda: call(softcap=1e39), ValueError, "None for no cap"),
+        (lambda: call(softcap=1e-50), ValueError, "from 1e-37"),
+        (lambda: torch.ones(3, 3).bool() & masks.causal(), TypeError, "masks.allow"),
+        (lambda: torch.ones(3, 3).bool() | masks.causal(), TypeError, "masks.allow"),
         (lambda: call(dropout=1.5), ValueError, "from 0 to 1"),
         (lambda: hw.additive_attention(Q, K, K, torch.ones(8)), ValueError, r"\[4, 8\]"),
         (lambda: hw.attention_weights(Q, K, heads=[4]), ValueError, "only 4"),
@@ -134,3 +138,20 @@ def test_the_bindings_refuse_or_survive_anything(kernels):
         except ValueError:
             refused += 1
     assert served > 200 and refused > 50
+
+
+def test_calls_that_skip_the_python_checks_are_refused_alike():
+    """With four axes and no option, the core alone stands between a bad call and a wrong answer."""
+    k = K.repeat(1, 2, 1, 1)
+    for changes in (
+        {"mask": masks.padding(torch.ones(2, 1).bool())},
+        {"mask": masks.padding(torch.ones(3, 5).bool())},
+        {"mask": masks.padding(torch.ones(2, 5, device="meta").bool())},
+        {"mask": masks.allow(torch.ones(2, 2, 3, 5).bool())},
+        {"score_bias": torch.ones(2, 4, 3, 4)},
+        {"score_bias": torch.ones(2, 4, 3, 5).double()},
+        {"score_bias": torch.ones(2, 4, 3, 5).long()},
+        {"offset": True},
+    ):
+        with pytest.raises((ValueError, TypeError), match=r"padding|allow|score_bias|offset"):
+            hw.attention(Q, k, k, **changes)

@@ -121,3 +121,30 @@ def test_a_dense_mask_of_more_than_2_to_the_31_elements():
     output = hw.attention(q, k, v, masks.allow(allowed))
     torch.testing.assert_close(output[:, :, [0, -1]], formula.attention_of(q[:, :, [0, -1]], k, v, allowed[[0, -1]]))
     assert not output[:, :, 1:-1].any()
+
+
+def test_a_tensor_subclass_in_any_place_is_never_read_as_memory():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    q, other = torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
+    both = TwoTensor(q, other)[1:]
+    output = hw.attention(q[1:], both, both)
+    torch.testing.assert_close(output.a, formula.attention_of(q[1:], q[1:], q[1:]))
+    torch.testing.assert_close(output.b, formula.attention_of(q[1:], other[1:], other[1:]))
+
+
+def test_a_gradient_of_zeros_with_no_memory():
+    q = torch.randn(2, 5, 8, requires_grad=True)
+    hw.attention(q, q, q).sgn().sum().backward()
+    assert torch.equal(q.grad, torch.zeros_like(q))
+
+
+@pytest.mark.slow
+def test_compiling_after_a_backend_was_chosen():
+    def chosen(q):
+        with hw.use_backend("reference"):
+            return hw.attention(q, q, q)
+
+    q = torch.randn(1, 2, 5, 8)
+    for function in (chosen, lambda q: hw.attention(q, q, q)):
+        torch.testing.assert_close(torch.compile(function, backend="eager")(q), formula.attention_of(q, q, q))

@@ -18,11 +18,11 @@ from headwise.backends.cpu import core
 from headwise.backends.torch_kernels import surely
 
 _BACKENDS = {backend.NAME: backend for backend in (cpu, sdpa, flex, reference)}
-_MATRIX_UNITS_PAY_FROM = 128  # queries and keys
 
 
 class _Choice(threading.local):
-    name: str | None = None
+    def __init__(self) -> None:
+        self.name: str | None = None  # as a class attribute, it would break torch.compile's guards once it is set
 
 
 _choice = _Choice()
@@ -38,6 +38,10 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _choice.name = earlier
+
+
+def allows_core() -> bool:
+    return _choice.name is None or _choice.name == cpu.NAME
 
 
 def route(call: Call) -> tuple[ModuleType, str]:
@@ -67,7 +71,7 @@ def _on_cpu(call: Call) -> tuple[tuple[ModuleType, ...], list[str]]:
 def _suits_matrix_units(call: Call) -> bool:
     """Whether the call is long, and PyTorch's kernel takes it as it is and skips the same work."""
     queries, keys = call.q.shape[2], call.k.shape[2]
-    if not (surely(queries >= _MATRIX_UNITS_PAY_FROM) and surely(keys >= _MATRIX_UNITS_PAY_FROM)):
+    if not (surely(queries >= core.MATRIX_UNITS_PAY_FROM) and surely(keys >= core.MATRIX_UNITS_PAY_FROM)):
         return False
     if call.dropout or call.softcap or any(extra is not None for extra in call.inputs[3:]):
         return False

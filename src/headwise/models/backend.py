@@ -8,9 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.output_capturing import _active_collector
 
 from headwise import masks
-from headwise.backends.call import Call, check_call
-from headwise.backends.routing import route
-from headwise.functional import attention_weights
+from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
 from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.observers import Pass, is_observed, report
@@ -64,25 +62,19 @@ def attend(
             output = weights @ value.repeat_interleave(query.shape[1] // max(1, value.shape[1]), 1)
             return output.transpose(1, 2).contiguous(), weights
 
-    # Checking a call takes as long as a decoding step's kernel. One that needs no conversion goes straight to its
-    # backend, as the model made its tensors to fit, and the core checks their shapes before it reads them.
-    if (
-        not torch.compiler.is_compiling()
-        and (mask is None or type(mask) is masks.Window)
-        and (type(offset) is int or (offset is None and mask is None))
-        and (position_bias is None or (position_bias.ndim == 4 and position_bias.dtype is query.dtype))
-        and softcap is None
-        and s_aux is None
-        and type(scaling) is float
-        and not dropout
-        and not torch._C._is_any_autocast_enabled()
-        and (leading := query.shape[:-3]) == key.shape[:-3]
-        and len(leading) == 1
-    ):
-        call = Call(query, key, value, mask, offset or 0, scaling, None, position_bias, None, None, None, 0.0, leading)
-    else:
-        call = check_call(query, key, value, mask, offset, scaling, softcap, position_bias, None, s_aux, dropout)
-    return call.unflatten(route(call)[0].attend(call)).transpose(1, 2).contiguous(), None
+    output = attention(
+        query,
+        key,
+        value,
+        mask,
+        offset=offset,
+        scale=scaling,
+        softcap=softcap,
+        score_bias=position_bias,
+        sink_logits=s_aux,
+        dropout=dropout or 0.0,
+    )
+    return output.transpose(1, 2).contiguous(), None
 
 
 def _model_collects_weights() -> bool:

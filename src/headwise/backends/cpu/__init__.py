@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headwise.backends import reference
 from headwise.backends.call import Call, Stats, is_eager, is_transformed
-from headwise.backends.cpu import core, launch, ops, program
+from headwise.backends.cpu import core, ops, program
 from headwise.backends.cpu.launch import Job
 
 NAME = "cpu"
@@ -34,11 +34,9 @@ def linear_memory(call: Call) -> bool:
 def attend(call: Call) -> Tensor:
     if not (call.q.numel() and call.v.numel()):
         return reference.attend(call)
-    job = _job(call)
     saves = call.needs_grad
-    if not saves and is_eager(call.q):  # the dispatcher would take longer than a small call does
-        return launch.forward(job, False)[0]
-    return ops.attention(*job, saves)[0].to(call.q.dtype)
+    output = ops.attend(_job(call), saves)
+    return output.to(call.q.dtype) if saves else output
 
 
 def stats(call: Call) -> Stats:

@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 
 from headwise.backends.cpu import core
 
-_FORWARD, _BACKWARD, _STATS, _DROPOUT_MASK = range(4)
+FORWARD, _BACKWARD, _STATS, _DROPOUT_MASK = range(4)
 
 
 class Job(NamedTuple):
@@ -37,20 +37,20 @@ def forward_arrays(job: Job, saves: bool) -> tuple[Tensor, Tensor | None]:
     """The output and, if `saves`, each row's softmax. A saved output is float32, to keep gradients accurate."""
     batch, heads, queries, _ = job.q.shape
     if not saves:
-        return _empty_like(job.q, batch, heads, queries, job.v.shape[3], job.q.dtype), None
-    output = _empty_like(job.q, batch, heads, queries, job.v.shape[3], torch.float32)
+        return empty_like(job.q, batch, heads, queries, job.v.shape[3], job.q.dtype), None
+    output = empty_like(job.q, batch, heads, queries, job.v.shape[3], torch.float32)
     return output, output.new_empty((batch, heads, queries, 2))
 
 
 def forward(job: Job, saves: bool) -> tuple[Tensor, Tensor | None]:
     arrays = forward_arrays(job, saves)
-    _run(_FORWARD, job, arrays)
+    _run(FORWARD, job, arrays)
     return arrays
 
 
 def gradient_like(tensor: Tensor, dtype: torch.dtype, copies: int = 1) -> Tensor:
     batch, heads, length, width = tensor.shape
-    return _empty_like(tensor, copies * batch, heads, length, width, dtype)
+    return empty_like(tensor, copies * batch, heads, length, width, dtype)
 
 
 def backward(job: Job, output: Tensor, softmax: Tensor, d_output: Tensor, bias_needs_grad: bool) -> list[Tensor]:
@@ -125,7 +125,7 @@ def _run(task: int, job: Job, arrays: Sequence[Tensor | None]) -> None:
     )
 
 
-def _empty_like(model: Tensor, batch: int, heads: int, length: int, width: int, dtype: torch.dtype) -> Tensor:
+def empty_like(model: Tensor, batch: int, heads: int, length: int, width: int, dtype: torch.dtype) -> Tensor:
     """Heads lie inside tokens in memory if they do in `model`, so that merging them afterwards costs nothing."""
     _, head_stride, token_stride, _ = model.stride()
     inner = (width, heads * width) if head_stride < token_stride else (length * width, width)

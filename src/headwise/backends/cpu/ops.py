@@ -3,6 +3,7 @@
 Exported programs name these operators, so their schemas must stay as they are.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _JOB = (
 _JOB_SIZE = len(Job._fields)
 _JOB_TENSORS = Job._fields.index("mask_operands")
 _DIFFERENTIABLE = Job._fields.index("offsets")
+_BIAS = Job._fields.index("score_bias")
+_READABLE = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def _define(name: str, signature: str, real: Any, fake: Any) -> Any:
@@ -61,36 +64,68 @@ attention_backward = _define(
 attention_stats = _define("attention_stats", f"({_JOB}) -> (Tensor, Tensor, Tensor)", launch.stats, launch.stats_arrays)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    job = Job(*inputs[:_JOB_SIZE])
-    ctx.save_for_backward(*output, *inputs[:_JOB_TENSORS], *job.mask_operands)
-    ctx.numbers, ctx.saves = job[_JOB_TENSORS + 1 :], inputs[_JOB_SIZE]
-    ctx.mark_non_differentiable(output[1])
+def attend(job: Job, saves: bool) -> Tensor:
+    """The output, which is float32 if `saves`. Eager calls go around the dispatcher, which is slower than small ones."""
+    if not _is_direct(job):
+        return attention(*job, saves)[0]
+    return _Direct.apply(job, *job[:_DIFFERENTIABLE]) if saves else launch.forward(job, False)[0]
+
+
+def _is_direct(job: Job) -> bool:
+    """Whether the core can read every tensor's memory, and nothing needs to see the call."""
+    return is_eager(job.q) and _READABLE.issuperset(map(type, (*job[:_JOB_TENSORS], *job.mask_operands)))
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, *inputs: Tensor | None) -> Tensor:
+        output, softmax = launch.forward(job, True)
+        _save(ctx, job, output, softmax)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, d_output, ctx.needs_input_grad[1:])
+
+
+def _save(ctx: Any, job: Job, output: Tensor, softmax: Tensor | None) -> None:
+    ctx.save_for_backward(output, softmax, *job[:_JOB_TENSORS], *job.mask_operands)
+    ctx.numbers = job[_JOB_TENSORS + 1 :]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_output: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
+def _gradients(ctx: Any, d_output: Tensor | None, needed: Sequence[bool]) -> list[Tensor | None]:
+    gradients: list[Tensor | None] = [None] * _DIFFERENTIABLE
+    if d_output is None:
+        return gradients
     output, softmax, *tensors = ctx.saved_tensors
     job = Job._make([*tensors[:_JOB_TENSORS], tensors[_JOB_TENSORS:], *ctx.numbers])
-    needed = ctx.needs_input_grad[:_DIFFERENTIABLE]
-    gradients: list[Any] = [None] * (_JOB_SIZE + 1)
-    gradients[_JOB_TENSORS] = [None] * len(job.mask_operands)
-    if not job.mask_program:  # torch takes any empty list for one of tensors
-        gradients[_JOB_TENSORS + 1] = []
-    if d_output is None:
-        return tuple(gradients)
     if torch.is_grad_enabled() or is_transformed() or torch._C._functorch.is_legacy_batchedtensor(d_output):
         keep = launch.dropout_mask(job) if job.dropout else None
-        gradients[:_DIFFERENTIABLE] = reference.gradients(_as_call(job), d_output, needed, keep)
-        return tuple(gradients)
-    if not ctx.saves:  # the program was exported from inputs that needed no gradient
+        return reference.gradients(_as_call(job), d_output, needed, keep)
+    if softmax is None:  # the program was exported from inputs that needed no gradient
         output, softmax = attention(*job, True)
-    arguments = (output, softmax, d_output.resolve_neg(), bool(needed[3]))
-    found = launch.backward(job, *arguments) if is_eager(d_output) else attention_backward(*job, *arguments)
-    places = [i for i in range(_DIFFERENTIABLE) if job[i] is not None and (i != 3 or needed[3])]
+    arguments = (output, softmax, d_output, bool(needed[_BIAS]))
+    if _is_direct(job) and is_eager(d_output) and not (d_output.is_neg() or d_output._is_zerotensor()):
+        found = launch.backward(job, *arguments)
+    else:
+        found = attention_backward(*job, *arguments)
+    places = [i for i in range(_DIFFERENTIABLE) if job[i] is not None and (i != _BIAS or needed[_BIAS])]
     for place, gradient in zip(places, found, strict=True):
         gradients[place] = gradient if needed[place] else None
-    return tuple(gradients)
+    return gradients
+
+
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    job = Job(*inputs[:_JOB_SIZE])
+    _save(ctx, job, output[0], output[1] if inputs[_JOB_SIZE] else None)
+    ctx.mark_non_differentiable(output[1])
+    # Gradients must mirror the arguments, and torch takes any empty list for a list of tensors.
+    ctx.no_gradients = (None, None, [None] * len(job.mask_operands), None if job.mask_program else [], *[None] * 5)
+
+
+def _differentiate_operator(ctx: Any, d_output: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
+    return *_gradients(ctx, d_output, ctx.needs_input_grad[:_DIFFERENTIABLE]), *ctx.no_gradients
 
 
 def _as_call(job: Job) -> Call:
@@ -105,4 +140,4 @@ def _as_call(job: Job) -> Call:
     )
 
 
-torch.library.register_autograd("headwise::attention", _differentiate, setup_context=_save)
+torch.library.register_autograd("headwise::attention", _differentiate_operator, setup_context=_save_for_operator)
