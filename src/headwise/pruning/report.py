@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from headwise.extras import require
 from headwise.models.heads import Head
 
 Number = TypeVar("Number", int, float)
@@ -43,13 +44,17 @@ class Report:
 
     def plot(self) -> Any:
         """A Matplotlib figure of quality against heads kept, beside random pruning."""
-        from headwise.viewer.charts import quality_curves
-
         if not self.curves:
             raise ValueError("this report has no curves: prune with curves=True")
-        figure = quality_curves(self.curves, quality=f"{self.curve_measure} on held-out examples")
-        if self.curve_measure == "perplexity":
-            figure.axes[0].set_yscale("log")
+        figure = require("matplotlib.figure", "matplotlib").Figure(figsize=(5.5, 3.6), layout="constrained")
+        panel = figure.subplots()
+        for (name, points), marker in zip(self.curves.items(), "os", strict=True):
+            panel.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=name)
+        scale = "log" if self.curve_measure == "perplexity" else "linear"
+        panel.set(xlabel="heads kept", ylabel=f"held-out {self.curve_measure}", yscale=scale)
+        panel.invert_xaxis()
+        panel.grid(color="0.9")
+        panel.legend(frameon=False)
         return figure
 
     def __str__(self) -> str:
