@@ -59,6 +59,10 @@ def is_header(cells: Sequence[str], asked: Columns) -> bool:
     return any(names & known for known in _TEXTS) and are_names(cells)
 
 
+def names_label(cells: Sequence[str]) -> bool:
+    return any(simplify(cell) in _LABELS[0] for cell in cells)
+
+
 def are_names(cells: Sequence[str]) -> bool:
     return not any(simplify(cell).isdecimal() or _is_prose(cell) or cell.endswith((".", "!", "?")) for cell in cells)
 

@@ -101,6 +101,9 @@ def read_examples(
     if not examples.count:
         where = "" if examples.plain else f" in its column {quote(examples.columns.text)}"
         raise ValueError(f"{examples.path} has no text{where}: give a file with at least one example")
+    if examples.count == 1 and _is_column((only := next(iter(examples))).text):
+        problem = f"{quote(examples.columns.text)} lists many texts, where an example has one"
+        raise examples.mistake(only.line, f'{problem}: write a row for each, as in {{"text": "..."}}')
     return examples
 
 
@@ -146,6 +149,11 @@ def _open(path: Path, asked: Columns) -> Examples:
         where = f"{path}, line {table.first_line - table.has_header}"
         return Examples(path, _choose(where, table.names, asked, sample), table.rows)
     return Examples(path, Columns("text"), partial(_plain_rows, file), plain=file)
+
+
+def _is_column(text: Value) -> bool:
+    """A list of sentences, as in JSON that has a list for each column, and not one sentence's words."""
+    return isinstance(text, tuple) and 2 * sum(" " in part for part in text) > len(text)
 
 
 def _plain_rows(file: TextFile) -> Rows:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from headwise.data.columns import Columns, are_names, is_header
+from headwise.data.columns import Columns, are_names, is_header, names_label
 from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
@@ -96,6 +96,8 @@ def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
                 tables.append(Table(file, separator, _trimmed(cells), number + 1, has_header=True))
     # A lone word may be a title, such as "Sentences".
     tables = [table for table in tables if sum(map(bool, table.names)) > 1] or tables
+    # So may "Text, label and source of each review", if a row below it names both a text and a label.
+    tables = [table for table in tables if names_label(table.names)] or tables
     # Many such rows, all different, are data: one of its labels is a word such as "question".
     if not tables or (tables[0].first_line > start[0][0] + 1 and len({table.names for table in tables}) > 2):
         return None
@@ -124,7 +126,10 @@ def _first_full_row(file: TextFile, start: Start, asked: Columns) -> Table:
     if asked.text is not None and asked.text.isdecimal():
         names = tuple(str(place + 1) for place in range(len(cells)))
         return Table(file, separator, names, number + is_header(cells, Columns()), has_header=False)
-    if not are_names(cells):
+    # A name that recurs in its own column is a value, such as a label.
+    others = [row for line, row in rows if line > number and row != cells]
+    recurs = any(name and name == cell for row in others for name, cell in zip(cells, row, strict=False))
+    if recurs or not are_names(cells):
         problem = f"{quote(separator.join(cells))} does not look like a header"
         raise mistake(file.path, number, f"{problem}: add one, or give columns by number, as in --text 1 --label 2")
     return Table(file, separator, _trimmed(cells), number + 1, has_header=True)
