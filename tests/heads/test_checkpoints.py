@@ -188,16 +188,16 @@ def drop_weight(folder):
     (folder / "other").replace(folder / "model.safetensors")
 
 
-def set_record(**entries):
+def set_manifest(**entries):
     return lambda folder: edit_config(folder, lambda config: config["headwise"].update(entries))
 
 
 DAMAGE = {
-    "newer version of headwise": set_record(format=2, kept_heads="anything"),
-    "no format number": set_record(format=True),
-    "rising order": set_record(kept_heads={"0": [2, 2]}),
-    "kept heads in config.json have been changed": set_record(kept_heads={"0": [0, 1, 2, 3, 4]}),
-    "layer '9'": set_record(added_biases=["9"]),
+    "newer version of headwise": set_manifest(format=2, kept_heads="anything"),
+    "no format number": set_manifest(format=True),
+    "rising order": set_manifest(kept_heads={"0": [2, 2]}),
+    "kept heads in config.json have been changed": set_manifest(kept_heads={"0": [0, 1, 2, 3, 4]}),
+    "layer '9'": set_manifest(added_biases=["9"]),
     "checksum does not match": lambda folder: change_bytes(folder / "model.safetensors", lambda b: b[:-1] + b"\x7f"),
     "not fully downloaded": lambda folder: change_bytes(folder / "model.safetensors", lambda b: b[:50]),
     "lacks the weight|weights are missing": drop_weight,
@@ -308,3 +308,9 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(room, saved):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(saved.parent) == before
+
+
+def test_a_refused_model_leaves_no_folders(tmp_path):
+    with pytest.raises(TypeError, match="state_dict"):
+        hw.save(hw.MultiHeadAttention(8, 2), tmp_path / "runs" / "first")
+    assert not list(tmp_path.iterdir())

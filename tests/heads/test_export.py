@@ -58,7 +58,7 @@ def test_an_export_that_disagrees_is_not_written(tmp_path, monkeypatch):
 def test_refusals(tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path)
     before = contents(tmp_path)
-    for output, message in [("x.onnx", "is a decoder"), ("model.safetensors", "an input"), ("no/x.onnx", "create the")]:
+    for output, message in [("x.onnx", "is a decoder"), ("model.safetensors", "in .onnx"), ("no/x.onnx", "create the")]:
         with pytest.raises((ValueError, OSError), match=message):
             run(tmp_path, "-o", tmp_path / output)
     with pytest.raises(ValueError, match="float32 or float16"):

@@ -28,7 +28,7 @@ def change_a_value(tree, rng):
         del tree[key]
 
 
-def damage_the_record(folder, rng):
+def damage_the_manifest(folder, rng):
     edit_config(folder, lambda config: change_a_value(config["headwise"], rng))
 
 
@@ -58,7 +58,7 @@ def damage_the_settings(folder, rng):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("damage", [damage_the_record, damage_the_header, damage_the_bytes, damage_the_settings])
+@pytest.mark.parametrize("damage", [damage_the_manifest, damage_the_header, damage_the_bytes, damage_the_settings])
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_fuzz_the_loader(family, damage, tmp_path):
     model = tiny_model(family)

@@ -134,3 +134,16 @@ def test_torchs_layer_is_left_as_it_was_after_an_error():
         assert layer.out_proj is out_proj
         assert_close(layer(x, x, x)[0], zeroed(twin, ["0.0"])(x, x, x)[0])
     assert torch.equal(layer(x, x, x)[0], twin(x, x, x)[0])
+
+
+def test_a_star_stands_for_anything_in_every_call():
+    model, inputs = tiny_model("t5"), tiny_inputs("t5")
+    layer = [f"cross.1.{index}" for index in range(4)]
+    with hw.gate_heads(model, dict.fromkeys(layer, 0.0)):
+        expected = model(**inputs).logits
+    with hw.record(model, "cross.1.*") as maps, hw.gate_heads(model, {"cross.1.*": 0.0}):
+        torch.testing.assert_close(model(**inputs).logits, expected)
+    assert list(maps) == layer
+    torch.testing.assert_close(hw.remove_heads(model, ["cross.1.*"])(**inputs).logits, expected)
+    with pytest.raises(ValueError, match=r"no head 'cross\.1\.\*'.*less any that were removed"):
+        hw.remove_heads(model, "cross.1.*")

@@ -3,7 +3,8 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.models.loading import load_pretrained, task_of
+from headwise.models.loading import load_pretrained
+from headwise.models.tasks import task_of
 from tests.heads.helpers import edit_config, tiny_tokenizer
 from tests.tiny_models import tiny_model
 

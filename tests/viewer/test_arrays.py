@@ -163,7 +163,7 @@ def test_too_large_a_view_is_refused_before_any_weight_is_read():
         (np.eye(5), {"tokens": [WORDS] * 2}, "1 samples, but there are tokens for 2"),
         (random_weights(2, 1, 5, 5), {"tokens": [WORDS, WORDS[:3]]}, "gives weight to more"),
         (np.eye(5), {"heads": [7.1]}, "in quotes"),
-        (np.eye(5), {"heads": "3.*"}, "no head 3"),
+        (np.eye(5), {"heads": "3.*"}, "no head '3"),
         (np.eye(5), {"pair": "text"}, "go with a model"),
         (np.eye(111), {"image": np.zeros((64, 64, 3))}, "do not tile"),
         (np.eye(197), {"image": np.zeros((48, 64, 3))}, "as the model saw it"),

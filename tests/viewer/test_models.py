@@ -151,6 +151,9 @@ def test_truncation_is_reported(tokenizer):
     [
         ("bert", None, {}, "something to read"),
         ("bert", " ", {}, "is empty"),
+        ("bert", "the \udcff", {}, "not UTF-8"),
+        ("bert", "the", {"tokenizer": "bert-base-uncased"}, "AutoTokenizer"),
+        ("bert", "the", {"tokenizer": None}, "in the model's folder"),
         ("bert", "cat", {"tokenizer": None}, "pass tokenizer="),
         ("bert", "cat", {"target": "cat"}, "not an encoder-decoder"),
         ("bert", "cat", {"pair": ["a", "b"]}, "one for each"),
@@ -162,6 +165,27 @@ def test_truncation_is_reported(tokenizer):
 def test_mistakes_are_named(family, inputs, options, message, tokenizer):
     with pytest.raises((ValueError, TypeError), match=message):
         hw.view(tiny_model(family), inputs, **{"tokenizer": tokenizer, **options})
+
+
+def test_another_models_tokenizer_is_refused(tokenizer):
+    with pytest.raises(ValueError, match="64 tokens and the model 8"):
+        hw.view(tiny_model("bert", vocab_size=8), "w50", tokenizer=tokenizer)
+
+
+def test_a_decoder_writes_though_the_tokenizer_gives_segment_ids(tokenizer):
+    assert "token_type_ids" in tokenizer("the cat")
+    found = contents(hw.view(tiny_model("t5"), "the cat", tokenizer=tokenizer, roles=False))[0]
+    assert found["cross.0.0"]["keys"]["tokens"] == ["[CLS]", "the", "cat", "[SEP]"]
+
+
+def test_one_sequence_of_ids_needs_no_batch_axis():
+    model, ids = tiny_model("bert"), torch.tensor([3, 4, 5])
+    assert hw.view(model, ids).html == hw.view(model, ids[None]).html
+
+
+def test_a_model_with_no_heads_left_says_so():
+    with pytest.raises(ValueError, match="every head has been removed"):
+        hw.view(hw.remove_heads(tiny_model("bert"), "*"), tiny_inputs("bert"))
 
 
 def run(*arguments):
@@ -197,6 +221,7 @@ def test_the_command_reads_an_image_and_never_writes_over_it(tmp_path):
         (["-o", "x.txt"], "end it in"),
         (["-o", "no/such/x.html"], "create the folder"),
         (["--heads", "five"], "layer.head"),
+        (["--heads", ""], "--heads is empty"),
     ],
 )
 def test_the_command_checks_its_options_before_it_loads_a_model(arguments, message, tmp_path):

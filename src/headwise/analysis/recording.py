@@ -1,6 +1,6 @@
 """Keep attention maps while a model runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from headwise.analysis.stitching import Tape, following_beams
 from headwise.functional import attention_weights
-from headwise.models.heads import Head, HeadLike, Site, attention_sites, resolve_heads
+from headwise.models.heads import Site, attention_sites, resolve_heads
+from headwise.models.names import Head, HeadLike, Heads, stack_kind
 from headwise.models.patching import patched
 from headwise.models.torch_layers import keeping_padded_length
 from headwise.observers import Pass, observing
-
-Heads = HeadLike | Iterable[HeadLike] | None
 
 
 class Maps(Mapping[Head, Tensor]):
@@ -44,7 +43,7 @@ class Maps(Mapping[Head, Tensor]):
 
 
 @contextmanager
-def record(model: nn.Module, heads: Heads = None) -> Iterator[Maps]:
+def record(model: nn.Module, heads: Heads | None = None) -> Iterator[Maps]:
     """Keep the weights of `heads` (all by default) from the passes that `model` makes within the block.
 
     `maps[head]` is [B, Q, K], detached and before dropout. Passes that extend a cache are stitched, and any other pass
@@ -71,7 +70,7 @@ def record(model: nn.Module, heads: Heads = None) -> Iterator[Maps]:
 
 
 @contextmanager
-def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: Heads = None) -> Iterator[None]:
+def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: Heads | None = None) -> Iterator[None]:
     """Show `observer` each pass of the attention modules that hold `heads`. Nothing is computed or kept."""
     with patched(model), keeping_padded_length(model), ExitStack() as stack:
         wanted = set(resolve_heads(model, heads))
@@ -119,6 +118,6 @@ def _position(seen: Pass) -> int:
 
 def _self_attention_of(site: Site, earlier: list[Site], later: list[Site]) -> Site | None:
     """In transformers, cross attention cannot tell where its queries stand, and the decoder's self attention can."""
-    if site.layout is None or not site.stack.endswith("cross"):
+    if site.layout is None or stack_kind(site.stack) != "cross":
         return None
     return next((other for other in (*earlier[::-1], *later) if getattr(other.module, "is_causal", False)), None)

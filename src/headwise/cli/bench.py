@@ -64,7 +64,8 @@ def _time_model(
 ) -> dict[str, Any]:
     from headwise.analysis.comparison import compare_models, stock_twin
     from headwise.data.sample_inputs import sample_inputs
-    from headwise.models.loading import load_pretrained, task_of
+    from headwise.models.loading import load_pretrained
+    from headwise.models.tasks import task_of
 
     try:
         model, processor = load_pretrained(name, device, dtype)

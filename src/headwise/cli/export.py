@@ -17,7 +17,9 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write an encoder, pruned or not, as ONNX that runs without headwise, and check it in ONNX Runtime."""
-    target = check_output_file(output, [file for file in Path(model).expanduser().glob("*") if file.suffix != ".onnx"])
+    target = check_output_file(output)
+    if target.suffix.lower() != ".onnx":  # so that no slip replaces a model's or a user's own files
+        raise ValueError(f"{target.name!r} is not the name of an ONNX file: end it in .onnx")
 
     from headwise.models.export import export_onnx
     from headwise.models.loading import load_model, load_processor

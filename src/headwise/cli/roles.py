@@ -34,7 +34,7 @@ def roles(
     """Say what each head does, and how far that is from chance."""
     from headwise.data.examples import read_examples
     from headwise.data.treebank import read_treebank
-    from headwise.viewer.names import choose_heads, place_of, split_names
+    from headwise.models.names import split_names
 
     if data is None and (text, pair, label) != (None, None, None):
         raise ValueError("--text, --pair and --label name columns of a file: give the file with --data")
@@ -43,7 +43,6 @@ def roles(
     sentences = None if treebank is None else read_treebank(treebank)
 
     from headwise.analysis.roles import find_roles
-    from headwise.models.heads import list_heads
     from headwise.models.loading import load_pretrained
 
     network, processor = load_pretrained(model, device, dtype)
@@ -52,7 +51,7 @@ def roles(
         examples,
         tokenizer=getattr(processor, "tokenizer", processor),
         treebank=sentences,
-        heads=[str(place) for place in choose_heads([place_of(head) for head in list_heads(network)], names)],
+        heads=names,
         limit=limit,
         max_length=max_length,
         progress=True,

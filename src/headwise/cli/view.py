@@ -25,7 +25,7 @@ def view(
     dtype: Dtype = "float32",
 ) -> None:
     """Draw every head of a model on a text or an image, as one HTML page or as a figure."""
-    from headwise.viewer.names import split_names
+    from headwise.models.names import split_names
     from headwise.viewer.view import is_figure
     from headwise.viewer.view import view as make_view
 
@@ -33,7 +33,8 @@ def view(
     is_figure(output)
     names = None if heads is None else split_names(heads)
 
-    from headwise.models.loading import load_pretrained, task_of
+    from headwise.models.loading import load_pretrained
+    from headwise.models.tasks import task_of
 
     network, processor = load_pretrained(model, device, dtype)
     inputs: Any = text
@@ -61,5 +62,9 @@ def _is_file(text: str) -> bool:
 def _read_image(name: str) -> Any:
     if not _is_file(name):
         raise FileNotFoundError(f"this model reads images, and there is no file {name[:80]!r}: give an image's path")
-    with require("PIL.Image", "transformers").open(name) as image:
-        return require("PIL.ImageOps", "transformers").exif_transpose(image).convert("RGB")
+    images = require("PIL.Image", "transformers")
+    try:
+        with images.open(name) as image:
+            return require("PIL.ImageOps", "transformers").exif_transpose(image).convert("RGB")
+    except (OSError, images.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {name} as an image ({error}): give a whole PNG or JPEG file") from None

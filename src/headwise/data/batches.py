@@ -1,11 +1,12 @@
 """Examples as a model's keyword arguments."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from headwise.data.examples import Example, Examples, Value, joined, spread
 from headwise.data.labels import LabelIds
@@ -14,6 +15,7 @@ IGNORED = -100  # the label that transformers' losses skip
 
 Row = dict[str, Any]
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
 
 
@@ -40,6 +42,32 @@ def longest_input(tokenizer: Any, config: Any = None, default: int = 512) -> int
     if limits[1] and "roberta" in getattr(config, "model_type", ""):
         limits[1] -= 2  # its positions start after the padding id
     return int(min([default, *(limit for limit in limits if limit and limit > 0)]))
+
+
+def token_embedding(model: Any) -> nn.Embedding | None:
+    """Outside transformers, the first embedding is taken for the tokens'."""
+    try:
+        owner = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        owner = model
+    return next((module for module in (owner or model).modules() if isinstance(module, nn.Embedding)), None)
+
+
+def check_tokenizer(model: Any, tokenizer: Any) -> None:
+    """Raise unless there is a tokenizer, and the model has an embedding for each of its tokens."""
+    if tokenizer is None:
+        raise ValueError(
+            "texts need a tokenizer, and none was saved with this model: save it in the model's folder, or in Python "
+            "pass tokenizer="
+        )
+    if not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, as AutoTokenizer gives; got {tokenizer!r:.60}")
+    embedding = token_embedding(model)
+    if embedding is not None and tokenizer.vocab_size > embedding.num_embeddings:
+        raise ValueError(
+            f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {embedding.num_embeddings:,}: "
+            "give the model's own tokenizer"
+        )
 
 
 def make_batches(
@@ -170,6 +198,8 @@ def encode(tokenizer: Any, max_length: int, text: Value, pair: str | None, **opt
     most = max_length * _LONGEST_TOKEN
     split = isinstance(text, tuple)
     parts: list[Any] = [part[:most] for part in (text, pair) if part is not None]
+    if any(_SURROGATE.search(joined(part)) for part in parts):  # how Python reads such bytes in a command line
+        raise ValueError("the text holds bytes that are not UTF-8: convert it first")
     if split:
         # Byte-level tokenizers see a word's start by the space before it, and not all of them add one.
         space = " " * (getattr(tokenizer, "add_prefix_space", None) is False and _spells_spaces(tokenizer))

@@ -18,7 +18,7 @@ from headwise.files import PathLike, atomic_folder, check_output_folder
 from headwise.models.checksums import add_checksums
 from headwise.models.heads import attention_sites
 from headwise.models.loading import load_model, load_processor, quiet_transformers
-from headwise.models.record import layer_name, read_record, write_record
+from headwise.models.manifest import layer_name, manifest_entry, read_manifest
 from headwise.models.stub import STUB, cut_to_config, write_stub
 
 # What a save may write. Anything else in a folder that is saved over is the user's, and stays.
@@ -45,6 +45,7 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: Any = None) -> None:
     `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. If this raises,
     the folder is as it was.
     """
+    check_savable(model)  # before any folder is made
     Path(folder).expanduser().parent.mkdir(parents=True, exist_ok=True)
     with checkpoint_folder(folder) as draft:
         write_checkpoint(model, draft, tokenizer)
@@ -95,7 +96,7 @@ def check_savable(model: Any) -> dict[str, Any]:
         rebuilt = native(copy.deepcopy(model.config))
         unbiased = {layer_name(site) for site in attention_sites(rebuilt) if site.output_bias is None}
         biased = [layer_name(site) for site in attention_sites(model, emptied=True) if site.output_bias is not None]
-        entry = rebuilt.config.headwise = write_record(model, [layer for layer in biased if layer in unbiased])
+        entry = rebuilt.config.headwise = manifest_entry(model, [layer for layer in biased if layer in unbiased])
         cut_to_config(rebuilt)
     ours, theirs = ({(key, value.shape) for key, value in m.state_dict().items()} for m in (model, rebuilt))
     if ours != theirs:
@@ -121,7 +122,7 @@ def write_checkpoint(model: Any, draft: Path, tokenizer: Any = None) -> None:
         if "os error" not in str(error):  # how safetensors and tokenizers, which are in Rust, report a full disk
             raise
         raise OSError(f"cannot write the checkpoint: {error}") from error
-    add_checksums(draft, read_record(entry))
+    add_checksums(draft, read_manifest(entry))
 
     config = json.loads((draft / "config.json").read_text(encoding="utf-8"))
     config["headwise"] = entry

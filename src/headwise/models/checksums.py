@@ -6,18 +6,18 @@ import shutil
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from headwise.models.record import Record
+from headwise.models.manifest import Manifest
 
 _KEY = "headwise_sha256"
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
-def add_checksums(folder: Path, record: Record) -> None:
+def add_checksums(folder: Path, manifest: Manifest) -> None:
     for file in sorted(folder.glob("model*.safetensors")):
         stamped = file.with_suffix(".stamped")
         with file.open("rb") as source, stamped.open("wb") as target:
             header, start = _read_header(source), source.tell()
-            header.setdefault("__metadata__", {})[_KEY] = _digest(header, source, record)
+            header.setdefault("__metadata__", {})[_KEY] = _digest(header, source, manifest)
             text = json.dumps(header, separators=(",", ":")).encode()
             text += b" " * (-len(text) % 8)  # keeps the tensors aligned
             target.write(len(text).to_bytes(8, "little") + text)
@@ -26,13 +26,13 @@ def add_checksums(folder: Path, record: Record) -> None:
         stamped.replace(file)
 
 
-def verify_checksums(folder: Path, record: Record) -> None:
+def verify_checksums(folder: Path, manifest: Manifest) -> None:
     """Files that other tools wrote have no checksum, and pass."""
     for file in sorted(folder.glob("model*.safetensors")):
         with file.open("rb") as source:
             header = _read_header(source)
             metadata = header.get("__metadata__")
-            if isinstance(metadata, dict) and _KEY in metadata and metadata[_KEY] != _digest(header, source, record):
+            if isinstance(metadata, dict) and _KEY in metadata and metadata[_KEY] != _digest(header, source, manifest):
                 raise ValueError(
                     f"{file.name} is damaged, or the kept heads in config.json have been changed: the checksum does "
                     "not match. Copy or save the checkpoint again"
@@ -50,10 +50,10 @@ def _read_header(source: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def _digest(header: dict[str, Any], tensors: BinaryIO, record: Record) -> str:
+def _digest(header: dict[str, Any], tensors: BinaryIO, manifest: Manifest) -> str:
     """The kept heads count too: other heads in equal number would fit the shapes, and give wrong answers."""
     layout = {name: entry for name, entry in header.items() if name != "__metadata__"}
-    digest = hashlib.sha256(json.dumps([record.kept_heads, layout], sort_keys=True, separators=(",", ":")).encode())
+    digest = hashlib.sha256(json.dumps([manifest.kept_heads, layout], sort_keys=True, separators=(",", ":")).encode())
     while block := tensors.read(1 << 20):
         digest.update(block)
     return digest.hexdigest()

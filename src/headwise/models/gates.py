@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise import compat
-from headwise.models.heads import Site, attention_sites, resolve_heads
+from headwise.models.heads import Site, attention_sites, is_torchs, list_heads
+from headwise.models.names import choose_heads
 
 
 @contextmanager
@@ -22,7 +22,8 @@ def gate_heads(model: nn.Module, gates: Mapping[Any, float | Tensor]) -> Iterato
     """
     if not isinstance(gates, Mapping):
         raise TypeError(f'gates must map heads to numbers, as in {{"5.3": 0.0}}, got {type(gates).__name__}')
-    resolve_heads(model, gates)
+    present = list_heads(model)
+    gates = {head: gate for name, gate in gates.items() for head in choose_heads(present, [name])}
     for head, gate in gates.items():
         if not (isinstance(gate, Real) or (isinstance(gate, Tensor) and gate.numel() == 1)):
             raise TypeError(f"the gate of head {head} must be one number, got {gate!r}")
@@ -60,7 +61,7 @@ def intercepting(site: Site, visit: Callable[[Tensor], Tensor | None]) -> Iterat
         return None if changed is None else (changed.reshape(args[0].shape), *args[1:])
 
     with ExitStack() as stack:
-        if isinstance(site.module, nn.MultiheadAttention) and not isinstance(site.module, compat.MultiheadAttention):
+        if is_torchs(site.module):
             stack.enter_context(_calling_out_proj(site.module))
         stack.enter_context(site.output.register_forward_pre_hook(hook))
         yield

@@ -1,54 +1,18 @@
-"""Find a model's attention modules, and name their heads."""
+"""Find a model's attention modules, and the heads in each."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import total_ordering
 from typing import Any
 
 from torch import Tensor, nn
 
 from headwise import compat
 from headwise.models import families
+from headwise.models.names import Head, Heads, choose_heads
 from headwise.nn.layer import MultiHeadAttention
 
 _CROSS = re.compile(r"cross|encdec|encoder_attn|src_attn|xattn", re.IGNORECASE)
-
-
-@total_ordering
-@dataclass(frozen=True, eq=False, repr=False)
-class Head:
-    """One attention head. It equals its name, so either serves as a key. Pruning never renumbers it."""
-
-    stack: str  # "" in a model with one stack
-    layer: int
-    index: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.stack}.{self.layer}.{self.index}" if self.stack else f"{self.layer}.{self.index}"
-
-    def __str__(self) -> str:
-        return self.name
-
-    def __format__(self, spec: str) -> str:
-        return format(self.name, spec)
-
-    def __repr__(self) -> str:
-        return f"<Head {self.name}>"
-
-    def __eq__(self, other: object) -> bool:
-        return self.name == str(other) if isinstance(other, Head | str) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __lt__(self, other: "Head") -> bool:
-        return (self.stack, self.layer, self.index) < (other.stack, other.layer, other.index)
-
-
-HeadLike = Head | str
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +43,11 @@ def is_transposed(projection: nn.Module) -> bool:
     return hasattr(getattr(projection, "base_layer", projection), "nf")
 
 
+def is_torchs(module: nn.Module) -> bool:
+    """torch's own layer, and not our drop-in for it."""
+    return isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
+
+
 def list_heads(model: nn.Module) -> list[Head]:
     """The heads that `model` has now, in the order of its modules."""
     return [head for site in attention_sites(model) for head in site.heads]
@@ -103,32 +72,13 @@ def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
     return [site for site in sites if site.heads or emptied]
 
 
-def resolve_heads(model: nn.Module, heads: HeadLike | Iterable[HeadLike] | None) -> list[Head]:
-    """The model's heads for these heads or names, in the order given and without repeats. None means all."""
-    present = {head.name: head for head in list_heads(model)}
-    if heads is None:
-        return list(present.values())
-    found = []
-    for head in [heads] if isinstance(heads, str) or not isinstance(heads, Iterable) else heads:
-        if not isinstance(head, Head | str):
-            hint = " (as a number, 7.10 would be 7.1)" if isinstance(head, float) else ""
-            raise TypeError(f'a head is a Head or a name in quotes, such as "7.10", got {head!r}{hint}')
-        if str(head) not in present:
-            raise ValueError(f"{type(model).__name__} has no head {str(head)!r}: {_describe(list(present.values()))}")
-        found.append(present[str(head)])
-    return list(dict.fromkeys(found))
-
-
-def _describe(heads: list[Head]) -> str:
-    if not heads:
-        return "all of its heads have been removed"
-    stacks = [[head for head in heads if head.stack == stack] for stack in dict.fromkeys(h.stack for h in heads)]
-    spans = ", ".join(f"{stack[0]} to {stack[-1]}" for stack in stacks)
-    return f"its {len(heads)} heads run from {spans}, less any that were removed (see list_heads)"
+def resolve_heads(model: nn.Module, heads: Heads | None) -> list[Head]:
+    """The model's heads for these Heads, names or patterns, in the order given and without repeats. None means all."""
+    return choose_heads(list_heads(model), heads)
 
 
 def _is_attention(module: nn.Module) -> bool:
-    if isinstance(module, MultiHeadAttention | compat.MultiheadAttention | nn.MultiheadAttention):
+    if isinstance(module, MultiHeadAttention | nn.MultiheadAttention):
         return True
     if _uses_interface(module):
         return True
@@ -152,7 +102,7 @@ def _site(stack: str, layer: int, path: str, modules: dict[str, nn.Module]) -> S
     layout = None
     if isinstance(module, MultiHeadAttention):
         output, count, size = module.out_proj, module.num_heads, module.value_head_dim
-    elif isinstance(module, compat.MultiheadAttention | nn.MultiheadAttention):
+    elif isinstance(module, nn.MultiheadAttention):
         output, count, size = module.out_proj, module.num_heads, module.head_dim
     else:
         parent = modules[path.rpartition(".")[0]] if path else None

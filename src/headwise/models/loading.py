@@ -13,12 +13,9 @@ import torch
 from headwise.extras import require
 from headwise.files import PathLike
 from headwise.models.checksums import verify_checksums
+from headwise.models.manifest import read_manifest
 from headwise.models.patching import patch
-from headwise.models.record import read_record
 from headwise.models.stub import cut_to_config
-from headwise.models.tasks import Task, task_of
-
-__all__ = ["Task", "load_model", "load_pretrained", "load_processor", "quiet_transformers", "task_of"]
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _PROCESSOR_FILES = ("token*", "vocab*", "*.model", "*processor_config.json")
@@ -44,9 +41,9 @@ def load_model(source: PathLike, device: Any = "cpu", dtype: Any = None) -> Any:
         config = _read_config(transformers, name)
         is_ours = hasattr(config, "headwise")
         if is_ours:
-            record = read_record(config.headwise)
+            manifest = read_manifest(config.headwise)
             if Path(name).is_dir():
-                verify_checksums(Path(name), record)
+                verify_checksums(Path(name), manifest)
         model, info = _cut_when_built(_saved_class(transformers, config)).from_pretrained(
             name,
             config=config,
@@ -140,7 +137,7 @@ def _read_config(transformers: Any, name: str) -> Any:
         if not isinstance(entries, dict):
             raise ValueError("config.json is damaged: it must be a JSON object")
         if "headwise" in entries:
-            read_record(entries["headwise"])  # a newer format explains whatever else might fail
+            read_manifest(entries["headwise"])  # a newer format explains whatever else might fail
     else:
         _check_reachable(name)
     try:

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from headwise import compat
 from headwise.models.families import FAMILIES, Layout, family_of
-from headwise.models.heads import Head, HeadLike, Site, attention_sites, is_transposed, resolve_heads
-from headwise.models.record import write_record
+from headwise.models.heads import Site, attention_sites, is_torchs, is_transposed, resolve_heads
+from headwise.models.manifest import manifest_entry
+from headwise.models.names import Head, Heads
 from headwise.models.torch_layers import swap_in
 from headwise.nn.layer import MultiHeadAttention
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def remove_heads(model: Model, heads: HeadLike | Iterable[HeadLike]) -> Model:
+def remove_heads(model: Model, heads: Heads) -> Model:
     """Remove `heads` (Heads or names) in place. The smaller model computes what it did with those heads gated to zero.
 
     The other heads keep their names. The parameters that shrink are new objects, so make any optimiser afterwards.
@@ -58,7 +58,7 @@ def check_removable(model: nn.Module, sites: Sequence[Site] | None = None) -> No
                 f"cannot remove heads from {type(model).__name__}: {type(module).__name__} is not of a family that "
                 f"headwise knows ({', '.join(FAMILIES)}). gate_heads can still switch them off"
             )
-        if _is_torchs(module) and (
+        if is_torchs(module) and (
             not site.path or type(module) is not nn.MultiheadAttention or "forward" in vars(module)
         ):
             raise TypeError(
@@ -94,9 +94,8 @@ def size_static_cache(model: Any) -> None:
     causal = [site for site in attention_sites(model, emptied=True) if getattr(site.module, "is_causal", False)]
     if causal and hasattr(model, "_get_static_cache_init_shape"):
         counts = [max(1, kv_head_count(site)) for site in causal]
-        model._get_static_cache_init_shape = partial(
-            tuple, (counts, causal[0].head_size)
-        )  # unlike a lambda, it pickles
+        # Unlike a lambda, a partial pickles.
+        model._get_static_cache_init_shape = partial(tuple, (counts, causal[0].head_size))
 
 
 def kv_head_count(site: Site) -> int:
@@ -201,10 +200,6 @@ def _cut_parameter(module: nn.Module, name: str, indices: list[int], axis: int =
         setattr(module, name, nn.Parameter(part, whole.requires_grad))
 
 
-def _is_torchs(module: nn.Module) -> bool:
-    return isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
-
-
 def _parts_with_weights(site: Site) -> list[nn.Module]:
     if isinstance(site.module, nn.MultiheadAttention):
         return [site.module, site.output]
@@ -235,7 +230,7 @@ def _note_removal(owner: Any, sites: list[Site]) -> None:
     inside = set(owner.modules())
     if any(site.module in inside for site in sites):
         earlier = getattr(owner.config, "headwise", {})
-        owner.config.headwise = write_record(owner, earlier.get("added_biases", ()))
+        owner.config.headwise = manifest_entry(owner, earlier.get("added_biases", ()))
         size_static_cache(owner)
 
 

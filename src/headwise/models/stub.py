@@ -7,7 +7,7 @@ from torch import nn
 
 from headwise.models.checksums import verify_checksums
 from headwise.models.heads import Site, attention_sites
-from headwise.models.record import Record, is_index_list, layer_name, read_record, write_record
+from headwise.models.manifest import Manifest, is_index_list, layer_name, manifest_entry, read_manifest
 from headwise.models.removal import check_removable, cut_sites, size_static_cache
 from headwise.models.tasks import auto_classes
 
@@ -44,7 +44,7 @@ class PrunedModel:
         source = pretrained_model_name_or_path
         folder = Path(source or "", kwargs.get("subfolder") or "")
         if source and folder.is_dir() and hasattr(kwargs.get("config"), "headwise"):
-            verify_checksums(folder, read_record(kwargs["config"].headwise))
+            verify_checksums(folder, read_manifest(kwargs["config"].headwise))
         model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
         paths = tuple(f"{site.path}." for site in attention_sites(model))
         if missing := sorted(name for name in info["missing_keys"] if name.startswith(paths)):
@@ -66,30 +66,30 @@ def cut_to_config(model: Any) -> None:
     if not hasattr(config, "headwise") and not getattr(config, "pruned_heads", None):
         return
     sites = {layer_name(site): site for site in attention_sites(model)}
-    record = (
-        read_record(config.headwise) if hasattr(config, "headwise") else _from_version_4(config.pruned_heads, sites)
+    manifest = (
+        read_manifest(config.headwise) if hasattr(config, "headwise") else _from_version_4(config.pruned_heads, sites)
     )
-    for name in (*record.kept_heads, *record.added_biases):
-        if name not in sites or any(index >= len(sites[name].heads) for index in record.kept_heads.get(name, ())):
+    for name in (*manifest.kept_heads, *manifest.added_biases):
+        if name not in sites or any(index >= len(sites[name].heads) for index in manifest.kept_heads.get(name, ())):
             raise ValueError(
                 f"config.json is damaged, or is not for a {type(model).__name__}: it lists heads of layer {name!r} "
                 "that the model does not have"
             )
-    cut = [sites[name] for name in record.kept_heads]
+    cut = [sites[name] for name in manifest.kept_heads]
     check_removable(model, cut)
     cut_sites(
-        cut, {head for site in cut for head in site.heads if head.index not in record.kept_heads[layer_name(site)]}
+        cut, {head for site in cut for head in site.heads if head.index not in manifest.kept_heads[layer_name(site)]}
     )
-    for site in (sites[name] for name in record.added_biases):
+    for site in (sites[name] for name in manifest.added_biases):
         if site.output_bias is None:
             site.output.bias = nn.Parameter(site.output_weight.new_zeros(len(site.output_weight)))
     if cut:
         size_static_cache(model)
     vars(config).pop("pruned_heads", None)
-    config.headwise = write_record(model, record.added_biases)
+    config.headwise = manifest_entry(model, manifest.added_biases)
 
 
-def _from_version_4(pruned: Any, sites: dict[str, Site]) -> Record:
+def _from_version_4(pruned: Any, sites: dict[str, Site]) -> Manifest:
     """transformers 4 listed the removed heads, by the number of a layer in the first stack."""
     if not isinstance(pruned, dict) or not all(map(is_index_list, pruned.values())):
         raise ValueError('config.json is damaged: "pruned_heads" must give each layer a list of heads')
@@ -102,4 +102,4 @@ def _from_version_4(pruned: Any, sites: dict[str, Site]) -> Record:
             raise ValueError(f'config.json is damaged: "pruned_heads" lists heads that layer {layer!r} does not have')
         if removed:
             kept[name] = sorted(whole - set(removed))
-    return Record(kept, [])
+    return Manifest(kept, [])

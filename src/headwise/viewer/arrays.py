@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.viewer.names import Place, place_of
+from headwise.models.names import Head, parse_head
 
 _OUTPUT_STACKS = {
     "attentions": "",
@@ -28,7 +28,7 @@ def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def split_heads(source: Any, *, samples: int | None) -> dict[Place, Any]:
+def split_heads(source: Any, *, samples: int | None) -> dict[Head, Any]:
     """Each head's [B, Q, K] weights, still in their own framework. `samples` tells [B, H, Q, K] from [L, H, Q, K]."""
     if source is None:
         raise ValueError(_NO_WEIGHTS)
@@ -39,13 +39,13 @@ def split_heads(source: Any, *, samples: int | None) -> dict[Place, Any]:
         for key, stack in _OUTPUT_STACKS.items():
             maps |= _split_stack(stack, source[key], samples) if key in source and source[key] is not None else {}
     else:
-        maps = {place_of(head): _of_rank(_as_array(weights), 3, f"head {head}") for head, weights in source.items()}
+        maps = {parse_head(head): _of_rank(_as_array(weights), 3, f"head {head}") for head, weights in source.items()}
     if not maps:
         raise ValueError(_NO_WEIGHTS)
     return maps
 
 
-def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Place, Any]:
+def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Head, Any]:
     if isinstance(source, list | tuple) and all(layer is None or hasattr(layer, "shape") for layer in source):
         layers = list(source)
     elif isinstance(source, tuple) and all(isinstance(step, tuple) and hasattr(step[0], "shape") for step in source):
@@ -54,11 +54,11 @@ def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Place, An
         array = _as_array(source)
         has_layers = array.ndim >= 5 or (array.ndim == 4 and samples in (None, 1))
         layers = [array[number] for number in range(array.shape[0])] if has_layers else [array]
-    maps: dict[Place, Any] = {}
+    maps: dict[Head, Any] = {}
     for number, layer in enumerate(layers):
         if layer is not None:
             layer = _of_rank(layer, 4, "a layer")
-            maps |= {Place(stack, number, head): layer[:, head] for head in range(layer.shape[1])}
+            maps |= {Head(stack, number, index): layer[:, index] for index in range(layer.shape[1])}
     return maps
 
 

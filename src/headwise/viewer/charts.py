@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headwise.extras import require
-from headwise.viewer.names import place_of
+from headwise.models.names import parse_head
 from headwise.viewer.paper import new_figure
 
 if TYPE_CHECKING:
@@ -19,24 +19,24 @@ def score_map(scores: Mapping[Any, float], *, label: str = "importance", title: 
     """A layer-by-head heat map, one panel a stack. Heads with no score, such as removed ones, are grey."""
     if not scores:
         raise ValueError("there are no scores to draw")
-    placed = {place_of(head): float(score) for head, score in scores.items()}
-    stacks = list(dict.fromkeys(place.stack for place in placed))
-    layers = 1 + max(place.layer for place in placed)
-    heads = 1 + max(place.head for place in placed)
-    grids = np.full((len(stacks), layers, heads), np.nan)
-    for place, score in placed.items():
-        grids[stacks.index(place.stack), place.layer, place.head] = score
+    values = {parse_head(head): float(score) for head, score in scores.items()}
+    stacks = list(dict.fromkeys(head.stack for head in values))
+    layers = 1 + max(head.layer for head in values)
+    width = 1 + max(head.index for head in values)
+    grids = np.full((len(stacks), layers, width), np.nan)
+    for head, score in values.items():
+        grids[stacks.index(head.stack), head.layer, head.index] = score
 
     finite = grids[np.isfinite(grids)]
     reach = float(np.abs(finite).max(initial=0.0)) or 1.0
     signed = bool((finite < 0).any())
     colours = require("matplotlib", "matplotlib").colormaps["RdBu" if signed else "Blues"].with_extremes(bad="0.75")
 
-    figure = new_figure(len(stacks) * (heads * _INCHES_A_HEAD + 0.7) + 1.3, max(layers * _INCHES_A_HEAD, 1.2) + 1.0)
+    figure = new_figure(len(stacks) * (width * _INCHES_A_HEAD + 0.7) + 1.3, max(layers * _INCHES_A_HEAD, 1.2) + 1.0)
     panels = figure.subplots(1, len(stacks), squeeze=False)[0]
     for panel, stack, grid in zip(panels, stacks, grids, strict=True):
         image = panel.imshow(grid, cmap=colours, vmin=-reach if signed else 0, vmax=reach, interpolation="none")
-        panel.set(xticks=range(heads), yticks=range(layers), xlabel="head", ylabel="layer")
+        panel.set(xticks=range(width), yticks=range(layers), xlabel="head", ylabel="layer")
         panel.set_title(stack, fontsize=10, parse_math=False)
         panel.tick_params(length=0, labelsize=8)
         panel.spines[:].set_visible(False)

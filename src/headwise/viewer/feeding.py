@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.data.batches import collate, encode, longest_input
+from headwise.data.batches import check_tokenizer, collate, encode, longest_input
 from headwise.models.loading import quiet_transformers
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import read_images
@@ -47,10 +47,13 @@ class Feed:
             raise ValueError("pair goes with a text. For a batch, give both sentences to the tokenizer")
         if all(hasattr(item, "convert") for item in items):  # PIL images
             if self.processor is None or reads != "pixel_values":
-                raise ValueError("an image needs a vision model and its image processor: pass that as tokenizer=")
+                raise ValueError(
+                    "an image needs a vision model and its image processor: save that in the model's folder, or in "
+                    "Python pass it as tokenizer="
+                )
             inputs = self.processor(images=[item.convert("RGB") for item in items], return_tensors="pt")
         elif reads and isinstance(inputs, Tensor):
-            inputs = {reads: inputs}
+            inputs = {reads: inputs[None] if inputs.ndim == 1 else inputs}
         if not isinstance(inputs, Mapping):
             if not any(isinstance(item, Tensor) for item in items):
                 raise TypeError(
@@ -68,8 +71,7 @@ class Feed:
         return value.to(self.weight.device, self.weight.dtype if value.is_floating_point() else None)
 
     def _tokenised(self, texts: list[str], pair: Any) -> dict[str, Tensor]:
-        if self.tokenizer is None:
-            raise ValueError("text needs a tokenizer, and none was saved with this model: pass tokenizer=")
+        check_tokenizer(self.model, self.processor if self.tokenizer is None else self.tokenizer)
         pairs = [None] * len(texts) if pair is None else [pair] if isinstance(pair, str) else list(pair)
         if len(pairs) != len(texts):
             raise ValueError(f"there are {len(texts)} texts and {len(pairs)} second sentences: give one for each")
@@ -102,9 +104,11 @@ class Feed:
         elif model.can_generate() and "labels" in batch:
             rows = [[id_ for id_ in row if id_ >= 0] for row in batch["labels"].tolist()]
         elif model.can_generate():
+            # Some tokenizers give segment ids that an encoder-decoder's forward ignores and its generate refuses.
+            source = {name: value for name, value in batch.items() if name != "token_type_ids"}
             with quiet_transformers():
                 written = model.generate(
-                    **batch, max_new_tokens=_MOST_GENERATED, do_sample=False, num_beams=1, num_return_sequences=1,
+                    **source, max_new_tokens=_MOST_GENERATED, do_sample=False, num_beams=1, num_return_sequences=1,
                     return_dict_in_generate=True,
                 )  # fmt: skip
             ends = np.atleast_1d(getattr(settings, "eos_token_id", None) or [])

@@ -46,7 +46,7 @@ def _large(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
     axes = [axis for shown in maps for axis in (shown.queries, shown.keys) if _is_labelled(axis)]
     side = max([2.6, *(0.125 * len(axis.labels) for axis in axes)])
     figure = new_figure(columns * (side + 0.9) + 0.7, rows * (side + 1.1))
-    titles = [", ".join([f"Head {shown.place}", *_labels(scene, shown)[:2]]).replace(", ", ": ", 1) for shown in maps]
+    titles = [", ".join([f"Head {shown.head}", *_labels(scene, shown)[:2]]).replace(", ", ": ", 1) for shown in maps]
     fonts = _Fonts([*titles, *(label for axis in axes for label in axis.labels)])
     for number, (shown, title) in enumerate(zip(maps, titles, strict=True), start=1):
         panel = figure.add_subplot(rows, columns, number)
@@ -73,27 +73,27 @@ def _large(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
 def _tiled(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
     """One panel a stack holds all its tiles: a panel a head would take many times as long."""
     stacks = [
-        [shown for shown in maps if shown.place.stack == name] for name in dict.fromkeys(m.place.stack for m in maps)
+        [shown for shown in maps if shown.head.stack == name] for name in dict.fromkeys(m.head.stack for m in maps)
     ]
-    layers = [sorted({shown.place.layer for shown in stack}) for stack in stacks]
-    heads = sorted({shown.place.head for shown in maps})
+    layers = [sorted({shown.head.layer for shown in stack}) for stack in stacks]
+    indices = sorted({shown.head.index for shown in maps})
     across, down = _PITCH
-    figure = new_figure(len(heads) * across * _TILE + 1.3, sum(len(rows) * down * _TILE + 0.65 for rows in layers))
+    figure = new_figure(len(indices) * across * _TILE + 1.3, sum(len(rows) * down * _TILE + 0.65 for rows in layers))
     panels = figure.subplots(len(stacks), squeeze=False, height_ratios=[len(rows) for rows in layers])[:, 0]
-    fonts = _Fonts(label for shown in maps for label in (shown.place.stack, *_labels(scene, shown)))
+    fonts = _Fonts(label for shown in maps for label in (shown.head.stack, *_labels(scene, shown)))
     for panel, stack, rows in zip(panels, stacks, layers, strict=True):
         for shown in stack:
-            left, top = across * heads.index(shown.place.head), down * rows.index(shown.place.layer)
+            left, top = across * indices.index(shown.head.index), down * rows.index(shown.head.layer)
             _draw(panel, shown, scale, (left, left + 1, top + 1, top), _TILE)
             for label in _labels(scene, shown)[:1]:
                 text = fonts.spell(_shortened(label))
                 panel.text(left + 0.5, top + 1.04, text, ha="center", va="top", fontsize=6, color="0.25", **fonts.style)
-        panel.set(xlim=(0, across * len(heads)), ylim=(down * len(rows), 0))
-        panel.set_xticks(across * np.arange(len(heads)) + 0.5, map(str, heads))
+        panel.set(xlim=(0, across * len(indices)), ylim=(down * len(rows), 0))
+        panel.set_xticks(across * np.arange(len(indices)) + 0.5, map(str, indices))
         panel.set_yticks(down * np.arange(len(rows)) + 0.5, map(str, rows))
         panel.xaxis.set(ticks_position="top", label_position="top")
         panel.set_xlabel("head", fontsize=9)
-        panel.set_ylabel(fonts.spell(f"{stack[0].place.stack} layer".strip()), fontsize=9, **fonts.style)
+        panel.set_ylabel(fonts.spell(f"{stack[0].head.stack} layer".strip()), fontsize=9, **fonts.style)
         panel.tick_params(length=0, labelsize=8)
         panel.spines[:].set_visible(False)
     return figure

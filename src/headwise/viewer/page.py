@@ -51,7 +51,7 @@ def _describe(scene: Scene) -> dict[str, Any]:
         "digits": DIGITS,
         "notANumber": NOT_A_NUMBER,
         "meanings": {name: role.meaning for shown in maps for name, role in scene.roles_of(shown).items()},
-        "roles": {str(place): _describe_roles(roles) for place, roles in scene.roles.items()},
+        "roles": {str(head): _describe_roles(roles) for head, roles in scene.roles.items()},
         "axes": [_describe_axis(axis) for axis in axes],
         "samples": [[_describe_map(shown, numbers) for shown in sample] for sample in scene.samples],
     }
@@ -80,8 +80,10 @@ def _describe_axis(axis: Axis) -> dict[str, Any]:
 
 def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, Any]:
     return {
-        "name": str(shown.place),
-        **shown.place._asdict(),
+        "name": str(shown.head),
+        "stack": shown.head.stack,
+        "layer": shown.head.layer,
+        "head": shown.head.index,
         "queries": axes[shown.queries],
         "keys": axes[shown.keys],
         "measures": {name: _rounded(value) for name, value in shown.measures.items()},

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise.models.names import Head, parse_head
 from headwise.viewer.axes import Axis, Picture
-from headwise.viewer.names import Place, place_of
 
 _MEANINGS = {
     "previous": "attends to the previous token",
@@ -69,11 +69,13 @@ def _distances(length: int, picture: Picture | None) -> np.ndarray:
     return np.pad(np.hypot(rows[:, None] - rows, columns[:, None] - columns), (picture.first, 0))
 
 
-def read_roles(roles: Any) -> dict[Place, dict[str, Role]]:
+def read_roles(roles: Any) -> dict[Head, dict[str, Role]]:
     """From what `find_roles` returns, or from {head: label or labels}. A head's most telling label comes first."""
     if isinstance(roles, Mapping):
         return {
-            place_of(head): {str(label): Role("") for label in ([labels] if isinstance(labels, str) else labels)}
+            parse_head(head): {
+                str(label): Role("") for label in ([labels] if isinstance(labels, str) else labels or ())
+            }
             for head, labels in roles.items()
         }
     if not hasattr(roles, "baselines"):
@@ -88,7 +90,7 @@ def read_roles(roles: Any) -> dict[Place, dict[str, Role]]:
         others = [
             name for name in scores if name in earned or (":" not in name and name not in ("entropy", "distance"))
         ]
-        found[place_of(head)] = {
+        found[parse_head(head)] = {
             name: Role(
                 meaning(name) + f", scored by mean {figure}" * (figure != name),
                 scores[figure],

@@ -15,16 +15,16 @@ from headwise.analysis.roles import Roles, find_roles
 from headwise.analysis.roles.tallies import key_positions
 from headwise.models.heads import Site, list_heads
 from headwise.models.loading import load_processor
+from headwise.models.names import Head, stack_kind
 from headwise.observers import Pass
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Side, side_of
 from headwise.viewer.feeding import Feed
-from headwise.viewer.names import Place, choose_heads, place_of
-from headwise.viewer.scene import check_size
+from headwise.viewer.scene import check_size, shown_heads
 
 
 class Recording(NamedTuple):
-    maps: dict[Place, Tensor]
+    maps: dict[Head, Tensor]
     source: Side
     target: Side | None
     roles: Roles | None
@@ -42,9 +42,8 @@ def run_model(
     max_length: int | None,
     with_roles: bool,
 ) -> Recording:
-    every = [place_of(head) for head in list_heads(model)]
-    places = choose_heads(every, heads)
-    names = [str(place) for place in places]
+    every = list_heads(model)
+    chosen = shown_heads(every, heads)
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     if target is not None and not has_decoder:
         raise ValueError(f"target is the decoder's text, and {type(model).__name__} is not an encoder-decoder model")
@@ -53,30 +52,30 @@ def run_model(
     feed = Feed(model, tokenizer, max_length)
     args, batch = feed.prepare(inputs, pair)
 
-    watch = _Watch(places)
+    watch = _Watch(chosen)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
-    with evaluating(model), torch.no_grad(), watching(model, watch.see, names):
+    with evaluating(model), torch.no_grad(), watching(model, watch.see, chosen):
         if has_decoder and not {"decoder_input_ids", "decoder_inputs_embeds"} & batch.keys():
             batch |= feed.decoder_inputs(batch, target)
             batch.pop("labels", None)
         elif target is not None:
             raise ValueError("the inputs already hold decoder_input_ids: leave target out")
-        with record(model, names) as recorded:
+        with record(model, chosen) as recorded:
             model(*args, **({} if args else batch))
-    maps = {place: recorded[str(place)] for place in places if str(place) in recorded}
+    maps = {head: recorded[head] for head in chosen if head in recorded}
     if not maps:
         raise ValueError("none of the chosen heads ran on these inputs: choose others")
 
     source = side_of(inputs if hasattr(inputs, "encodings") else batch, feed.tokenizer)
     source = replace(source, segments=feed.segments or source.segments, images=feed.images(batch))
     decoder = None
-    if any(place.kind in ("decoder", "cross") for place in every):
+    if any(stack_kind(head.stack) in ("decoder", "cross") for head in every):
         decoder = watch.fitted(side_of(batch, feed.tokenizer, "decoder_"), is_decoder=True)
     roles = None
     if with_roles and feed.tokenizer is not None and "input_ids" in batch and "pixel_values" not in batch:
         try:
-            roles = find_roles(model, tokenizer=feed.tokenizer, heads=names)
+            roles = find_roles(model, tokenizer=feed.tokenizer, heads=chosen)
         except (ValueError, TypeError) as error:  # a model that gives NaN is one that people want to look at
             feed.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
     return Recording(maps, watch.fitted(source, is_decoder=False), decoder, roles, feed.notes)
@@ -95,26 +94,26 @@ def _saved_processor(model: nn.Module, is_needed: bool) -> Any:
 class _Watch:
     """Sees each layer before its maps are made, and so refuses too large a view in the first one."""
 
-    def __init__(self, places: list[Place]) -> None:
-        self.places = places
-        self.shapes: dict[Place, tuple[int, ...]] = {}
-        self.real_keys: dict[Place, np.ndarray] = {}
+    def __init__(self, chosen: list[Head]) -> None:
+        self.chosen = chosen
+        self.shapes: dict[Head, tuple[int, ...]] = {}
+        self.real_keys: dict[Head, np.ndarray] = {}
 
     def expect_text(self, shape: tuple[int, ...]) -> None:
         maps = (math.prod(shape[:-1]), shape[-1], shape[-1])
-        check_size({place: maps for place in self.places if place.stack in ("", "encoder")})
+        check_size({head: maps for head in self.chosen if head.stack in ("", "encoder")})
 
     def see(self, site: Site, seen: Pass) -> None:
-        stack = [place for place in self.places if place.stack == site.stack]
+        stack = [head for head in self.chosen if head.stack == site.stack]
         shape = (math.prod(seen.q.shape[:-3]), seen.q.shape[-2], seen.k.shape[-2])
-        self.shapes |= {place: shape for place in stack if place.layer >= site.layer}
+        self.shapes |= {head: shape for head in stack if head.layer >= site.layer}
         check_size(self.shapes)
         if site.layer == stack[0].layer:
             self.real_keys[stack[0]] = to_numpy(key_positions(seen) >= 0)
 
     def fitted(self, side: Side, *, is_decoder: bool) -> Side:
         """`side`, held to the keys that the layers really had: a model may pool its inputs, or add to them."""
-        found = [real for place, real in self.real_keys.items() if (place.kind == "decoder") == is_decoder]
+        found = [real for head, real in self.real_keys.items() if (stack_kind(head.stack) == "decoder") == is_decoder]
         if not found:
             return side
         if not side.fits({real.shape[1] for real in found}):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from headwise.models.names import Head, Heads, choose_heads, stack_kind
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Axis, Side
-from headwise.viewer.names import Place
 from headwise.viewer.patterns import Role, measure
 
 MOST_WEIGHTS = 50_000_000
@@ -22,7 +22,7 @@ _ROUNDING = 0.01  # how far past 1 a half-precision weight can land
 class Map:
     """One head on one sample."""
 
-    place: Place
+    head: Head
     steps: np.ndarray  # [Q, K] weights, in whole steps of the last digit
     queries: Axis
     keys: Axis
@@ -37,23 +37,30 @@ class Map:
 class Scene:
     samples: list[list[Map]]
     title: str = "Attention"
-    roles: dict[Place, dict[str, Role]] = field(default_factory=dict)  # measured on more than these samples
+    roles: dict[Head, dict[str, Role]] = field(default_factory=dict)  # measured on more than these samples
     notes: list[str] = field(default_factory=list)
 
     def roles_of(self, shown: Map) -> dict[str, Role]:
-        return self.roles.get(shown.place, shown.patterns)
+        return self.roles.get(shown.head, shown.patterns)
 
 
-def check_size(shapes: Mapping[Place, tuple[int, ...]]) -> None:
+def shown_heads(present: list[Head], heads: Heads | None) -> list[Head]:
+    if not (chosen := choose_heads(present, heads)):
+        problem = "heads is empty: name some, or leave it out to see all" if present else "every head has been removed"
+        raise ValueError(f"there is nothing to show: {problem}")
+    return chosen
+
+
+def check_size(shapes: Mapping[Head, tuple[int, ...]]) -> None:
     """Refuse maps of these [B, Q, K] shapes if together they would stall a browser."""
     total = sum(map(math.prod, shapes.values()))
     if total <= MOST_WEIGHTS:
         return
-    place, shape = max(shapes.items(), key=lambda item: math.prod(item[1]))
+    head, shape = max(shapes.items(), key=lambda item: math.prod(item[1]))
     fit = MOST_WEIGHTS // math.prod(shape)
     size = f"{shape[1]:,} x {shape[2]:,}" + (f" for {shape[0]:,} samples" if shape[0] > 1 else "")
-    layer = str(place).rpartition(".")[0] + ".*"
-    example = layer if fit >= sum(other[:2] == place[:2] for other in shapes) else str(place)
+    layer = str(head).rpartition(".")[0] + ".*"
+    example = layer if fit >= len(choose_heads(list(shapes), layer)) else head
     cure = f'choose at most {fit:,} heads, as in heads=["{example}"] or --heads "{example}", or ' if fit else ""
     raise ValueError(
         f"{len(shapes):,} heads of up to {size} are {total:,} weights, and a view holds {MOST_WEIGHTS:,}: "
@@ -61,40 +68,40 @@ def check_size(shapes: Mapping[Place, tuple[int, ...]]) -> None:
     )
 
 
-def build_samples(maps: Mapping[Place, Any], source: Side, target: Side | None) -> list[list[Map]]:
+def build_samples(maps: Mapping[Head, Any], source: Side, target: Side | None) -> list[list[Map]]:
     """Cut each head's [B, Q, K] weights into labelled maps, one list a sample.
 
     `target` is the decoder's side; or with one stack, that of queries which are not the keys.
     """
-    shapes = {place: tuple(weights.shape) for place, weights in maps.items()}
+    shapes = {head: tuple(weights.shape) for head, weights in maps.items()}
     check_size(shapes)
     counts = sorted({shape[0] for shape in shapes.values()})
     if len(counts) > 1:
         raise ValueError(f"every head must hold the same number of samples, not {counts}: choose heads that do")
     if any(0 in shape for shape in shapes.values()):
         raise ValueError("there is nothing to show: the weights have an empty axis")
-    sides = {place: _sides_of(place.kind, source, target or source) for place in maps}
+    sides = {head: _sides_of(stack_kind(head.stack), source, target or source) for head in maps}
     lengths: dict[Side, set[int]] = {}
-    for place, shape in shapes.items():
-        for side, length in zip(sides[place], shape[1:], strict=True):
+    for head, shape in shapes.items():
+        for side, length in zip(sides[head], shape[1:], strict=True):
             lengths.setdefault(side, set()).add(length)
     for side, found in lengths.items():
         side.check(counts[0], found)
 
-    arrays = {place: to_numpy(weights) for place, weights in maps.items()}
+    arrays = {head: to_numpy(weights) for head, weights in maps.items()}
     samples: list[list[Map]] = []
     for sample in range(counts[0]):
         axes: dict[tuple[Side, int], Axis] = {}
         for side, found in lengths.items():
             # With no mask to tell, left padding shows as a first key that the last query never sees.
-            firsts = [arrays[place][sample, -1, 0] for place in maps if sides[place][1] is side]
+            firsts = [arrays[head][sample, -1, 0] for head in maps if sides[head][1] is side]
             padded_left = len(firsts) > 0 and not any(firsts)
             axes |= {(side, length): side.axis(sample, length, padded_left) for length in found}
         samples.append([])
-        for place, (queries, keys) in sides.items():
-            weights = arrays[place][sample]
+        for head, (queries, keys) in sides.items():
+            weights = arrays[head][sample]
             shown = _map(
-                place, weights, axes[queries, weights.shape[0]], axes[keys, weights.shape[1]], keys.keep is None
+                head, weights, axes[queries, weights.shape[0]], axes[keys, weights.shape[1]], keys.keep is None
             )
             samples[-1].append(shown)
     return samples
@@ -105,25 +112,25 @@ def _sides_of(kind: str, source: Side, target: Side) -> tuple[Side, Side]:
     return {"": (target, source), "cross": (target, source), "decoder": (target, target)}.get(kind, (source, source))
 
 
-def _map(place: Place, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_inferred: bool) -> Map:
+def _map(head: Head, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_inferred: bool) -> Map:
     if not (len(queries.slots) and len(keys.slots)):
         raise ValueError("a sample is all padding: leave it out")
     if (len(queries.slots), len(keys.slots)) != weights.shape:
         if padding_is_inferred and np.delete(weights[queries.slots], keys.slots, axis=1).any():
             raise ValueError(
-                f"a sample has {len(keys.slots)} tokens, but head {place} gives weight to more of its "
+                f"a sample has {len(keys.slots)} tokens, but head {head} gives weight to more of its "
                 f"{weights.shape[1]} positions: give a token for each, special tokens included"
             )
         weights = weights[np.ix_(queries.slots, keys.slots)]
     weights = weights.astype(np.float64)
-    return Map(place, _steps(weights, place), queries, keys, *measure(weights, keys if queries is keys else None))
+    return Map(head, _steps(weights, head), queries, keys, *measure(weights, keys if queries is keys else None))
 
 
-def _steps(weights: np.ndarray, place: Place) -> np.ndarray:
+def _steps(weights: np.ndarray, head: Head) -> np.ndarray:
     low, high = np.fmin.reduce(weights, axis=None), np.fmax.reduce(weights, axis=None)
     if low < 0 or high > 1 + _ROUNDING:
         raise ValueError(
-            f"attention weights lie between 0 and 1, but head {place} runs from {low:.3g} to {high:.3g}: "
+            f"attention weights lie between 0 and 1, but head {head} runs from {low:.3g} to {high:.3g}: "
             "apply the softmax, and turn dropout off"
         )
     steps = np.rint(weights * 10**DIGITS)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headwise.files import PathLike, atomic_file
+from headwise.models.names import stack_kind
 from headwise.viewer.arrays import split_heads
 from headwise.viewer.axes import Side, read_images, read_tokens, side_of
 from headwise.viewer.figures import draw_figure
-from headwise.viewer.names import choose_heads
 from headwise.viewer.page import render_frame, render_page
 from headwise.viewer.paper import FIGURE_SUFFIXES, check_figure_name, save_figure
 from headwise.viewer.patterns import read_roles
-from headwise.viewer.scene import Scene, build_samples
+from headwise.viewer.scene import Scene, build_samples, shown_heads
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,8 +39,8 @@ class View:
         samples = self._scene.samples
         if not -len(samples) <= sample < len(samples):
             raise ValueError(f"there is no sample {sample}: this view has {len(samples)}, counted from 0")
-        maps = {shown.place: shown for shown in samples[sample]}
-        return draw_figure(self._scene, [maps[place] for place in choose_heads(list(maps), heads)])
+        maps = {shown.head: shown for shown in samples[sample]}
+        return draw_figure(self._scene, [maps[head] for head in shown_heads(list(maps), heads)])
 
     def save(self, path: PathLike) -> Path:
         """Write the page to an .html file, or the first sample's figure to a .png, .svg or .pdf one."""
@@ -138,9 +138,9 @@ def view(
             tokens = inputs
         keys, queries = _named(keys, queries, tokens, query_tokens, image)
         every = split_heads(source, samples=keys.samples())
-        if any(place.kind in ("encoder", "cross") for place in every):
+        if any(stack_kind(head.stack) in ("encoder", "cross") for head in every):
             queries = queries or Side()
-        maps = {place: every[place] for place in choose_heads(list(every), heads)}
+        maps = {head: every[head] for head in shown_heads(list(every), heads)}
     return View(Scene(build_samples(maps, keys, queries), title or "Attention", labelled, notes))
 
 

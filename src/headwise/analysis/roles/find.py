@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from headwise.analysis.predictions import evaluating
 from headwise.analysis.progress import Progress
@@ -13,13 +13,14 @@ from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SE
 from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
-from headwise.data.batches import longest_input, truncation_note
+from headwise.data.batches import check_tokenizer, longest_input, token_embedding, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
 from headwise.files import PathLike
-from headwise.models.heads import HeadLike, resolve_heads
+from headwise.models.heads import resolve_heads
 from headwise.models.loading import load_processor
+from headwise.models.names import Heads
 
 _PASSAGES_MIXED = 4
 
@@ -30,7 +31,7 @@ def find_roles(
     *,
     tokenizer: Any = None,
     treebank: PathLike | Treebank | None = None,
-    heads: HeadLike | Iterable[HeadLike] | None = None,
+    heads: Heads | None = None,
     limit: int | None = 200,
     max_length: int = 512,
     progress: bool = False,
@@ -53,7 +54,8 @@ def find_roles(
         raise ValueError(f"max_length must be at least 8 tokens; got {max_length}")
     chosen = resolve_heads(model, heads)
     if not chosen:
-        raise ValueError("there are no heads to examine: leave `heads` out, or name some")
+        problem = "every head has been removed" if heads is None else "leave `heads` out, or name some"
+        raise ValueError(f"there are no heads to examine: {problem}")
     source = _open(texts)
     parsed = read_treebank(treebank) if isinstance(treebank, str | os.PathLike) else treebank
     items, total = _limited(PASSAGES if source is None else source, limit)
@@ -61,9 +63,8 @@ def find_roles(
     if first is None:
         raise ValueError("texts is empty: give at least one, or leave it out for the built-in text")
     items, are_batches = chain([first], items), isinstance(first, Mapping)
-    prober = None if are_batches and parsed is None else _prober(model, tokenizer, max_length)
-    if prober and prober.tokenizer is None and source is not None and not are_batches:
-        raise ValueError("texts need a tokenizer: pass tokenizer=, or give batches of the model's keyword arguments")
+    has_texts = source is not None and not are_batches
+    prober = None if are_batches and parsed is None else _prober(model, tokenizer, max_length, has_texts)
     if prober and parsed is not None and not prober.knows_words:
         raise ValueError("a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer=")
 
@@ -103,6 +104,8 @@ class _Run:
         for batch in self.progress.track(batches, "batch", total):
             if not isinstance(batch, Mapping):
                 raise TypeError(f"a batch is a dict of the model's keyword arguments; got {type(batch).__name__}")
+            if isinstance(batch.get("input_ids"), list):
+                raise TypeError('input_ids must be a tensor: call the tokenizer with return_tensors="pt"')
             self.survey.run_batch(batch)
             self.count += 1
 
@@ -144,6 +147,10 @@ class _Run:
 
 
 def _open(texts: PathLike | Iterable[Any] | None) -> Iterable[Any] | None:
+    if hasattr(texts, "convert_ids_to_tokens"):
+        raise TypeError("the texts come second: find_roles(model, texts, tokenizer=tokenizer), or leave them out")
+    if isinstance(texts, Tensor):
+        raise TypeError('a batch is a dict of the model\'s keyword arguments, as in {"input_ids": ids}; got a tensor')
     # Unlike Path.exists, this does not raise on a string too long to be a name.
     if isinstance(texts, str) and not os.path.exists(os.path.expanduser(texts)):  # noqa: PTH110, PTH111
         raise FileNotFoundError(f"there is no file {texts[:80]!r}: check the path, or put a lone text in a list")
@@ -170,10 +177,10 @@ def _text_and_pair(item: Any) -> tuple[str, str | None]:
     )
 
 
-def _prober(model: nn.Module, tokenizer: Any, max_length: int) -> Prober:
+def _prober(model: nn.Module, tokenizer: Any, max_length: int, has_texts: bool) -> Prober:
     config = getattr(model, "config", None)
     reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
-    embedding = _token_embedding(model) if reads_tokens else None
+    embedding = token_embedding(model) if reads_tokens else None
     if tokenizer is None and reads_tokens and getattr(model, "name_or_path", ""):
         processor = load_processor(model)
         tokenizer = getattr(processor, "tokenizer", processor)
@@ -182,14 +189,6 @@ def _prober(model: nn.Module, tokenizer: Any, max_length: int) -> Prober:
             f"{type(model).__name__} does not read text: in Python, give find_roles a list of batches of its keyword "
             "arguments"
         )
-    if tokenizer is not None and embedding is not None and tokenizer.vocab_size > embedding.num_embeddings:
-        raise ValueError(
-            f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {embedding.num_embeddings:,}: "
-            "give the model's own tokenizer"
-        )
+    if has_texts or tokenizer is not None:
+        check_tokenizer(model, tokenizer)
     return Prober(tokenizer, embedding, longest_input(tokenizer, config, max_length))
-
-
-def _token_embedding(model: nn.Module) -> nn.Embedding | None:
-    modules = model.get_input_embeddings().modules() if hasattr(model, "get_input_embeddings") else model.modules()  # type: ignore[operator]
-    return next((module for module in modules if isinstance(module, nn.Embedding)), None)

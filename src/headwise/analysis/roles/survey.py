@@ -14,7 +14,8 @@ from headwise.analysis.roles.probes import Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.syntax import Relations, SyntaxTally
 from headwise.analysis.roles.tallies import Tally, key_positions, widened
-from headwise.models.heads import Head, Site, attention_sites
+from headwise.models.heads import Site, attention_sites
+from headwise.models.names import Head, stack_kind
 from headwise.observers import Pass
 
 _TOKENS_AT_ONCE = 512
@@ -85,7 +86,7 @@ class Survey:
         self._latest_position = None
 
         def see(site: Site, seen: Pass) -> None:
-            side = site.stack.rpartition(".")[2]
+            side = stack_kind(site.stack)
             queries, keys = decoder if side in ("decoder", "cross") else marks, decoder if side == "decoder" else marks
             aligned = side != "cross" and seen.q.shape[-2] == seen.k.shape[-2]
             if seen.q.numel() and seen.k.numel():

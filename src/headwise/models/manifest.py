@@ -10,7 +10,7 @@ from headwise.models.heads import Site, attention_sites
 FORMAT = 1
 
 
-class Record(NamedTuple):
+class Manifest(NamedTuple):
     kept_heads: dict[str, list[int]]  # by layer name, such as "5" or "cross.5"; other layers are whole
     added_biases: list[str]  # layers whose output projection has a bias, where the family has none
 
@@ -19,7 +19,7 @@ def layer_name(site: Site) -> str:
     return f"{site.stack}.{site.layer}" if site.stack else str(site.layer)
 
 
-def write_record(model: nn.Module, added_biases: Iterable[str]) -> dict[str, Any]:
+def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, Any]:
     sites = attention_sites(model, emptied=True)
     return {
         "format": FORMAT,
@@ -28,7 +28,7 @@ def write_record(model: nn.Module, added_biases: Iterable[str]) -> dict[str, Any
     }
 
 
-def read_record(entry: Any) -> Record:
+def read_manifest(entry: Any) -> Manifest:
     """Check the form of an entry. Whether it fits the model shows once that is built."""
     version = entry.get("format") if isinstance(entry, dict) else None
     if type(version) is not int or version < 1:
@@ -45,7 +45,7 @@ def read_record(entry: Any) -> Record:
         raise ValueError('config.json is damaged: "kept_heads" must give each pruned layer its heads, in rising order')
     if not isinstance(biases, list) or not all(isinstance(name, str) for name in biases):
         raise ValueError('config.json is damaged: "added_biases" must be a list of layer names')
-    return Record(kept, biases)
+    return Manifest(kept, biases)
 
 
 def is_index_list(value: Any) -> bool:
