@@ -12,6 +12,8 @@ from tests import cases, formula
 from tests.gpu.devices import qkv
 from tests.mlx_port.arrays import mx, to_mlx, to_torch
 
+fast = pytest.importorskip("headwise.mlx.fast")
+
 LENGTHS = cases.LENGTHS[:-3]
 
 
@@ -28,12 +30,19 @@ def some_cases(seeds, **options):
     return (cases.random_case(seed, lengths=LENGTHS, additive=seed % 6 == 0, **options) for seed in seeds)
 
 
-def test_outputs_follow_the_formula():
+@pytest.fixture(params=["as it is", "as for a GPU"])
+def each_form(request, monkeypatch):
+    """Calls reach `mx.fast` in another form on a GPU, which a CPU can run too."""
+    if request.param == "as for a GPU":
+        monkeypatch.setattr(fast, "on_cpu", lambda: False)
+
+
+def test_outputs_follow_the_formula(each_form):
     for case in some_cases(range(120)):
         cases.check_output(case, to_torch(attend(**arguments_of(case))))
 
 
-def test_gradients_follow_the_formula():
+def test_gradients_follow_the_formula(each_form):
     class ThroughMlx(torch.autograd.Function):
         @staticmethod
         def forward(ctx, case, *tensors):
@@ -90,7 +99,7 @@ def test_empty_axes(shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_lowest_float_is_a_bias_and_minus_infinity_a_mask(dtype):
+def test_the_lowest_float_is_a_bias_and_minus_infinity_a_mask(dtype, each_form):
     q, k, v = qkv("cpu", 2, 20, kv_heads=4, dtype=dtype)
     bias = mx.array([[torch.finfo(torch.float32).min], [-math.inf]], dtype=mx.float32)
     output = to_torch(hw.mlx.attention(*map(to_mlx, (q, k, v)), score_bias=bias))
@@ -98,8 +107,34 @@ def test_the_lowest_float_is_a_bias_and_minus_infinity_a_mask(dtype):
     assert not output[:, :, 1].any()
 
 
-@pytest.mark.parametrize("options", [{}, {"mask": masks.lengths([3, 2])}, {"softcap": 5.0}, {"alibi": [1.0] * 4}])
-def test_a_nan_that_a_query_sees_reaches_its_output(options):
+def test_float16_scores_do_not_overflow_on_a_cpu():
+    q = mx.full((1, 1, 4), 200, mx.float16)
+    k, v = mx.array([[[-200] * 4, [200] * 4]], mx.float16), mx.array([[[1], [5]]], mx.float16)
+    with mx.stream(mx.cpu):
+        assert hw.mlx.attention(q, k, v).item() == 5
+        assert hw.mlx.attention(q, k, v, masks.lengths([1])).item() == 1
+
+
+def test_float64_keeps_its_precision():
+    tensors = qkv("cpu", 5, 7, width=8, dtype=torch.float64)
+    with mx.stream(mx.cpu):
+        output = hw.mlx.attention(*(mx.array(tensor.numpy(), mx.float64) for tensor in tensors))
+    torch.testing.assert_close(to_torch(output), formula.attention_of(*tensors), atol=1e-13, rtol=0)
+
+
+def test_masks_of_one_element_combine():
+    q, k, v = qkv("cpu", 3, 1, batch=1, kv_heads=4)
+    for seen in (False, True):
+        mask = masks.padding([[seen]]) | masks.block([[True]])
+        output = to_torch(hw.mlx.attention(*map(to_mlx, (q, k, v)), mask))
+        torch.testing.assert_close(output, v.expand_as(q) * seen)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mask": masks.lengths([3, 2])}, {"softcap": 5.0}, {"alibi": [1.0] * 4}, {"score_bias": [[-1e38]]}],
+)
+def test_a_nan_that_a_query_sees_reaches_its_output(options, each_form):
     for poisoned in range(3):
         tensors = qkv("cpu", 3, 3)
         tensors[poisoned][0, :, 0] = math.nan
@@ -146,6 +181,8 @@ def test_mistakes_are_named():
         (ValueError, "same head size", {"q": q[..., :8]}),
         (ValueError, "full shape", {"score_bias": mx.zeros((2, 3, 4))}),
         (ValueError, "one shape", {"mask": masks.lengths([[1, 2, 3], [1]])}),
+        (ValueError, "fit in 64 bits", {"offset": [2**63, 2**63]}),
+        (ValueError, r"hold numbers .* got \[None", {"alibi": [None] * 4}),
         (ValueError, "probability", {"dropout": 2}),
     ]
     for kind, message, changes in mistakes:

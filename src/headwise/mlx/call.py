@@ -1,6 +1,7 @@
 """One checked attention call on MLX arrays."""
 
 import math
+import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -117,9 +118,12 @@ def _array(value: Any, name: str, dtype: mx.Dtype | None) -> mx.array:
     if hasattr(value, "requires_grad"):
         raise TypeError(f"{name} must be an MLX array, a NumPy array or lists; got a torch tensor")
     try:
-        return mx.array(np.array(value, order="C"), dtype=dtype)  # NumPy keeps 64-bit integers whole
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        array = np.array(value, order="C")  # NumPy keeps 64-bit integers whole
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be an array, or lists of numbers of one shape: {error}") from None
+    if array.dtype.kind not in "biuf" or (array.dtype.kind == "u" and (array >= 2**63).any()):
+        raise ValueError(f"{name} must hold numbers that fit in 64 bits; got {reprlib.repr(value)}")
+    return mx.array(array, dtype=dtype)
 
 
 def _floats(value: Any, name: str, q: mx.array) -> mx.array:

@@ -67,9 +67,8 @@ def _scores(call: Call, heads: mx.array | None, rows: mx.array | None) -> mx.arr
     if call.score_weight is None:
         scores = (q * call.scale) @ k.swapaxes(2, 3)
     else:
-        scores = (mx.tanh(q[:, :, :, None] + k[:, :, None]) * _select(call.score_weight, 0, heads)[:, None, None]).sum(
-            4
-        )
+        w = _select(call.score_weight, 0, heads)
+        scores = (mx.tanh(q[:, :, :, None] + k[:, :, None]) * w[:, None, None]).sum(-1)
     if scores.size == 0:  # MLX will not index a mask's empty array
         return scores
     if call.softcap is not None:
