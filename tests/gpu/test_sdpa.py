@@ -51,6 +51,14 @@ def test_a_nan_that_a_query_sees_reaches_its_output(device, keys, mask):
         assert output[1].isfinite().all()
 
 
+def test_a_nan_in_a_query_is_not_lost_under_the_lowest_float(device):
+    q, k, v = qkv(device, 3, 20)
+    q[:, :, 1] = math.nan
+    output = hw.attention(q, k, v, score_bias=torch.full((3, 20), torch.finfo(torch.float32).min, device=device))
+    assert output[:, :, 1].isnan().all()
+    assert output[:, :, [0, 2]].isfinite().all()
+
+
 def test_empty_rows_give_zeros_and_spoil_no_gradient(device):
     q, k, v = qkv(device, 20, 20)
     q[1] = math.nan

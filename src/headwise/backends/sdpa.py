@@ -84,9 +84,7 @@ def _form(call: Call) -> _Form:
     terms = mask_terms.terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2], surely)
     rows, terms = mask_terms.split_query_lengths(terms)
     diagonal = mask_terms.diagonal_of(terms, call.offset)
-    biased = any(term is not None for term in (call.score_bias, call.alibi, call.sink_logits)) or (
-        call.q.is_cpu and surely(call.k.shape[2] < _CPU_LANES)
-    )
+    biased = _adds_to_scores(call) or (call.q.is_cpu and surely(call.k.shape[2] < _CPU_LANES))
     if not biased and diagonal is not None and surely(diagonal == 0):
         return _Form(True, False, None, mask_terms.joined(rows))
     return _Form(False, biased or len(terms) > 0, mask_terms.joined(terms), mask_terms.joined(rows))
@@ -95,10 +93,12 @@ def _form(call: Call) -> _Form:
 def _arguments(call: Call) -> tuple[dict[str, Any], Tensor | None]:
     """The keywords for PyTorch, and the rows of its result to zero."""
     form = _form(call)
-    bias, empty, unscored = _bias(call, form)
+    bias, empty, swamped = _bias(call, form)
     q, k, v, scale = call.q, call.k, call.v, call.scale
-    if unscored is not None:
-        q = q.masked_fill(unscored, 0)
+    if empty is not None:  # a NaN in such a query would spoil the keys' gradients
+        q = q.masked_fill(empty, 0)
+    if swamped is not None:  # whereas here it must reach the output
+        q = q * ~swamped
     if scale <= 0:  # the kernels scale after masking, which would turn -inf into inf or NaN
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     if call.sink_logits is not None:  # a sink is one more key, of zeros, whose bias is its logit
@@ -116,7 +116,7 @@ def _arguments(call: Call) -> tuple[dict[str, Any], Tensor | None]:
 
 
 def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """`attn_mask`, the rows that see no key, and the rows in which q . k must count for nothing.
+    """`attn_mask`, the rows that see no key, and the rows whose bias is so large that q . k counts for nothing.
 
     The mask is made of numbers, as cuDNN reads False as -65504. Kernels differ on empty rows, so none is given one.
     """
@@ -125,7 +125,7 @@ def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor
     at = reference.place(call)
     blank = None if form.rows is None else ~form.rows._sees(at)
     if not form.biased:
-        return None, blank, blank
+        return None, blank, None
     dtype = sum_dtype(call.q.dtype)
     bias = call.q.new_zeros((1, 1, 1, 1), dtype=dtype) if call.score_bias is None else call.score_bias.to(dtype)
     if call.alibi is not None:
@@ -142,12 +142,17 @@ def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor
     # Starting each row at 0 keeps the lowest float from overflowing in a kernel or in a half-precision mask, and from
     # swallowing the log-sum-exp that gradients are rebuilt from. A bias that large leaves nothing of q . k in a sum.
     bias = (bias - top).masked_fill_(empty, 0).to(call.q.dtype).contiguous()
-    unscored = empty | (top.abs() > 1 / torch.finfo(dtype).eps)
-    if blank is not None:
-        empty, unscored = empty | blank, unscored | blank
-    if call.q.is_cpu and is_eager(call.q) and not unscored.any():  # on a GPU, looking would stall it
-        return bias, None, None
-    return bias, empty, unscored
+    swamped = top.abs() > 1 / torch.finfo(dtype).eps if _adds_to_scores(call) else None
+    return bias, _if_any(empty if blank is None else empty | blank), _if_any(swamped)
+
+
+def _adds_to_scores(call: Call) -> bool:
+    return call.score_bias is not None or call.alibi is not None or call.sink_logits is not None
+
+
+def _if_any(rows: Tensor | None) -> Tensor | None:
+    """`rows`, or None if it marks no row. On a GPU, looking would stall it."""
+    return None if rows is None or (rows.is_cpu and is_eager(rows) and not rows.any()) else rows
 
 
 def _for_fused_kernels(*tensors: Tensor) -> list[Tensor]:
