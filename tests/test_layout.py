@@ -79,3 +79,10 @@ def test_info():
     facts = json.loads(run.stdout)
     assert facts["headwise"] == headwise.__version__ == importlib.metadata.version("headwise")
     assert facts["instruction_set"] in facts["instruction_sets"]
+
+
+@pytest.mark.parametrize("arguments", [["view"], ["--nope"], ["bench", "--rounds", "0"]])
+def test_a_wrong_argument_gets_one_line(arguments):
+    run = subprocess.run([sys.executable, "-m", "headwise", *arguments], capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert "--help" in run.stderr

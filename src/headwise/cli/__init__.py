@@ -18,7 +18,15 @@ for command in (bench.bench, view.view, roles.roles, score.score, prune.prune, e
 
 def main() -> None:
     try:
-        app(prog_name="headwise")
+        sys.exit(app(prog_name="headwise", standalone_mode=False))
+    except typer.TyperException as error:  # a wrong or missing argument
+        mistake = error.format_message()
+        _fail(mistake and f"{mistake.removesuffix('.')}. See `headwise COMMAND --help`.", 2)
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print("headwise: " + " ".join(str(error).split()), file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    if message:
+        print("headwise: " + " ".join(message.split()), file=sys.stderr)
+    sys.exit(status)
