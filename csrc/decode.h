@@ -86,7 +86,19 @@ private:
                 exponentiate(scores, keys.size(), partials + row * plan_.stride + totals_at_);
             }
         ahead_.pace(ceil_div(kStep * lesser(kAccumulators, 8 * rows_), rows_ * totals_at_ / kLanes));
-        add_values(keys, partials);
+        add_values(keys, partials, false);
+        // Hidden values are seldom NaN, so they are zeroed only once one has spoilt a sum.
+        if ((masks_ > 1 || visible_[0].has_holes) && has_nan(partials)) {
+            for (Index row = 0; row < rows_; ++row) fill(partials + row * plan_.stride, totals_at_, 0);
+            add_values(keys, partials, true);
+        }
+    }
+
+    bool has_nan(const float* partials) const {
+        Vec found{};
+        for (Index row = 0; row < rows_; ++row)
+            for (Index d = 0; d < totals_at_; d += kLanes) found += load(partials + row * plan_.stride + d) * 0.0f;
+        return lane_sum(found) != 0;
     }
 
     void multiply_keys(Span keys) {
@@ -158,12 +170,11 @@ private:
         peak_and_total[0] = peak, peak_and_total[1] = lane_sum(totals);
     }
 
-    void add_values(Span keys, float* partials) {
-        const bool has_holes = masks_ > 1 || visible_[0].has_holes;
+    void add_values(Span keys, float* partials, bool zeroes_hidden) {
         for (Index first = keys.begin; first < keys.end; first += kStep) {
             const Index count = lesser(kStep, keys.end - first);
             Rows v = borrow_rows(Slice(p_.v, sample_, kv_head_, {first, first + count}), spare_);
-            if (has_holes) {
+            if (zeroes_hidden) {
                 Bits seen[kStep] = {};
                 for (Index i = 0; i < masks_; ++i)
                     for (Index key = 0; key < count; ++key) seen[key] |= bits_at(visible_[i], first + key);

@@ -13,7 +13,11 @@
 #endif
 
 #define HW_PRAGMA(words) _Pragma(#words)
+#ifdef HEADWISE_SANITIZE
+#define HW_UNROLL_BY(count)  // instrumenting unrolled loops takes the compiler minutes
+#else
 #define HW_UNROLL_BY(count) HW_PRAGMA(GCC unroll count)
+#endif
 #define HW_UNROLL HW_UNROLL_BY(32)
 #define HW_LAMBDA __attribute__((always_inline))
 
