@@ -35,6 +35,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(INSTALL) openvino
 	$(BIN)/python -m benchmarks.kernel
+	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.models
 
 clean:
