@@ -39,6 +39,12 @@ class Mask:
     def __or__(self, other: Mask) -> Mask:
         return Either(self, check_mask(other))
 
+    def __rand__(self, other: Any) -> Mask:
+        return check_mask(other) & self
+
+    def __ror__(self, other: Any) -> Mask:
+        return check_mask(other) | self
+
     def __bool__(self) -> bool:
         raise TypeError("a mask has no truth value: combine masks with & and |, and test for one with `is not None`")
 

@@ -105,6 +105,8 @@ def check_softcap(softcap: Any) -> float:
     cap = check_number(softcap, "softcap")
     if cap <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap; got {softcap}")
+    if not 1e-37 <= cap <= 1e38:  # kernels hold the cap and its inverse in float32
+        raise ValueError(f"softcap must be from 1e-37 to 1e38, or None for no cap; got {softcap}")
     return cap
 
 

@@ -85,7 +85,7 @@ def place(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -
     )
 
 
-def visibility(call: Call, at: Place) -> Tensor | None:
+def _visibility(call: Call, at: Place) -> Tensor | None:
     """The mask as booleans [B or 1, H or 1, Q or 1, K or 1]."""
     if call.mask is None:
         return None
@@ -107,7 +107,7 @@ def distances(at: Place, dtype: torch.dtype) -> Tensor:
 
 def _scores(call: Call, at: Place, heads: Tensor | None, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
     dtype = sum_dtype(call.q.dtype)
-    visible = visibility(call, at)
+    visible = _visibility(call, at)
     q = _select(_select(call.q, 1, heads), 2, rows).to(dtype)
     k = _for_query_heads(call.k, call, heads, visible)
     if visible is not None:
