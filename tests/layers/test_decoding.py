@@ -156,6 +156,9 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
         layer(x[:, :1], mask=masks.padding([[1], [1]]), cache=cache)
     with pytest.raises(ValueError, match="cannot extend"):
         layer(x[:1], cache=cache)
+    for key, value in ((x[:, :3], x[:, :1]), (x[:, :1], x[:, :3])):
+        with pytest.raises(ValueError, match="as many values as keys"):
+            layer(x[:, :1], key, value, cache=cache)
     with pytest.raises(ValueError, match="a KVCache of its own"):
         hw.MultiHeadAttention(8, 2)(x, cache=cache)
     assert_close(layer(x[:, 3:], cache=cache), layer(x)[:, 3:])

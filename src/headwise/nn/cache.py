@@ -155,12 +155,12 @@ def _is_view_of(query: Tensor, key: Tensor) -> bool:
 def _same(given: Any, held: Tensor) -> bool:
     if given is None or given is held:
         return True
-    if not isinstance(given, Tensor) or (given.shape, given.dtype, given.device) != (
-        held.shape,
-        held.dtype,
-        held.device,
-    ):
+    if not isinstance(given, Tensor) or given.shape != held.shape:
         return False
+    if given.dtype != held.dtype or given.device != held.device:
+        return False
+    if torch.compiler.is_compiling():  # the values are not known yet, so the program compares them as it runs
+        torch._check(torch.isclose(given, held, equal_nan=True).all().item())
     if not is_eager(given) or given.is_meta or is_transformed():
         return True
     return torch.equal(given, held) or torch.allclose(given, held, equal_nan=True)

@@ -173,6 +173,8 @@ class MultiHeadAttention(nn.Module):
             value = key if value is None else value
             k = self._keys(key, q.shape[-2], positions, key_positions, 0 if cache is None else len(cache))
             v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
+            if value is not key and k.shape[-2] != v.shape[-2]:
+                raise ValueError(f"expected as many values as keys; got {list(key.shape)} and {list(value.shape)}")
             if cache is not None:
                 contents = cache._extended(k, v, query, key, value)
         if contents is not None:
