@@ -82,6 +82,12 @@ def test_vmap_of_grad_gives_each_sample_its_own_gradient(model):
             assert_close(found[name][sample], gradient, 1e-4)
 
 
+def test_vmap_maps_over_the_tensors_of_a_mask():
+    layer, (x, keep) = hw.MultiHeadAttention(8, 2), inputs()
+    mask = masks.padding(keep) & (masks.window(1) | masks.lengths(keep.sum(1)))
+    assert_close(torch.func.vmap(lambda x, mask: layer(x, mask=mask))(x, mask), layer(x, mask=mask))
+
+
 def test_vectorised_jacobian(model):
     x, keep = inputs(2, 3)
     jacobian = torch.autograd.functional.jacobian

@@ -140,3 +140,59 @@ def test_queries_and_keys_have_lengths_of_their_own():
     for run in (exported, run_in_onnx_runtime(model, example, shapes)):
         for queries, keys in ((7, 2), (4, 4), (1, 9)):
             assert_close(run(*(batch := (torch.randn(2, queries, 8), torch.randn(2, keys, 8)))), model(*batch))
+
+
+class TakesMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = hw.MultiHeadAttention(8, 2)
+
+    def forward(self, x, mask):
+        return self.attention(x, mask=mask)
+
+
+def mask_inputs(batch, length, reach=2):
+    """x, a mask with every kind of part, and that mask's tensors."""
+    x, keep = inputs(batch, length)
+    counts, rows, ids, pairs = keep.sum(1), keep.sum(1), keep.cumsum(1) // 3, torch.rand(length, length) < 0.2
+    near = masks.window(reach) | masks.lengths(1) | masks.documents(ids)
+    mask = near & masks.padding(keep) & masks.lengths(counts, rows) & masks.block(pairs)
+    return x, mask, (ids, keep, counts, rows, pairs)
+
+
+def mask_example():
+    x, mask, (ids, keep, counts, rows, pairs) = mask_inputs(2, 3)
+    shapes = torch.export.ShapesCollection()
+    shapes[x] = shapes[ids] = shapes[keep] = {0: BATCH, 1: LENGTH}
+    shapes[counts] = shapes[rows] = {0: BATCH}
+    shapes[pairs] = {0: LENGTH, 1: LENGTH}
+    return (x, mask), shapes
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_takes_a_mask_as_an_argument(strict, tmp_path):
+    model, (example, shapes) = TakesMask().eval(), mask_example()
+    torch.export.save(torch.export.export(model, example, dynamic_shapes=shapes, strict=strict), tmp_path / "m.pt2")
+    exported = torch.export.load(tmp_path / "m.pt2").module()
+    x, mask, _ = mask_inputs(4, 9)
+    assert_close(exported(x, mask), model(x, mask))
+    with pytest.raises(ValueError, match="tree spec"):
+        exported(*mask_inputs(4, 9, reach=3)[:2])
+
+
+def test_the_tensors_of_a_mask_argument_are_onnx_inputs():
+    model, (example, shapes) = TakesMask(), mask_example()
+    run = run_in_onnx_runtime(model, example, shapes.dynamic_shapes(model, example))
+    x, mask, tensors = mask_inputs(4, 9)
+    assert_close(run(x, *tensors), model(x, mask))
+
+
+@torch.no_grad()
+def test_a_compiled_step_notices_another_memory():
+    layer, cache = hw.MultiHeadAttention(8, 2), hw.KVCache()
+    x, memory = torch.randn(2, 1, 8), torch.randn(2, 5, 8)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for given in (memory, memory, memory.clone()):
+        assert_close(compiled(x, given, cache=cache), layer(x, memory))
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        compiled(x, memory + 1, cache=cache)
