@@ -113,3 +113,23 @@ def test_a_pruned_layer_cannot_go_back_to_torch():
     model = hw.remove_heads(hw.patch(encoder_layer()), ["0.1"])
     with pytest.raises(ValueError, match="lost heads"):
         hw.unpatch(model)
+
+
+def test_unpatch_leaves_a_layer_that_was_built_as_the_drop_in():
+    model = nn.ModuleList([compat.MultiheadAttention(8, 2), nn.MultiheadAttention(8, 2)])
+    model = copy.deepcopy(hw.patch(model))
+    assert [type(layer) for layer in hw.unpatch(model)] == [compat.MultiheadAttention, nn.MultiheadAttention]
+
+
+def test_a_parametrized_layer_keeps_its_parametrization():
+    stock, x = encoder_layer(), torch.randn(2, 5, 8)
+    nn.utils.parametrizations.weight_norm(stock.self_attn, "in_proj_weight")
+    model = hw.patch(copy.deepcopy(stock))
+    found, passes = passes_through(model.self_attn, lambda: model(x))
+    assert passes == 1
+    assert not isinstance(stock.self_attn, compat.MultiheadAttention)
+    assert_close(found, stock(x))
+    assert not isinstance(hw.unpatch(model).self_attn, compat.MultiheadAttention)
+    nn.utils.parametrize.remove_parametrizations(model.self_attn, "in_proj_weight")
+    assert type(model.self_attn) is nn.MultiheadAttention
+    assert_close(model(x), found)

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from headwise import compat
 from headwise.models.families import uses_attention_interface
-from headwise.models.torch_layers import swap_in, swap_out
+from headwise.models.torch_layers import stock_attention, swap_in, swap_out
 from headwise.nn.layer import MultiHeadAttention
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,7 +72,7 @@ def patched(model: Model) -> Iterator[Model]:
     holders = _config_holders(model)
     configs = [(config, config._attn_implementation) for holder in holders for config in _config_tree(holder.config)]
     unmarked = [holder for holder in holders if "_headwise_replaced" not in vars(holder)]
-    stock_layers = nn.ModuleList(module for module in model.modules() if type(module) is nn.MultiheadAttention)
+    stock_layers = nn.ModuleList(stock_attention(model).values())
     try:
         yield patch(model)
     finally:
@@ -132,8 +131,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 def _is_served(module: nn.Module) -> bool:
     kind: Any = type(module)
-    layers = (MultiHeadAttention, compat.MultiheadAttention, nn.MultiheadAttention)
-    return uses_attention_interface(kind) or isinstance(module, layers)
+    return uses_attention_interface(kind) or isinstance(module, MultiHeadAttention | nn.MultiheadAttention)
 
 
 def _config_holders(model: nn.Module) -> list[Any]:

@@ -8,24 +8,32 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from headwise import compat
 
+_SWAPPED = "_headwise_swapped"
 
-def swap_in(model: nn.Module) -> int:
-    """Make every nn.MultiheadAttention in `model` headwise's, and return how many changed. A refusal changes none."""
-    found = {
+
+def stock_attention(model: nn.Module) -> dict[str, nn.MultiheadAttention]:
+    """The layers in `model` that are torch's and not headwise's, by path."""
+    return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
     }
+
+
+def swap_in(model: nn.Module) -> None:
+    """Make every nn.MultiheadAttention in `model` headwise's. A refusal changes none."""
+    found = stock_attention(model)
     if "" in found:
         raise TypeError(
             "a bare nn.MultiheadAttention cannot be patched: make a headwise.compat.MultiheadAttention with the same "
             "arguments and load its state dict, or patch the model that holds it"
         )
     for name, module in found.items():
-        if type(module) is not nn.MultiheadAttention:
+        if parametrize.type_before_parametrizations(module) is not nn.MultiheadAttention:
             raise TypeError(
                 f"cannot patch {name}: {type(module).__name__} is a subclass of nn.MultiheadAttention, and its own "
                 "behaviour would be lost. Derive it from headwise.compat.MultiheadAttention instead"
@@ -33,25 +41,31 @@ def swap_in(model: nn.Module) -> int:
         if "forward" in vars(module):
             raise TypeError(f"cannot patch {name}: its forward has been replaced. Patch the model before wrapping it")
     for module in found.values():
-        module.__class__ = compat.MultiheadAttention
+        _change_class(module, compat.MultiheadAttention)
+        vars(module)[_SWAPPED] = True
         module.register_forward_pre_hook(compat.insist_on_being_called)
-    return len(found)
 
 
-def swap_out(model: nn.Module) -> int:
-    """Make every compat.MultiheadAttention inside `model` torch's, and return how many changed."""
-    found = {
-        name: module for name, module in model.named_modules() if name and type(module) is compat.MultiheadAttention
-    }
+def swap_out(model: nn.Module) -> None:
+    """Undo `swap_in`. Layers that were built as headwise's stay so."""
+    found: dict[str, Any] = {name: module for name, module in model.named_modules() if _SWAPPED in vars(module)}
     for name, module in found.items():
         if module.num_heads * module.head_dim != module.embed_dim:
-            raise ValueError(f"cannot unpatch {name}: it has lost heads, and torch's layer cannot run without them")
+            raise ValueError(
+                f"cannot unpatch {name or 'the layer'}: it has lost heads, and torch's layer cannot run without them"
+            )
     for module in found.values():
-        module.__class__ = nn.MultiheadAttention  # type: ignore[assignment]
+        _change_class(module, nn.MultiheadAttention)
+        del vars(module)[_SWAPPED]
         for key, hook in list(module._forward_pre_hooks.items()):
             if hook is compat.insist_on_being_called:
                 del module._forward_pre_hooks[key]
-    return len(found)
+
+
+def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    if parametrize.is_parametrized(module):  # its class is a subclass made for it, which holds the properties
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    module.__class__ = kind
 
 
 @contextmanager
