@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
             mask = _both(mask, masks.allow(attn_mask))
         else:
             bias = attn_mask
-    output = attention(q, k, v, mask, offset=offset, scale=scale, score_bias=bias, dropout=dropout_p)
+    output = attention(q, k, v, mask, offset=offset, scale=_number(scale), score_bias=bias, dropout=_number(dropout_p))
     return output[0] if query.ndim == key.ndim == value.ndim == 2 else output
 
 
@@ -237,6 +237,11 @@ def insist_on_being_called(module: nn.Module, args: tuple[Any, ...]) -> None:
 
 def _both(left: Mask | None, right: Mask | None) -> Mask | None:
     return right if left is None else left if right is None else left & right
+
+
+def _number(value: Any) -> Any:
+    """torch takes a constant tensor with no axes for a float."""
+    return value.item() if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad else value
 
 
 def _check_mask_type(mask: Any, name: str) -> None:

@@ -281,3 +281,11 @@ def test_function_groups_heads_only_when_asked():
         compat.scaled_dot_product_attention(q, k, k)
     with pytest.raises(ValueError, match="divide"):
         compat.scaled_dot_product_attention(k, q, q, enable_gqa=True)
+
+
+def test_function_takes_constant_tensors_as_numbers():
+    q, numbers = torch.randn(2, 2, 3, 4), {"scale": torch.tensor(0.3), "dropout_p": torch.tensor(0.0)}
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, **numbers)
+    assert_close(compat.scaled_dot_product_attention(q, q, q, **numbers), expected)
+    with pytest.raises(TypeError, match="scale must be a number"):  # its gradient would be lost
+        compat.scaled_dot_product_attention(q, q, q, scale=torch.tensor(0.3, requires_grad=True))
