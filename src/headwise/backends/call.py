@@ -32,7 +32,10 @@ class Call(NamedTuple):
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         """Everything that can have a gradient."""
-        return self.q, self.k, self.v, self.score_bias, self.alibi, self.sink_logits, self.score_weight
+        return self.q, self.k, self.v, *self.extras()
+
+    def extras(self) -> tuple[Tensor | None, ...]:
+        return self.score_bias, self.alibi, self.sink_logits, self.score_weight
 
     def with_inputs(self, inputs: Sequence[Any]) -> "Call":
         q, k, v, score_bias, alibi, sink_logits, score_weight = inputs
@@ -40,10 +43,9 @@ class Call(NamedTuple):
             q=q, k=k, v=v, score_bias=score_bias, alibi=alibi, sink_logits=sink_logits, score_weight=score_weight
         )
 
-    @property
-    def needs_grad(self) -> bool:
+    def needs_grad(self) -> bool:  # torch 2.10 cannot compile a named tuple's properties
         if torch.is_grad_enabled():
-            for tensor in self.inputs:
+            for tensor in (self.q, self.k, self.v, *self.extras()):
                 if tensor is not None and tensor.requires_grad:
                     return True
         return False

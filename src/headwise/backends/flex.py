@@ -45,7 +45,7 @@ def refusal(call: Call) -> str | None:
     traced = torch.compiler.is_exporting() or not (is_eager(call.q) or torch.compiler.is_dynamo_compiling())
     if traced or is_transformed():
         return "it runs eagerly or under torch.compile, but under no other trace or transform"
-    if call.needs_grad and call.score_bias is not None:
+    if call.needs_grad() and call.score_bias is not None:
         return "its gradients are wrong in rows whose score_bias is near the lowest float"
     if call.q.is_cpu:
         return _cpu_refusal(call)
@@ -69,7 +69,7 @@ def attend(call: Call) -> Tensor:
     if not q.is_cpu:
         q, k, v = (widen(tensor, _HEAD_SIZES[0]) for tensor in (q, k, v))
     terms: list[Any] = [q, k, v, call.score_bias, call.alibi, call.sink_logits]
-    if not call.needs_grad:  # the CPU kernel refuses whatever is marked for a gradient, even under no_grad
+    if not call.needs_grad():  # the CPU kernel refuses whatever is marked for a gradient, even under no_grad
         terms = [None if tensor is None else tensor.detach() for tensor in terms]
     run: Callable[..., Tensor] = _fused
     layout, in_callers_graph = _layout(call), torch.compiler.is_dynamo_compiling()
@@ -87,7 +87,7 @@ def attend(call: Call) -> Tensor:
 
 
 def _cpu_refusal(call: Call) -> str | None:
-    if call.needs_grad:
+    if call.needs_grad():
         return "it has no backward pass on a CPU"
     if call.sink_logits is not None:
         return "on a CPU it does not give the log-sum-exp that sink_logits need"
@@ -173,7 +173,7 @@ def _fused(
 def _layout(call: Call) -> _Layout:
     """Only masks made of plain numbers are cached. No test can tell that a tensor is unchanged without reading it."""
     device = call.q.device
-    sizes = call.q.shape[2], call.k.shape[2], call.needs_grad, device
+    sizes = call.q.shape[2], call.k.shape[2], call.needs_grad(), device
     # A CUDA graph would go on reading a cached layout after the cache had let it go.
     if is_eager(call.q) and not (call.q.is_cuda and torch.cuda.is_current_stream_capturing()):
         form = _plain_form(call.mask)

@@ -73,7 +73,7 @@ def _suits_matrix_units(call: Call) -> bool:
     queries, keys = call.q.shape[2], call.k.shape[2]
     if not (surely(queries >= core.MATRIX_UNITS_PAY_FROM) and surely(keys >= core.MATRIX_UNITS_PAY_FROM)):
         return False
-    if call.dropout or call.softcap or any(extra is not None for extra in call.inputs[3:]):
+    if call.dropout or call.softcap or any(extra is not None for extra in call.extras()):
         return False
     terms = mask_terms.terms_of(call.mask, call.offset, queries, keys, surely)
     diagonal = mask_terms.diagonal_of(terms, call.offset)

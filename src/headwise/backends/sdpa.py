@@ -39,7 +39,7 @@ def refusal(call: Call) -> str | None:
             return f"its CUDA kernels take at most {GRID_LIMIT} samples or heads"
         if call.dropout == 1:
             return "its CUDA kernels need a dropout below 1"
-        if call.needs_grad and not (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad):
+        if call.needs_grad() and not (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad):
             return "its CUDA kernels give a bias a gradient only if q, k or v has one too"
     return None
 
@@ -75,7 +75,7 @@ def attend(call: Call) -> Tensor:
             output = output[..., : call.v.shape[3]]
         if empty is not None:
             output = output.masked_fill(empty, 0)
-    if call.needs_grad and not call.dropout and is_eager(call.q):
+    if call.needs_grad() and not call.dropout and is_eager(call.q):
         return _TwiceDifferentiable.apply(output, call, *call.inputs)
     return output
 

@@ -34,7 +34,7 @@ def linear_memory(call: Call) -> bool:
 def attend(call: Call) -> Tensor:
     if not (call.q.numel() and call.v.numel()):
         return reference.attend(call)
-    saves = call.needs_grad
+    saves = call.needs_grad()
     output = ops.attend(_job(call), saves)
     return output.to(call.q.dtype) if saves else output
 
