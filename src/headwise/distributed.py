@@ -18,6 +18,7 @@ from headwise.backends.call import TorchFramework, check_call
 from headwise.functional import attention
 from headwise.masks import Both, Dense, Either, Mask
 from headwise.nn.layer import MultiHeadAttention
+from headwise.nn.projections import check_tokens, merge_heads, project, split_heads
 
 __all__ = ["sequence_parallel_attention", "shard_heads"]
 
@@ -35,6 +36,8 @@ def shard_heads(layer: MultiHeadAttention, mesh: DeviceMesh) -> MultiHeadAttenti
         setattr(layer, name, nn.Parameter(distribute_tensor(parameter, mesh, [Shard(0)]), parameter.requires_grad))
     if isinstance(layer.alibi, tuple):
         layer.alibi = layer.alibi[_own(layer.num_heads, mesh.get_group())]
+    kept = getattr(layer, "kept_heads", range(layer.num_heads))  # heads keep their names, as they do in pruning
+    layer.kept_heads = tuple(kept[_own(layer.num_heads, mesh.get_group())])  # type: ignore[assignment]
     layer.num_heads //= mesh.size()
     layer.num_kv_heads //= mesh.size()
     base: type = type(layer)
@@ -102,6 +105,8 @@ def _check_shardable(layer: MultiHeadAttention, mesh: DeviceMesh) -> None:
         raise TypeError(f"expected a DeviceMesh, from init_device_mesh; got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f'expected a mesh of one dimension, such as mesh["tp"]; got {mesh.ndim}')
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"rank {dist.get_rank()} is not in the mesh: call shard_heads only on the mesh's ranks")
     if isinstance(layer, _ShardedHeads):
         raise ValueError("this layer's heads are already sharded")
     if layer.kv_index is not None:
@@ -123,8 +128,11 @@ class _ShardedHeads(MultiHeadAttention):
         return next(weight.device_mesh for weight in self.q_proj.parameters() if isinstance(weight, DTensor))
 
     def forward(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:
+        if isinstance(query, Tensor) and not query.numel():
+            return _by_rows(self.out_proj, merge_heads(self.head_outputs(query, *inputs, **options))).clone()
         if not (self.training and self.output_dropout):
-            return super().forward(query, *inputs, **options)
+            # The copy waits for the all-reduce, and is a plain tensor that can be saved or sent.
+            return super().forward(query, *inputs, **options).clone()
         # The ranks hold copies of one output, so they must drop the same elements.
         seed = _new_seed().to(self._mesh.device_type)
         dist.broadcast(seed, group=self._mesh.get_group(), group_src=0)
@@ -137,6 +145,10 @@ class _ShardedHeads(MultiHeadAttention):
 
     def attention_weights(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:
         return super().attention_weights(query, *inputs, **self._narrowed(options))
+
+    def _heads(self, projection: nn.Module, x: Tensor, name: str, width: int, heads: int, head_dim: int) -> Tensor:
+        check_tokens(x, name, width)
+        return split_heads(project(functools.partial(_by_rows, projection), x, name, projection), heads, head_dim)
 
     def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
         options = super()._score_options(score_bias, offset)
@@ -154,6 +166,11 @@ class _ShardedHeads(MultiHeadAttention):
 @functools.cache
 def _sharded(base: type) -> Any:
     return type(f"Sharded{base.__name__}", (_ShardedHeads, base), {})
+
+
+def _by_rows(projection: nn.Module, x: Tensor) -> Tensor:
+    """`projection(x)`, with the leading axes kept from DTensor, which cannot reshape empty ones."""
+    return projection(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
 def _own(heads: int, group: dist.ProcessGroup | None) -> slice:
@@ -190,6 +207,10 @@ def _token_counts(q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup | No
     """Each rank's numbers of queries and keys. A mistake on any rank raises on all, so that none is left waiting."""
     if not dist.is_initialized():
         raise ValueError("there is no process group: call torch.distributed.init_process_group first")
+    if isinstance(group, DeviceMesh):
+        raise TypeError("group takes a process group, such as mesh.get_group(); got a DeviceMesh")
+    if dist.get_rank(group) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not in the group: make this call only on the group's ranks")
     mine: Any
     try:
         check_call(q, k, v, None, None)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import headwise as hw
 from headwise import masks
@@ -50,7 +50,7 @@ def check_sharded_layers_match_one_process(rank, mesh):
                 leaves = {name: tensor.clone().requires_grad_() for name, tensor in inputs.items()}
                 output = layer(**leaves, mask=mask)
                 output.backward(upstream)
-                found.append({"output": output + 0, **{name: leaf.grad for name, leaf in leaves.items()}})
+                found.append({"output": output, **{name: leaf.grad for name, leaf in leaves.items()}})
             torch.testing.assert_close(*found)
             expected = whole.attention_weights(**inputs, mask=mask)[:, 2 * rank : 2 * rank + 2]
             torch.testing.assert_close(sharded.attention_weights(**inputs, mask=mask), expected)
@@ -70,13 +70,32 @@ def check_a_sharded_layer_decodes_with_a_cache(rank, mesh):
         torch.testing.assert_close(torch.cat(steps, 1), whole(x, mask=masks.causal()))
 
 
+def check_a_sharded_layer_gives_plain_tensors_and_takes_empty_axes(rank, mesh):
+    whole = hw.MultiHeadAttention(16, 4)
+    sharded, x = shard_heads(copy.deepcopy(whole), mesh), torch.randn(2, 5, 16)
+    for inputs in ((x[0],), (x[None],), (x, x[:, :0]), (x[:0],), (x[:, :0], x)):
+        output = sharded(*inputs)
+        assert type(output) is torch.Tensor
+        torch.testing.assert_close(output, whole(*inputs))
+
+
+def check_sharded_heads_keep_their_names(rank, mesh):
+    whole, x = hw.remove_heads(hw.MultiHeadAttention(12, 6), ["0.0", "0.3"]), torch.randn(2, 5, 12)
+    sharded = shard_heads(copy.deepcopy(whole), mesh)
+    assert [head.index for head in hw.list_heads(sharded)] == [[1, 2], [4, 5]][rank]
+    with hw.record(sharded) as found, hw.record(whole) as expected:
+        sharded(x), whole(x)
+    for head in hw.list_heads(sharded):
+        torch.testing.assert_close(found[head], expected[head])
+
+
 def check_ranks_drop_one_output_alike_and_their_heads_differently(rank, mesh):
     layer = shard_heads(hw.MultiHeadAttention(16, 2, dropout=0.5, output_dropout=0.5), mesh)
     x = torch.randn(40, 16)
     dropped_rows = (layer.head_outputs(x, mask=masks.window(0)) == 0).all(-1)
     assert not torch.equal(*gathered(dropped_rows))
     torch.manual_seed(rank)
-    output = layer(x) + 0
+    output = layer(x)
     assert (output == 0).any()
     assert torch.equal(*gathered(output))
 
@@ -138,6 +157,20 @@ def check_heads_that_cannot_be_split_are_refused(rank, mesh):
     x = torch.ones(1, 3, 4, 8)
     with pytest.raises(ValueError, match="cannot split 3 heads across 2 ranks"):
         sequence_parallel_attention(x, x, x)
+
+
+def check_a_rank_outside_the_group_is_told_so(rank, mesh):
+    x, first = torch.ones(1, 2, 3, 8), DeviceMesh("cpu", [0])
+    group = dist.new_group([0])
+    with pytest.raises(TypeError, match="get_group"):
+        sequence_parallel_attention(x, x, x, group=mesh)
+    if rank == 0:
+        torch.testing.assert_close(sequence_parallel_attention(x, x, x, group=group), x)
+        return
+    with pytest.raises(ValueError, match="rank 1 is not in the group"):
+        sequence_parallel_attention(x, x, x, group=group)
+    with pytest.raises(ValueError, match="rank 1 is not in the mesh"):
+        shard_heads(hw.MultiHeadAttention(8, 2), first)
 
 
 def check_a_mistake_on_one_rank_raises_on_both(rank, mesh):
