@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -10,14 +12,14 @@ def without_gradients():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Each call that a patched model sends to a backend."""
+    """Each call that a patched model makes to `hw.attention`."""
     from headwise.models import backend
 
-    seen, route = [], backend.route
+    seen, attention = [], backend.attention
 
-    def spy(call):
-        seen.append(call)
-        return route(call)
+    def spy(q, k, v, mask, **options):
+        seen.append(SimpleNamespace(mask=mask, **options))
+        return attention(q, k, v, mask, **options)
 
-    monkeypatch.setattr(backend, "route", spy)
+    monkeypatch.setattr(backend, "attention", spy)
     return seen
