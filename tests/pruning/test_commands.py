@@ -55,7 +55,7 @@ def run(monkeypatch, capsys):
         with pytest.raises(SystemExit) as end:
             main()
         signal.signal(signal.SIGTERM, handler)
-        return end.value.code, *capsys.readouterr()
+        return end.value.code or 0, *capsys.readouterr()
 
     return run
 

@@ -53,6 +53,7 @@ class Report:
         scale = "log" if self.curve_measure == "perplexity" else "linear"
         panel.set(xlabel="heads kept", ylabel=f"held-out {self.curve_measure}", yscale=scale)
         panel.invert_xaxis()
+        panel.locator_params(axis="x", integer=True)
         panel.grid(color="0.9")
         panel.legend(frameon=False)
         return figure
