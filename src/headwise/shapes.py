@@ -32,7 +32,6 @@ class Sizes(NamedTuple):
     keys: int
     head_dim: int
 
-    @property
     def samples(self) -> int:
         return self.leading[0] if self.leading else 1
 
@@ -137,8 +136,8 @@ def check_offset(offset: Any, sizes: Sizes, framework: Framework) -> Any:
 def per_sample(array: Array, name: str, sizes: Sizes, framework: Framework, *trailing: int) -> Array:
     """Check that `array` is [B or 1, *trailing], and repeat it over the other leading axes."""
     shape = list(array.shape)
-    if len(shape) != 1 + len(trailing) or shape[1:] != list(trailing) or not _fits(shape[0], sizes.samples):
-        raise ValueError(f"expected {name} of shape {[sizes.samples, *trailing]}; got {shape}")
+    if len(shape) != 1 + len(trailing) or shape[1:] != list(trailing) or not _fits(shape[0], sizes.samples()):
+        raise ValueError(f"expected {name} of shape {[sizes.samples(), *trailing]}; got {shape}")
     if len(sizes.leading) < 2:
         return array
     spread = array.reshape((shape[0], *[1] * (len(sizes.leading) - 1), *trailing))

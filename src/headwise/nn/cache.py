@@ -19,11 +19,9 @@ class Contents(NamedTuple):
     length: int
     memory: tuple[Tensor, ...]  # the `key` and `value` that a fixed cache was made from; empty if it grows
 
-    @property
-    def keys(self) -> Tensor:
+    def keys(self) -> Tensor:  # not a property, which torch 2.10 cannot compile on a named tuple
         return self.key_buffer[..., : self.length, :]
 
-    @property
     def values(self) -> Tensor:
         return self.value_buffer[..., : self.length, :]
 
@@ -50,18 +48,18 @@ class KVCache:
     def __getstate__(self) -> dict[str, Any]:
         # A copy gets no spare room, so it never writes where the original will.
         held = self._contents
-        trimmed = None if held is None else held._replace(key_buffer=held.keys, value_buffer=held.values)
+        trimmed = None if held is None else held._replace(key_buffer=held.keys(), value_buffer=held.values())
         return {**self.__dict__, "_contents": trimmed, "_owner": None}
 
     @property
     def keys(self) -> Tensor | None:
         """[..., G, K, D], after any rotary embedding; None before the first call."""
-        return None if self._contents is None else self._contents.keys
+        return None if self._contents is None else self._contents.keys()
 
     @property
     def values(self) -> Tensor | None:
         """[..., G, K, Dv]; None before the first call."""
-        return None if self._contents is None else self._contents.values
+        return None if self._contents is None else self._contents.values()
 
     def reset(self) -> None:
         """Forget everything, ready for another sequence."""

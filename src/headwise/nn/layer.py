@@ -178,7 +178,7 @@ class MultiHeadAttention(nn.Module):
             if cache is not None:
                 contents = cache._extended(k, v, query, key, value)
         if contents is not None:
-            k, v = contents.keys, contents.values
+            k, v = contents.keys(), contents.values()
         k, v = self._for_query_heads(k), self._for_query_heads(v)
         q = self._placed_queries(q, k, offset, positions, key_positions)
 
