@@ -44,7 +44,8 @@ def _attend(call: Call) -> mx.array:
         span = -1 if mask.before is None else mask.before + mask.after + 1
         if call.offset + mask.after == keys - queries >= 0:
             return kernel(q, k, v, mask="causal", window_size=span)
-    visible = mx.atleast_1d(mask_terms.booleans(mask, formula.place(call)))
+    visible = mask_terms.booleans(mask, formula.place(call))
+    visible = visible if visible.ndim else visible[None]
     empty = ~visible.any(-1, keepdims=True)
     return mx.where(empty, 0, kernel(q, k, v, mask=visible | empty))
 
