@@ -197,14 +197,18 @@ private:
                 if (const float found = partials[chunk * step + totals_at_]; found > peak && found != kInfinity)
                     peak = found;
             double total = 0;
-            fill(spare_, totals_at_, 0);
+            float* lost = spare_ + totals_at_;  // by rounding, and carried into the next term (Kahan)
+            fill(spare_, 2 * totals_at_, 0);
             for (Index chunk = 0; chunk < plan_.chunks; ++chunk) {
                 const float* partial = partials + chunk * step;
                 if (partial[totals_at_] == kInfinity) continue;
                 const float shrink = exp(partial[totals_at_] - peak);
                 total += double(partial[totals_at_ + 1]) * shrink;
-                for (Index d = 0; d < totals_at_; d += kLanes)
-                    store(spare_ + d, fma(load(partial + d), splat(shrink), load(spare_ + d)));
+                for (Index d = 0; d < totals_at_; d += kLanes) {
+                    const Vec before = load(spare_ + d), term = fma(load(partial + d), splat(shrink), load(lost + d));
+                    const Vec sum = before + term, error = term - (sum - before);
+                    store(spare_ + d, sum), store(lost + d, error == error ? error : Vec{});  // infinity stays infinity
+                }
             }
             const Index head = queries_of(row / p_.queries).head, query = row % p_.queries;
             const float factor = FinalSoftmax(p_, head, splat(peak), splat(float(total))).factor[0];

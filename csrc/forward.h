@@ -23,11 +23,12 @@ public:
           v_(p_.v, scratch_),
           scores_(scratch_.take(kBlock * kTile)),
           tiles_(scratch_.take<Tile>(tiling_.group_tiles)) {
-        const Index each = kTile * (p_.head_dim + stride_);
+        const Index each = kTile * (p_.head_dim + (p_.keys > kBlocksInRun * kBlock ? 2 : 1) * stride_);
         float* memory = scratch_.take(tiling_.group_tiles * each);
         for (Index i = 0; i < tiling_.group_tiles; ++i) {
             tiles_[i].q = memory + i * each;
             tiles_[i].sums = tiles_[i].q + kTile * p_.head_dim;
+            tiles_[i].earlier_sums = tiles_[i].sums + kTile * stride_;
         }
     }
 
@@ -36,7 +37,7 @@ public:
         const Index sample = group_.tiles[0].sample, kv_head = group_.tiles[0].head / p_.heads_per_kv();
         const bool looks_ahead = group_.count > 1;  // a single tile is over before a prefetch could pay
         if (looks_ahead) look_ahead(item + 1);
-        for (Index i = 0; i < group_.count; ++i) tiles_[i].softmax.reset(), tiles_[i].started = false;
+        for (Index i = 0; i < group_.count; ++i) tiles_[i].softmax.reset(), tiles_[i].blocks = 0;
         sweep(
             p_, group_,
             [&](Span keys, Span following) {
@@ -56,10 +57,28 @@ private:
     struct Tile {
         RunningSoftmax softmax;
         Dropout dropout;
-        float* q;     // [D x kTile]
-        float* sums;  // [kTile x Dv]: weighted values, not yet normalised
-        bool started;
+        float* q;                // [D x kTile]
+        float* sums;             // [kTile x Dv]: weighted values, not yet normalised
+        RunningSoftmax earlier;  // of the runs of blocks before this one
+        float* earlier_sums;
+        Index blocks;  // seen so far
     };
+
+    // Long rows are summed in three levels, which keeps their error small: a block from zero, a run of blocks, all
+    // runs.
+    static constexpr Index kBlocksInRun = 32;
+
+    void end_run(const Queries& queries, Tile& tile, bool is_first) const {
+        if (is_first) tile.earlier.reset(), fill(tile.earlier_sums, queries.count * stride_, 0);
+        for (Index row = 0; row < queries.count; ++row) {
+            const float shrink = exp(tile.earlier.peak[row] - tile.softmax.peak[row]);
+            tile.earlier.peak[row] = tile.softmax.peak[row];
+            tile.earlier.total[row] = tile.earlier.total[row] * shrink + tile.softmax.total[row];
+            tile.softmax.total[row] = 0;
+            for (Index at = row * stride_; at < (row + 1) * stride_; at += kLanes)
+                store(tile.earlier_sums + at, fma(load(tile.earlier_sums + at), splat(shrink), load(tile.sums + at)));
+        }
+    }
 
     // Later queries of a causal call see more keys, so they go first and the short items fill the gaps.
     void lay_out(Index item, Group& group) const {
@@ -81,10 +100,12 @@ private:
     }
 
     void attend(const Queries& queries, Tile& tile, const Visible& visible) {
-        if (!tile.started) {
+        if (tile.blocks == 0) {
             transpose_rows(Slice(p_.q, queries), tile.q, p_.scale);
             if (p_.dropout) tile.dropout.start(p_, queries);
         }
+        const bool starts_run = tile.blocks % kBlocksInRun == 0;
+        if (starts_run && tile.blocks > 0) end_run(queries, tile, tile.blocks == kBlocksInRun);
         const Index keys = visible.keys.size();
         float decay[kTile];
         const Staircase stairs(queries, visible);
@@ -96,21 +117,22 @@ private:
                 store(place, Vec(Ints(load(place)) & tile.dropout.keeps(first + key, lane)));
             });
         }
-        // Each block is summed from zero and then added, which keeps the error of long rows small.
         const Rows v = v_.clean_rows(visible);
-        if (tile.started)
+        if (!starts_run)
             product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, DecayAndAdd{tile.sums, stride_, decay},
                     ahead_);
         else
             product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, Store{tile.sums, stride_}, ahead_);
-        tile.started = true;
+        ++tile.blocks;
     }
 
-    void finish(const Queries& queries, const Tile& tile) const {
+    void finish(const Queries& queries, Tile& tile) const {
+        const bool has_runs = tile.blocks > kBlocksInRun;
+        if (has_runs) end_run(queries, tile, false);
+        const RunningSoftmax& whole = has_runs ? tile.earlier : tile.softmax;
         float factors[kTile];
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const FinalSoftmax softmax(p_, queries.head, load(tile.softmax.peak + lane),
-                                       load(tile.softmax.total + lane));
+            const FinalSoftmax softmax(p_, queries.head, load(whole.peak + lane), load(whole.total + lane));
             store(factors + lane, softmax.factor * dropout_gain(p_));
             if (const View& saved = arrays_.softmax; saved.given) {
                 float* place = saved.at<float>(queries.sample, queries.head, queries.first + lane);
@@ -118,7 +140,7 @@ private:
                 write(place + saved.stride[3], saved.stride[2], queries.count - lane, softmax.share);
             }
         }
-        write_rows(Slice(arrays_.out, queries), {tile.sums, stride_},
+        write_rows(Slice(arrays_.out, queries), {has_runs ? tile.earlier_sums : tile.sums, stride_},
                    [&](Index row) HW_LAMBDA { return factors[row]; });
     }
 

@@ -109,7 +109,7 @@ def test_32768_causal_tokens_take_linear_memory():
         "hw.attention(q, q, q, hw.masks.causal(), dropout=0.1).sum().backward()\n"
         "print(peak_megabytes() - before)"
     )
-    assert float(run.stdout) < 150, run.stderr  # one byte for each score would be 1,074
+    assert 1 < float(run.stdout) < 150, run.stderr  # one byte for each score would be 1,074
 
 
 @pytest.mark.slow

@@ -102,7 +102,11 @@ def test_padded_queries_may_hold_anything(backend):
 def test_long_rows_stay_accurate(backend, queries):
     q, k, v = tensors(queries, 131072, batch=1, heads=1, kv_heads=1, width=8)
     check_output(Case(q / 100, k, v / 100 + 1.1, None, None, {}))
-    check_output(Case(q * 0, k, v * 0 + 1.1, None, None, {}))
+    rising = {"score_bias": torch.linspace(0, 9, 131072)[None]}  # the peak moves in every block
+    check_output(Case(q, k, v, None, None, rising))
+    # Equal terms round the same way at each step. The bound is absolute, as PyTorch's own error depends on its BLAS.
+    if backend != "reference":
+        assert (hw.attention(q * 0, k, v * 0 + 1.1) - 1.1).abs().max() < 2e-6
 
 
 def test_gradients_over_many_queries_stay_accurate(backend):

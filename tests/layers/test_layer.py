@@ -222,7 +222,7 @@ def test_bad_settings(options, error, words):
         ({"key": torch.ones(2, 3, 8, dtype=torch.float64)}, TypeError, "key in the layer's dtype"),
         ({"key": torch.ones(2, 3, 8, device="meta")}, ValueError, "device"),
         ({"key": torch.ones(3, 3, 8)}, ValueError, "batch"),
-        ({"value": torch.ones(2, 4, 8)}, ValueError, "same number"),
+        ({"value": torch.ones(2, 4, 8)}, ValueError, "as many values as keys"),
         ({"mask": torch.ones(3, 3, dtype=torch.bool)}, TypeError, "masks.allow"),
         ({"positions": [0, 1, 2]}, ValueError, "has none"),
         ({"cache": {}}, TypeError, "KVCache"),
