@@ -93,7 +93,7 @@ ROWS: list[tuple[str, str, int, Callable[[Pair, int], Result]]] = [
     ("MiniLM-L6", "one sentence", 15, sentence),
     ("GPT-2", "prefill 1 x 1024", 5, partial(forward, batch=1, length=1024, logits_to_keep=1)),
     ("GPT-2", GENERATE, 9, generate),
-    ("SmolLM2-135M", "prefill 1 x 2048", 4, partial(forward, batch=1, length=2048, logits_to_keep=1)),
+    ("SmolLM2-135M", "prefill 1 x 2048", 9, partial(forward, batch=1, length=2048, logits_to_keep=1)),
     ("SmolLM2-135M", GENERATE, 9, generate),
     ("T5-small", GENERATE, 9, generate),
     ("ViT-base", "one image", 9, partial(forward, batch=1)),
