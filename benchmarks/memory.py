@@ -1,4 +1,4 @@
-"""Peak memory and time of a long causal call with dropout, forward and backward: python -m benchmarks.memory [LENGTH]."""
+"""Peak memory of a long causal call with dropout, forward and backward: python -m benchmarks.memory [LENGTH]."""
 
 import resource
 import sys

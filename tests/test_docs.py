@@ -17,7 +17,8 @@ def examples(page):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)))
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

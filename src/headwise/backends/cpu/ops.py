@@ -65,7 +65,7 @@ attention_stats = _define("attention_stats", f"({_JOB}) -> (Tensor, Tensor, Tens
 
 
 def attend(job: Job, saves: bool) -> Tensor:
-    """The output, which is float32 if `saves`. Eager calls go around the dispatcher, which is slower than small ones."""
+    """The output, in float32 if `saves`. Eager calls go around the dispatcher, which costs more than a small one."""
     if not _is_direct(job):
         return attention(*job, saves)[0]
     return _Direct.apply(job, *job[:_DIFFERENTIABLE]) if saves else launch.forward(job, False)[0]
