@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import headwise as hw
-from headwise.viewer.charts import quality_curves, score_map
+from headwise.viewer.charts import score_map
 from tests.viewer.helpers import random_weights
 
 pytest.importorskip("matplotlib")
@@ -46,9 +46,3 @@ def test_score_map_puts_each_score_in_its_place():
     figure = score_map({"encoder.0.1": 2.0, "encoder.1.0": 3.0, "cross.1.1": -1.0})
     assert figure.axes[0].images[0].get_array().tolist() == [[None, 2.0], [3.0, None]]
     assert figure.axes[1].get_title() == "cross" and figure.axes[1].images[0].get_clim() == (-3, 3)
-
-
-def test_quality_curves_are_named_and_ordered():
-    panel = quality_curves({"ours": [(72, 0.9), (18, 0.7), (36, 0.8)], "_random": [(72, 0.9)]}).axes[0]
-    assert panel.lines[0].get_xydata().tolist() == [[18, 0.7], [36, 0.8], [72, 0.9]]
-    assert [text.get_text() for text in panel.get_legend().get_texts()] == ["ours", "_random"]

@@ -1,6 +1,6 @@
-"""Charts of heads' scores, and of what pruning costs."""
+"""A heat map of heads' scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,32 +43,4 @@ def score_map(scores: Mapping[Any, float], *, label: str = "importance", title: 
     figure.colorbar(image, ax=panels, shrink=0.8).set_label(label, parse_math=False)
     if title:
         figure.suptitle(title, fontsize=11, parse_math=False, wrap=True)
-    return figure
-
-
-def quality_curves(
-    curves: Mapping[str, Sequence[tuple[float, float]]],
-    *,
-    quality: str = "accuracy",
-    kept: str = "heads kept",
-    title: str | None = None,
-) -> "Figure":
-    """One line for each named list of (heads kept, quality) points. Pruning runs from left to right."""
-    if not any(len(points) for points in curves.values()):
-        raise ValueError("there are no points to draw")
-    figure = new_figure(5.5, 3.6)
-    panel = figure.subplots()
-    for number, (name, points) in enumerate(curves.items()):
-        x, y = np.array(sorted(points), dtype=float).reshape(-1, 2).T
-        # Markers differ too, so that the curves stay apart in black and white.
-        panel.plot(x, y, marker="osD^vPX"[number % 7], markersize=4, linewidth=1.5, label=name)
-    panel.invert_xaxis()
-    panel.set_xlabel(kept, parse_math=False)
-    panel.set_ylabel(quality, parse_math=False)
-    panel.grid(color="0.9")
-    panel.spines[["top", "right"]].set_visible(False)
-    for entry in panel.legend(panel.lines, list(curves), frameon=False).get_texts():
-        entry.set_parse_math(False)
-    if title:
-        panel.set_title(title, fontsize=11, parse_math=False, wrap=True)
     return figure
