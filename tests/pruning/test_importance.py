@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, pad
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, IterableDataset
 
 import headwise as hw
 from headwise.analysis.predictions import Predictor
@@ -151,6 +152,52 @@ def test_a_decoder_with_no_targets_reads_its_own_output(family):
     assert min(hw.score_heads(tiny_model(family), [batch]).values()) > 0
 
 
+def test_a_decoder_with_no_targets_is_ablated_by_how_far_its_predictions_move():
+    model = tiny_model("t5").double()
+    batch = {"input_ids": tiny_inputs("t5", batch=1, padded=False)["input_ids"]}
+    scores = hw.score_heads(model, [batch], method="ablation")
+    batch["decoder_input_ids"] = model.generate(**batch, max_new_tokens=32)[:, :-1]
+    before = model(**batch).logits.log_softmax(-1)
+    with hw.gate_heads(model, {"cross.1.2": 0.0}):
+        after = model(**batch).logits.log_softmax(-1)
+    assert scores["cross.1.2"] == pytest.approx((before.exp() * (before - after)).sum(-1).mean().item())
+
+
+def test_an_answers_positions_are_labels_to_ablation():
+    model = tiny_model("bert", architecture="BertForQuestionAnswering").double()
+    answers = {"start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 2])}
+    batch = {**tiny_inputs("bert", padded=False), **answers}
+    with hw.gate_heads(model, {"0.1": 0.0}):
+        after = model(**batch).loss
+    rise = (after - model(**batch).loss).item()
+    assert hw.score_heads(model, [batch], method="ablation")["0.1"] == pytest.approx(rise)
+
+
+@pytest.mark.parametrize("method", ["gradient", "ablation"])
+def test_a_loss_can_be_the_models_own(method):
+    model, batches = tiny_model("bert").double(), [{**tiny_inputs("bert"), "labels": torch.tensor([0, 1])}]
+    found = hw.score_heads(model, batches, method=method, loss=lambda output, _: output.loss)
+    assert_close(as_tensor(found), as_tensor(hw.score_heads(model, batches, method=method)))
+
+
+def test_a_loader_of_unknown_length_is_read():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ({"x": row} for row in vectors(1)[0]["x"])
+
+    found = hw.score_heads(seeded(Classifier), DataLoader(Stream(), batch_size=16))
+    assert found == hw.score_heads(seeded(Classifier), vectors(1))
+
+
+def test_a_sources_padding_hides_none_of_a_target_as_long():
+    model = seeded(torch.nn.Transformer, 16, 4, 1, 1, 24, batch_first=True)
+    source, target = (batch["x"] for batch in vectors(2, 2, 5))
+    hidden = (torch.arange(5) >= 3).expand(2, 5)
+    padded = {"src": source, "tgt": target, "src_key_padding_mask": hidden, "memory_key_padding_mask": hidden}
+    expected = hw.score_heads(model, [{"src": source[:, :3], "tgt": target}], method="ablation")
+    assert_close(as_tensor(hw.score_heads(model, [padded], method="ablation")), as_tensor(expected), rtol=1e-3, atol=0)
+
+
 def test_the_model_is_left_as_it_was_in_any_mode():
     model = seeded(Classifier, dropout=0.5)
     expected = hw.score_heads(model, vectors(1))
@@ -176,6 +223,7 @@ def test_the_model_is_left_as_it_was_in_any_mode():
         (vectors(1), {"loss": lambda logits, _: logits}, ValueError, "16 losses"),
         (vectors(1), {"loss": lambda logits, _: logits.detach().mean()}, ValueError, "no gradient"),
         ([{"x": torch.ones(1, 5, 16), "labels": torch.tensor([2])}], {}, ValueError, "from 0 to 1"),
+        ([{"x": torch.ones(1, 5, 16), "labels": torch.ones(1, 2)}], {}, ValueError, 'pass output="values"'),
         ([{"x": torch.full((1, 5, 16), torch.nan)}], {}, ValueError, "not finite"),
     ],
 )

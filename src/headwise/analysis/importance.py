@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from operator import length_hint
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.inputs import Batch, checked_batches
+from headwise.analysis.inputs import LABELS, Batch, checked_batches
 from headwise.analysis.predictions import Output, Predictor, evaluating
 from headwise.analysis.progress import Progress
 from headwise.analysis.ranks import Ranks
@@ -55,9 +56,9 @@ def score_heads(
 
     with evaluating(model):
         sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
-        counted = steps.track(checked_batches(batches), "batch", getattr(batches, "__len__", int)())
+        counted = steps.track(checked_batches(batches), "batch", length_hint(batches))
         for batch in ranks.share(counted):
-            scores = score(predictor, predictor.prepare(batch), loss)
+            scores = score(predictor, batch, loss)
             sums[:-1] += scores.cpu().double().sum(0)
             sums[-1] += len(scores)
         sums = ranks.total(sums)
@@ -69,6 +70,8 @@ def score_heads(
 
 
 def _sensitivity(predictor: Predictor, batch: Batch, _: Loss | None) -> Tensor:
+    batch = predictor.prepare(batch)
+
     def objective() -> Tensor:
         prediction = predictor(batch)
         moved = prediction.per_example((prediction.rows * prediction.probe()).sum(-1))
@@ -79,14 +82,16 @@ def _sensitivity(predictor: Predictor, batch: Batch, _: Loss | None) -> Tensor:
 
 
 def _gradient(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
-    return _gate_gradients(predictor.sites, partial(_losses, predictor, batch, loss)).abs()
+    return _gate_gradients(predictor.sites, partial(_losses, predictor, predictor.prepare(batch), loss)).abs()
 
 
 def _ablation(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
+    labelled = any(batch.get(name) is not None for name in LABELS)  # by the user: `prepare` may add some
+    batch = predictor.prepare(batch)
     original = None if loss else predictor(batch)
 
     def measure() -> Tensor:
-        if original is None or (original.targets is not None and "labels" in batch):
+        if original is None or (original.targets is not None and labelled):
             return _losses(predictor, batch, loss)
         return original.per_example(predictor(batch).divergence(original))
 
@@ -109,7 +114,7 @@ def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
             )
         labelled = prediction.targets != IGNORED if prediction.kind == "logits" else None
         return prediction.per_example(prediction.label_losses(), labelled)
-    result, examples = predictor.call(batch)
+    result, examples = predictor.call(batch, with_labels=True)
     losses = loss(result, batch)
     if not isinstance(losses, Tensor) or losses.shape not in ((), (examples,)):
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__

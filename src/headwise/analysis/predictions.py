@@ -107,15 +107,16 @@ class Predictor:
             batch["labels"] = self._generate(batch)
         return batch
 
-    def call(self, batch: Batch) -> tuple[Any, int]:
+    def call(self, batch: Batch, *, with_labels: bool = False) -> tuple[Any, int]:
         """The model's output for a prepared batch, and the number of examples."""
         sizes: list[int] = []
         with intercepting(self.sites[0], lambda outputs: sizes.append(len(outputs))):
-            result = self.model(**self.arguments(batch))
+            result = self.model(**self.arguments(batch, with_labels=with_labels))
         return result, len(main_input(batch)) if self.is_transformers or not sizes else sizes[0]
 
-    def arguments(self, batch: Batch) -> Batch:
-        unwanted = LABELS if self.is_transformers else set(LABELS) - self._arguments.keys()
+    def arguments(self, batch: Batch, *, with_labels: bool = False) -> Batch:
+        """A transformers model needs labels only for its own loss, so it gets them only `with_labels`."""
+        unwanted = LABELS if self.is_transformers and not with_labels else set(LABELS) - self._arguments.keys()
         inputs = {name: value for name, value in batch.items() if name not in unwanted}
         if not self.is_transformers:
             return inputs
@@ -187,7 +188,9 @@ class Predictor:
             return labels != IGNORED
         if self.task == "ctc" and "attention_mask" in batch:
             return self.model._get_feature_vector_attention_mask(shape[1], batch["attention_mask"])
-        masks = {name: mask for name, mask in batch.items() if not (self.has_decoder and name == "attention_mask")}
+        # A source's padding says nothing of a target, even one of the same length.
+        of_source = ("attention_mask",) if self.has_decoder else ("src", "memory") if "tgt" in batch else ()
+        masks = {name: mask for name, mask in batch.items() if not name.startswith(of_source)}
         real = None if self.task == "question-answering" else real_positions(masks, shape)
         return values.new_ones(shape, dtype=torch.bool) if real is None else real.to(values.device)
 
@@ -211,9 +214,10 @@ class Predictor:
             return labels.reshape(values.shape).to(values) if labels.numel() == values.numel() else None
         wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= values.shape[-1]))]
         if labels.is_floating_point() or labels.numel() != real.numel() or len(wrong):
+            cure = '. For a regression, pass output="values"' if labels.is_floating_point() else ""
             raise ValueError(
                 f"labels must be {real.numel()} class ids from 0 to {values.shape[-1] - 1}, one a prediction; got "
-                f"{tuple(labels.shape)} {labels.dtype}" + (f" with {wrong[0].item()}" if len(wrong) else "")
+                f"{tuple(labels.shape)} {labels.dtype}" + (f" with {wrong[0].item()}" if len(wrong) else "") + cure
             )
         return labels.reshape(real.shape).long()
 

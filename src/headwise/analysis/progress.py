@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from operator import length_hint
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -23,7 +24,7 @@ class Progress:
 
     def track(self, items: Iterable[Item], name: str, total: int | None = None) -> Iterator[Item]:
         """Count the items aloud whenever nothing has been said for a while."""
-        total = total or getattr(items, "__len__", int)()
+        total = total or length_hint(items)
         for done, item in enumerate(items, 1):
             if time.monotonic() - self.last > _QUIET_SECONDS:
                 self.say(f"{name} {done}" + (f" of {total}" if total else ""))
