@@ -144,9 +144,10 @@ def test_a_speed_up_removes_just_enough():
 def test_an_unreachable_speed_up_names_the_nearest():
     model = seeded(Classifier)
     state = state_of(model)
-    with pytest.raises(ValueError, match=r"out of reach: the nearest is 6\.62"):  # 2,210 parameters over 334
-        hw.prune(model, vectors(), speedup=7, **QUICK)
+    with pytest.raises(ValueError, match=r"out of reach: the nearest is 6\.61"):  # 2,210 parameters over 334: 6.617
+        hw.prune(model, vectors(), speedup=6.62, **QUICK)
     assert has_state(model, state)
+    assert hw.prune(model, vectors(), speedup=6.61, **QUICK).heads.after == 1
 
 
 def test_an_interrupt_leaves_the_model_whole(monkeypatch):

@@ -193,7 +193,9 @@ class _Run:
             now, caution = before / after, 1.0
             self.progress.say(f"{selection.left} heads run at {now:.2f} times the speed")
         if now < ratio:
-            nearest = best if best < ratio else now
+            nearest = (
+                math.floor(100 * (best if best < ratio else now)) / 100
+            )  # rounded up, it would be out of reach too
             raise ValueError(
                 f"a speed-up of {ratio:g} is out of reach: the nearest is {nearest:.2f}, with one "
                 "head left, because the rest of the model takes the time. Ask for less"
