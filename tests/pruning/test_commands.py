@@ -120,12 +120,46 @@ def test_masking_hides_words_only_and_at_least_one(saved, data):
         assert not set(batch["labels"][hidden].tolist()) & set(tokenizer.all_special_ids)
 
 
-def test_an_embedders_pooling_is_read_from_its_folder(saved):
+@pytest.mark.parametrize("pad", [None, 63])
+def test_a_decoder_classifies_by_each_texts_last_token_whatever_pads_it(pad, saved, data, run, tmp_path):
+    model = saved("gpt2", "GPT2ForSequenceClassification", pad_token_id=pad)
+    options = ["--data", data, "--limit", 6, "--json", "--batch-size"]
+    alone, together = (scores_in(run("score", model, *options, size)[1]) for size in (1, 6))
+    assert together == pytest.approx(alone, rel=1e-3)
+    code, _, log = run("prune", model, "--data", data, "--tokens", 100, "--keep", 0.75, "-o", tmp_path / "out")
+    assert code == 0 and len(hw.list_heads(hw.load(tmp_path / "out"))) == 6, log
+
+
+def test_a_pruned_model_keeps_its_narrow_dtype_and_its_pooling(saved, data, run, tmp_path):
+    folder, out = saved("bert", "BertModel"), tmp_path / "out"
+    (original := tiny_model("bert", architecture="BertModel").bfloat16()).save_pretrained(folder)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    code, _, log = run("prune", folder, "--data", data, "--tokens", 100, "--keep", 0.5, "-o", out)
+    assert code == 0, log
+    assert (out / "model.safetensors").stat().st_size < (folder / "model.safetensors").stat().st_size
+    pruned = hw.load(out)
+    assert pruned.dtype == torch.bfloat16 and pooling_of(pruned) == "first"
+    assert torch.equal(pruned.get_input_embeddings().weight, original.get_input_embeddings().weight)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pooling"),
+    [
+        ({"pooling_mode_cls_token": True}, "first"),
+        ({"pooling_mode_cls_token": False, "pooling_mode_lasttoken": True}, "last"),
+        ({"pooling_mode": "cls"}, "first"),
+        ({"pooling_mode": "lasttoken"}, "last"),
+        ({"pooling_mode": "mean"}, "mean"),
+        ([], "mean"),
+    ],
+)
+def test_an_embedders_pooling_is_read_from_its_folder(settings, pooling, saved):
     model = hw.load(folder := saved("bert", "BertModel"))
     assert pooling_of(model) == "mean"
     (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    assert pooling_of(model) == "first"
+    (folder / "1_Pooling/config.json").write_text(json.dumps(settings))
+    assert pooling_of(model) == pooling
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ _LABEL_KINDS: dict[str, Literal["class", "token", "target"]] = {
     "token-classification": "token",
     "seq2seq": "target",
 }
-_POOLINGS: dict[str, Literal["first", "last"]] = {"pooling_mode_cls_token": "first", "pooling_mode_lasttoken": "last"}
+_POOLINGS: dict[str, Literal["first", "last"]] = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
+POOLING_FILE = "1_Pooling/config.json"
 
 
 def task_batches(
@@ -53,6 +54,9 @@ def task_batches(
     else:
         problem = getattr(config, "problem_type", None)
         has_classes = config.num_labels > 1 and problem in (None, "single_label_classification")
+        # A decoder finds each text's last token by the pad token of its config, which the tokenizer may not share.
+        pad = getattr(config, "pad_token_id", None)
+        can_pad = task != "sequence-classification" or (pad is not None and pad == tokenizer.pad_token_id)
         made = make_batches(
             examples,
             tokenizer,
@@ -60,8 +64,7 @@ def task_batches(
             label2id=config.label2id,
             max_length=longest,
             limit=limit,
-            # Without a pad token, a decoder cannot find the last token of each text.
-            batch_size=1 if config.pad_token_id is None else batch_size or 16,
+            batch_size=(batch_size or 16) if can_pad else 1,
         )
     if task == "masked-lm":
         for batch in made:
@@ -73,12 +76,21 @@ def pooling_of(model: Any) -> Literal["mean", "first", "last"] | None:
     """How a sentence embedder makes one vector of its tokens, from the file in which sentence-transformers says so."""
     if task_of(model) != "embedding":
         return None
+    settings = pooling_settings(model)
+    # sentence-transformers names the mode from version 5.4, and before that had a flag for each.
+    modes = (mode for mode in _POOLINGS if settings.get("pooling_mode") == mode or settings.get(f"pooling_mode_{mode}"))
+    return _POOLINGS.get(next(modes, ""), "mean")
+
+
+def pooling_settings(model: Any) -> dict[str, Any]:
+    """What the model's POOLING_FILE holds, if it is an embedder that has one."""
+    if task_of(model) != "embedding":
+        return {}
     try:
-        file = require("transformers.utils", "transformers").cached_file(model.name_or_path, "1_Pooling/config.json")
-        settings = json.loads(Path(file).read_bytes())
+        file = require("transformers.utils", "transformers").cached_file(model.name_or_path, POOLING_FILE)
+        return dict(json.loads(Path(file).read_bytes()))
     except (OSError, ValueError, TypeError):
-        return "mean"
-    return next((pooling for key, pooling in _POOLINGS.items() if settings.get(key)), "mean")
+        return {}
 
 
 def _hide_tokens(batch: dict[str, Tensor], tokenizer: Any) -> None:

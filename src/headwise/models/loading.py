@@ -75,6 +75,15 @@ def load_processor(model: Any) -> Any:
     return None if is_text and len(processor) <= len(processor.all_special_tokens) + 1 else processor
 
 
+def narrowest_dtype(model: Any) -> torch.dtype:
+    """The dtype of `model`, or the one it was stored in if loading widened it."""
+    with quiet_transformers():
+        config = require("transformers", "transformers").AutoConfig.from_pretrained(
+            model.name_or_path, trust_remote_code=False, local_files_only=True
+        )
+    return min(model.dtype, config.dtype or model.dtype, key=lambda dtype: dtype.itemsize)
+
+
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hold back its log, which our errors replace, and its progress bars unless someone is watching."""

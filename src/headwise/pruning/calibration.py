@@ -73,8 +73,7 @@ def calibrate(
     held = round(len(drawn) / (3 if for_budget else 6)) or int(len(drawn) > 1)
     count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
     groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
-    pad = getattr(predictor.config, "pad_token_id", None) or 0
-    joined = [list(_join(group, pad)) if divisible else [piece.batch for piece in group] for group in groups]
+    joined = [list(_join(group, predictor)) if divisible else [piece.batch for piece in group] for group in groups]
     sizes = [piece.examples for piece in drawn]
     return Calibration(joined[1:], joined[0], sum(sizes), sum(sizes[:held]))
 
@@ -139,15 +138,18 @@ def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[_Piec
         yield _Piece(one, len(real), ragged=tuple(ragged))
 
 
-def _join(pieces: list[_Piece], pad: int) -> Iterator[Batch]:
+def _join(pieces: list[_Piece], predictor: Predictor) -> Iterator[Batch]:
+    pad = getattr(predictor.config, "pad_token_id", None)
+    # Without a pad token, a decoder that classifies takes one text at a time.
+    most = 0 if pad is None and predictor.task == "sequence-classification" else _BATCH_TOKENS
     for _, alike in groupby(sorted(pieces, key=lambda piece: (piece.form, piece.tokens)), lambda piece: piece.form):
         group: list[_Piece] = []
         for piece in alike:
-            if group and (len(group) + 1) * piece.tokens > _BATCH_TOKENS:
-                yield _stack(group, pad)
+            if group and (len(group) + 1) * piece.tokens > most:
+                yield _stack(group, pad or 0)
                 group = []
             group.append(piece)
-        yield _stack(group, pad)
+        yield _stack(group, pad or 0)
 
 
 def _stack(pieces: list[_Piece], pad: int) -> Batch:
