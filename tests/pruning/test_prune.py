@@ -6,6 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import headwise as hw
+from headwise.pruning import costs
 from headwise.pruning import prune as pruning
 from tests.pruning.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
 from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
@@ -141,6 +142,12 @@ def test_a_speed_up_removes_just_enough():
     assert report.speedup >= 1.5 and report.heads.after == 5
 
 
+def test_one_busy_spell_does_not_put_a_speed_up_out_of_reach(monkeypatch):
+    steady, busy = costs.best_times, [{"before": 3000.0, "after": 4000.0}]
+    monkeypatch.setattr(costs, "best_times", lambda calls, **_: busy.pop() if busy else steady(calls))
+    assert hw.prune(seeded(Classifier), vectors(), speedup=1.5, **QUICK).heads.after == 5
+
+
 def test_an_unreachable_speed_up_names_the_nearest():
     model = seeded(Classifier)
     state = state_of(model)
@@ -210,3 +217,8 @@ def test_progress_goes_to_stderr(capsys):
 def test_mistakes_are_named(options, error, words):
     with pytest.raises(error, match=words):
         hw.prune(**{"model": seeded(Classifier), "batches": vectors(1), **QUICK, **options})
+
+
+def test_a_full_batch_is_timed_and_not_the_remnant():
+    report = hw.prune(seeded(Classifier), vectors(1, 6, 128), keep=0.9, **QUICK)  # one held out, then four and one
+    assert report.timed_shape == (4, 128, 16)

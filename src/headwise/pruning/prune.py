@@ -25,6 +25,7 @@ from headwise.pruning.selection import Selection, schedule
 from headwise.pruning.targets import check_target
 
 _RANDOM_POINTS = 4
+_TIMINGS = 3  # before a speed-up is refused, since a busy spell can hide it
 
 
 def prune(
@@ -127,7 +128,7 @@ class _Run:
         self.stock, self.ranks, self.progress = original, ranks, progress
         self.repairs, self.draws_curve = repairs, draws_curve
         self.original, self.pruned = _working_copy(original), _working_copy(original)
-        self.timed = timed or data.parts[0][len(data.parts[0]) // 2]
+        self.timed = timed or data.parts[0][(len(data.parts[0]) - 1) // 2]  # the last may be a remnant
         if timed is not None:
             original.call(original.prepare(timed))  # a bad batch should fail now
         self.judge = Judge(self.original, data.held_out, ranks, progress)
@@ -182,7 +183,12 @@ class _Run:
 
     def to_speed(self, ratio: float) -> None:
         selection = self.selection
-        before, fastest = costs.seconds(self.stock, list_heads(self.stock.model)[1:], self.timed, self.ranks)
+        before = fastest = math.inf
+        for _ in range(_TIMINGS):
+            whole, least = costs.seconds(self.stock, list_heads(self.stock.model)[1:], self.timed, self.ranks)
+            before, fastest = min(before, whole), min(fastest, least)
+            if before / fastest >= ratio:
+                break
         best, now = before / fastest, 1.0
         # Time falls about evenly with heads. Aim a little short at first, then close in by measuring.
         caution = 0.9
@@ -198,7 +204,7 @@ class _Run:
             )  # rounded up, it would be out of reach too
             raise ValueError(
                 f"a speed-up of {ratio:g} is out of reach: the nearest is {nearest:.2f}, with one "
-                "head left, because the rest of the model takes the time. Ask for less"
+                "head left, because the rest of the model takes the time. Ask for less, or try a quieter machine"
             )
 
     def finish(self, budget: float) -> tuple[Verdict, bool]:
