@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,6 +73,8 @@ def processes(device: str) -> Iterator[tuple[Any, str]]:
         Ranks(dist.group.WORLD, place).total(torch.ones(1))
     finally:
         dist.destroy_process_group()
+        # A gloo thread needs the GIL to free the last exchange's tensors, and aborts the process if Python is exiting.
+        time.sleep(0.5)
 
 
 def _under_torchrun() -> bool:
