@@ -71,10 +71,28 @@ def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path, name):
 def test_what_a_standard_writer_wrote_is_read_back(tmp_path, name):
     draw = random.Random(name)
     pieces = [*'"""\t\n,,;| é語🙂\\#', "word", "word", "two words"]
+    if name == "a.tsv":  # a quoted cell with both a tab and a line break can be two rows of a GLUE file
+        pieces.remove("\t")
     for _ in range(ROUNDS):
         texts = ["".join(draw.choices(pieces, k=draw.randint(1, 6))).strip() or "a" for _ in range(draw.randint(1, 5))]
         rows = [(text, str(draw.randrange(2))) for text in texts]
         delimiter = {"a.csv": ",", "semicolons.csv": ";", "a.tsv": "\t"}.get(name)
         content = table(rows, delimiter=delimiter) if delimiter else json_lines(records(rows))
         read = read_examples(write(tmp_path, name, content))
+        assert [(example.text, example.label) for example in read] == rows, content
+
+
+def test_any_mix_of_layouts_gives_the_clean_result(tmp_path):
+    draw = random.Random(0)
+    titles = ["", "Reviews\n\n", "Source{0}survey\n", "Source: survey, wave 2\n", "Export{0}{0}\n"]
+    for _ in range(ROUNDS):
+        classes = draw.choice([["0", "1"], ["question", "statement"], ["review", "tweet", "message"]])
+        rows = [(text, draw.choice(classes)) for text, _ in draw.choices(ROWS, k=draw.choice([1, 3, 60]))]
+        names = [draw.choice(["text", "Sentence", "review"]), draw.choice(["Label", "class"]), "id", "notes"]
+        order = draw.sample(range(width := draw.randint(2, 4)), width)
+        cells = [names, *((*row, number, "") for number, row in enumerate(rows))]
+        separator = draw.choice(",;\t|")
+        content = table([[row[column] for column in order] for row in cells], None, delimiter=separator)
+        content = (draw.choice(titles).format(separator) + content).replace("\n", draw.choice(["\n", "\r\n", "\n\n"]))
+        read = read_examples(write(tmp_path, "a.csv", content.encode(draw.choice(["utf-8-sig", "utf-16", "cp1252"]))))
         assert [(example.text, example.label) for example in read] == rows, content

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,6 +39,8 @@ TABLES = {
     "all-quoted.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL),
     "title.csv": "Reviews, spring batch\nExported by,someone\n,\n" + table(),
     "title-with-names.csv": "Text, label and source of each review\n" + table(),
+    "source-line.csv": "Source,survey\n" + table(header=("Comment", "Sentiment")),
+    "narrow-title.csv": "Source,survey\nDate,today\n" + table([(7, *row) for row in ROWS], ("id", "text", "label")),
     "title.tsv": "Sentences\n\n" + glue(),
     "sep-line.csv": "sep=;\n" + table(delimiter=";"),
     "case.CSV": table(header=(" TEXT ", "Label")),
@@ -148,6 +151,25 @@ def test_a_label_that_is_a_columns_usual_name_does_not_start_the_table(tmp_path)
     assert pairs(write(tmp_path, "a.csv", table(rows, ("line", "class")))) == rows
 
 
+@pytest.mark.parametrize(
+    ("title", "header", "rows"),
+    [
+        ("", ("", "text"), [("0", "fine"), ("1", "words"), ("2", "dull")]),
+        ("", ("id", "comment"), [("", "fine"), ("", "words"), ("", "dull")]),
+        ("Export\n", ("class", "text"), [("review", "fine"), ("tweet", "dull"), ("message", "label")]),
+        ("", ("id", "review"), [("0", "First:\ntext\nsecond\nthird\nfourth\nfifth"), ("1", "dull")]),
+    ],
+)
+def test_a_row_that_holds_a_columns_usual_name_is_still_a_row(tmp_path, title, header, rows):
+    examples = read_examples(write(tmp_path, "a.csv", title + table(rows, header)))
+    assert [example.text for example in examples] == [text for _, text in rows]
+
+
+@pytest.mark.parametrize("text", ["«\xa0Un café\xa0»", "Er sagte „Gruß“", "“Touché…”"])
+def test_windows_1252_that_holds_valid_utf8_by_accident(tmp_path, text):
+    assert pairs(write(tmp_path, "a.txt", text.encode("cp1252"))) == [(text, None)]
+
+
 def test_prose_that_starts_like_a_header_is_still_prose(tmp_path):
     lines = ["Words, words, words", "What is the matter?", "Between who?"]
     assert pairs(write(tmp_path, "a.txt", "\n".join(lines))) == [(line, None) for line in lines]
@@ -163,6 +185,11 @@ def test_rows_without_text_are_counted(tmp_path):
     ]
 
 
+def test_a_list_of_blank_words_is_no_text(tmp_path):
+    examples = read_examples(write(tmp_path, "a.jsonl", json_lines([{"tokens": ["a"]}, {"tokens": [" ", None]}])))
+    assert (len(examples), examples.skipped) == (1, 1)
+
+
 def test_a_test_set_has_no_labels(tmp_path):
     assert not read_examples(write(tmp_path, "a.csv", "text,label\na,-1\nb,-1\n")).has_labels
 
@@ -175,6 +202,21 @@ def test_parquet(tmp_path):
     assert read_examples(path).label_names == ("bad", "good")
     with pytest.raises(ValueError, match="damaged or is not Parquet"):
         read_examples(write(tmp_path, "cut.parquet", path.read_bytes()[:-20]))
+
+
+@pytest.mark.parametrize("time", [pa.array([1], pa.timestamp("ns")), pa.array([2**60], pa.timestamp("us"))])
+def test_a_parquet_column_that_python_cannot_hold_matters_only_if_used(tmp_path, time):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": ["fine"], "label": [Decimal(1)], "time": time}), path)
+    assert pairs(path) == [("fine", "1")]
+    with pytest.raises(ValueError, match=r"row 1: 'time' holds .* which is not text"):
+        read_examples(path, label="time")
+
+
+def test_parquet_columns_of_one_name(tmp_path):
+    pq.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="row 1: the key 'text' has two values"):
+        read_examples(tmp_path / "a.parquet")
 
 
 @pytest.mark.parametrize(
@@ -199,6 +241,7 @@ def test_parquet(tmp_path):
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text' has two values"),
         ("a.jsonl", '{"text": {"en": "a"}}\n', "line 1: 'text' holds .* which is not text"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds .* which is not text"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},', "line 2: the file ends before its array does"),
         ("a.jsonl", '{"text": "a"}\n7\n', "line 2: 7 is not an example"),
         pytest.param("a.json", '{"text":' + "[" * 100_000, "line 1: .*recursion", id="deep"),
         ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: the file is neither all UTF-8"),

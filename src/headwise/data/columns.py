@@ -51,16 +51,18 @@ def simplify(name: object) -> str:
 
 def is_header(cells: Sequence[str], asked: Columns) -> bool:
     """Whether a row has the name of a text column. A word such as "question" counts only among other names."""
-    names = {simplify(cell) for cell in cells if len(cell) < 100}
+    names = _simple_names(cells)
     if asked.text is not None:
         return asked.text in cells or simplify(asked.text) in names - {""}
-    if names & _TEXTS[0] or any(names >= set(pair) for pair in _PAIRS):
-        return True
-    return any(names & known for known in _TEXTS) and are_names(cells)
+    return _has_sure_text(names) or (any(names & known for known in _TEXTS) and are_names(cells))
 
 
-def names_label(cells: Sequence[str]) -> bool:
-    return any(simplify(cell) in _LABELS[0] for cell in cells)
+def header_strength(cells: Sequence[str]) -> int:
+    """From 0 to 3, to tell a header from a title or a row that happens to hold the name of a text column."""
+    names = _simple_names(cells)
+    if len(names - {""}) < 2 or not are_names(cells):
+        return 0
+    return 2 * any(names & known for known in _LABELS) + _has_sure_text(names)
 
 
 def are_names(cells: Sequence[str]) -> bool:
@@ -85,6 +87,14 @@ def choose_columns(names: Sequence[str], asked: Columns, sample: Sequence[Mappin
     if asked.label is None:
         label = _known([name for name in free if name not in (text, pair)], _LABELS, "label")
     return Columns(text, pair, label)
+
+
+def _simple_names(cells: Sequence[str]) -> set[str]:
+    return {simplify(cell) for cell in cells if len(cell) < 100}
+
+
+def _has_sure_text(names: set[str]) -> bool:
+    return bool(names & _TEXTS[0]) or any(names >= set(pair) for pair in _PAIRS)
 
 
 def _named(names: Sequence[str], wish: str | None, flag: str) -> str | None:

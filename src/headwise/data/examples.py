@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,6 +66,7 @@ class Examples:
     def _all(self) -> Iterator[Example]:
         for line, row in self.rows():
             text, pair, label = (self._cell(line, row, name) for name in self.columns)
+            text = text if any(text) else ""  # a list of blank words is no text either
             if isinstance(pair, tuple):
                 raise self.mistake(line, "the pair is a list: join its words into one text")
             if text and self.columns.pair is not None and not pair:
@@ -186,6 +188,6 @@ def _as_text(value: object) -> str:
         return value.strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(value, int | float):
+    if isinstance(value, Number):
         return str(value).removesuffix(".0")
     raise TypeError

@@ -16,11 +16,12 @@ def json_rows(file: TextFile) -> Rows:
     """Objects one to a line, or spread over lines, or in one array; a bare string is a text. Read one at a time."""
     decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
     pieces = without_fences(file.lines(longest=1 << 16))
-    pending, place, line, started = "", 0, 1, False
+    pending, place, line, started, in_array = "", 0, 1, False, False
     while True:
         while place < len(pending) and (pending[place] in " \t\n,]" or (pending[place] == "[" and not started)):
             line += pending[place] == "\n"
-            started = started or pending[place] == "["
+            if pending[place] in "[]":
+                started, in_array = True, pending[place] == "["
             place += 1
         try:
             value, end = decoder.raw_decode(pending, place)
@@ -30,9 +31,13 @@ def json_rows(file: TextFile) -> Rows:
             if more:
                 pending, place = pending[place:] + more, 0
                 continue
-            if place == len(pending):
+            if place < len(pending):
+                problem = f"this is not JSON ({error.msg}): write one whole object a line"
+            elif in_array:
+                problem = "the file ends before its array does: write it again, or add the ]"
+            else:
                 return
-            raise mistake(file.path, line, f"this is not JSON ({error.msg}): write one whole object a line") from None
+            raise mistake(file.path, line, problem) from None
         except (ValueError, RecursionError) as error:
             raise mistake(file.path, line, f"{error}: mend this object or remove it") from None
         if not isinstance(value, dict | str):
@@ -66,9 +71,23 @@ def parquet_rows(path: Path, columns: Sequence[str] | None = None) -> Rows:
     with _parquet(path) as file:
         number = 0
         for batch in file.iter_batches(batch_size=256, columns=columns, use_threads=False):
-            for row in batch.to_pylist():
+            for values in zip(*map(_python_values, batch.columns), strict=True):
                 number += 1
+                try:
+                    row = _unique_keys(list(zip(batch.schema.names, values, strict=True)))
+                except ValueError as error:
+                    raise mistake(path, number, f"{error}: rename one of the columns", "row") from None
                 yield number, row
+
+
+def _python_values(column: Any) -> list[Any]:
+    """What Python cannot hold, such as nanoseconds, stands as its type: it is a mistake only if the column is used."""
+    try:
+        return column.to_pylist()
+    except UnicodeError:
+        raise
+    except (ValueError, OverflowError):
+        return [column.type] * len(column)
 
 
 def parquet_label_names(path: Path, column: str) -> tuple[str, ...]:

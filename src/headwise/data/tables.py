@@ -2,16 +2,17 @@
 
 import csv
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from headwise.data.columns import Columns, are_names, is_header, names_label
+from headwise.data.columns import Columns, are_names, header_strength, is_header
 from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
 _LOOK_AHEAD = 50
-_LONGEST_TITLE = 5  # lines, above a lone column
+_LONGEST_TITLE = 5  # lines, where a title is as wide as its table
 _LONGEST_CELL = 1 << 26
 
 Start = list[tuple[int, str]]  # the first lines that are not blank, with their numbers
@@ -74,16 +75,11 @@ def looks_like_table(file: TextFile) -> bool:
     if len(start) > 1 and len(tabs := {line.strip().count("\t") for _, line in start}) == 1 and tabs != {0}:
         return True
     table = _named_header(file, start, Columns())
-    if table is None or len(table.names) < 2:
-        return False
-    fits = [
-        len(_split(line, table.separator)) == len(table.names) for number, line in start if number >= table.first_line
-    ]
-    return 2 * sum(fits) > len(fits)
+    return table is not None and len(table.names) > 1 and _fits(table, start)
 
 
 def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
-    """The table under the first line that names a text column."""
+    """The table under the line that names a text column. Titles and rows may hold such a name too."""
     if asked.text is not None and asked.text.isdecimal():
         return None
     tables = []
@@ -94,14 +90,27 @@ def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
             separator = separator if len(cells) > 1 else _usual_separator(file)
             if sum(map(bool, cells)) > 1 or place < _LONGEST_TITLE:
                 tables.append(Table(file, separator, _trimmed(cells), number + 1, has_header=True))
-    # A lone word may be a title, such as "Sentences".
-    tables = [table for table in tables if sum(map(bool, table.names)) > 1] or tables
-    # So may "Text, label and source of each review", if a row below it names both a text and a label.
-    tables = [table for table in tables if names_label(table.names)] or tables
-    # Many such rows, all different, are data: one of its labels is a word such as "question".
-    if not tables or (tables[0].first_line > start[0][0] + 1 and len({table.names for table in tables}) > 2):
+    tables = [table for table in tables if _fits(table, start)] or tables
+    if not tables:
         return None
-    return tables[0]
+    near_the_top = [table for table in tables if table.first_line <= tables[0].first_line + _LONGEST_TITLE]
+    best = max(near_the_top, key=lambda table: header_strength(table.names))
+    # Many such lines, all different, are data: one of its labels is a word such as "question".
+    is_doubtful = best.first_line > start[0][0] + 1 and not header_strength(best.names)
+    return None if is_doubtful and len({table.names for table in tables}) > 2 else best
+
+
+def _fits(table: Table, start: Start) -> bool:
+    """Whether most of the first rows are as wide as the header, be they one a line or quoted over several."""
+    width, lines = len(table.names), [line for number, line in start if number >= table.first_line]
+    readings = [[_split(line, table.separator) for line in lines]]
+    with suppress(csv.Error):
+        readings.append(list(csv.reader(lines, delimiter=table.separator, skipinitialspace=True)))
+    return any(2 * sum(_has_width(row, width) for row in rows) > len(rows) for rows in readings)
+
+
+def _has_width(cells: list[str], width: int) -> bool:
+    return len(cells) >= width and not any(cell.strip() for cell in cells[width:])
 
 
 def _usual_separator(file: TextFile) -> str:
@@ -165,7 +174,7 @@ def _uses_quotes(table: Table) -> bool:
         cells = line.rstrip("\n").split("\t")
         if not line.strip():
             continue
-        broken = len(cells) < width or any(cell.strip() for cell in cells[width:])
+        broken = not _has_width(cells, width)
         all_wrapped = all_wrapped and any(cell.lstrip().startswith('"') for cell in cells)
         for cell in cells:
             if inside or cell.lstrip().startswith('"'):
@@ -181,6 +190,6 @@ def _uses_quotes(table: Table) -> bool:
     if not (needed or '"' in header or (all_wrapped and for_commas + other > 2) or (for_commas > 1 and not other)):
         return False
     try:
-        return all(len(cells) >= width and not any(cells[width:]) for _, cells in table._cells())
+        return all(_has_width(cells, width) for _, cells in table._cells())
     except ValueError:
         return False

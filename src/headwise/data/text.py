@@ -22,6 +22,8 @@ _BINARY = {
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff\ufeff]")
+# In Windows-1252, an accented letter before a closing quote, a dash or the like happens to spell a UTF-8 character.
+_ACCIDENT = re.compile(rb"[^\xc2\xc3\xe2][\x85\x91-\x94\x96\x97\x99\xa0\xab\xae\xbb]+")
 _FENCE = re.compile(r"```(?:csv|tsv|jsonl?|text)?\s*")
 _BLOCK = 1 << 16
 
@@ -104,7 +106,7 @@ def _utf8_or_windows(path: Path) -> str:
     with path.open(encoding="utf-8", errors="surrogateescape") as file:
         while block := file.read(_BLOCK):
             if not block.isascii():
-                has_utf8 = has_utf8 or _DECODED.search(block) is not None
+                has_utf8 = has_utf8 or not all(_ACCIDENT.fullmatch(it[0].encode()) for it in _DECODED.finditer(block))
                 if stray := _UNDECODED.search(block):
                     first_stray = first_stray or line + block.count("\n", 0, stray.start())
                     strays += len(_UNDECODED.findall(block))
