@@ -200,12 +200,7 @@ class Either(Mask):
         return f"({self.left!r} | {self.right!r})"
 
     def _bind(self, sizes: Sizes, framework: Framework) -> Mask:
-        # Here lengths(n) means "the first n keys", which a young cache may not hold yet.
-        left, right = (
-            side if isinstance(side, KeyLengths) and is_integer(side.counts) else side._bind(sizes, framework)
-            for side in (self.left, self.right)
-        )
-        return Either(left, right)
+        return Either(_bind_alternative(self.left, sizes, framework), _bind_alternative(self.right, sizes, framework))
 
     def _sees(self, at: Place) -> Array:
         return self.left._sees(at) | self.right._sees(at)
@@ -261,6 +256,13 @@ def check_mask(mask: Any) -> Mask:
     return mask
 
 
+def _bind_alternative(mask: Mask, sizes: Sizes, framework: Framework) -> Mask:
+    """Bind a side of `|`. There lengths(n) means "the first n keys", which a young cache may not hold yet."""
+    if isinstance(mask, Both):
+        return Both(_bind_alternative(mask.left, sizes, framework), _bind_alternative(mask.right, sizes, framework))
+    return mask if isinstance(mask, KeyLengths) and is_integer(mask.counts) else mask._bind(sizes, framework)
+
+
 def _reach(value: Any, name: str) -> int | None:
     if value is None:
         return None
@@ -293,7 +295,7 @@ def _held(value: Any, name: str, expected: str, kinds: tuple[str, ...]) -> Any:
 
 
 def _frozen(value: Any) -> Any:
-    return tuple(_frozen(item) for item in value) if isinstance(value, list | tuple) else value
+    return tuple(_frozen(item) for item in value) if isinstance(value, (list, tuple)) else value
 
 
 def _per_key(value: Any, name: str, sizes: Sizes, framework: Framework) -> Array:

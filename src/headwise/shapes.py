@@ -66,23 +66,21 @@ def _mismatch(expected: str, q: Sequence[int], k: Sequence[int], v: Sequence[int
 
 def element_kind(value: Any) -> str:
     """What an array, a number or nested lists hold: "bool", "int", "float", "empty", or else a type's name."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple, range)):
         kinds = {element_kind(item) for item in value} - {"empty"}
         widest = sorted(kinds - {"bool", "int"}) or sorted(kinds, reverse=True)
         return widest[0] if widest else "empty"
-    for kind, python_type in (("bool", bool), ("int", int), ("float", float)):
-        if isinstance(value, python_type):
-            return kind
+    if isinstance(value, (int, float)):
+        return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
     name = str(value.dtype) if hasattr(value, "dtype") else type(value).__name__
-    for kind in ("bool", "int", "float"):
-        if kind in name.lower():
-            return kind
-    return name
+    lowered = name.lower()
+    return "bool" if "bool" in lowered else "int" if "int" in lowered else "float" if "float" in lowered else name
 
 
 def is_integer(value: Any) -> bool:
     """Whether `value` is one whole number, concrete or symbolic (as in torch.export)."""
-    return (isinstance(value, Integral) and not isinstance(value, bool)) or type(value).__name__ == "SymInt"
+    kind = type(value)
+    return kind is int or kind.__name__ == "SymInt" or (kind is not bool and isinstance(value, Integral))
 
 
 def check_number(value: Any, name: str) -> float:

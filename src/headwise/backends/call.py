@@ -83,6 +83,11 @@ def is_eager(tensor: Tensor) -> bool:
     )
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can look at the values of `tensor` without stalling a device, or breaking a trace or transform."""
+    return is_eager(tensor) and tensor.is_cpu and not is_transformed()
+
+
 class TorchFramework:
     def __init__(self, q: Tensor) -> None:
         self.q = q
@@ -103,7 +108,7 @@ class TorchFramework:
         return array.expand(shape)
 
     def extremes(self, array: Tensor) -> tuple[int, int] | None:
-        if not (is_eager(array) and array.is_cpu and array.numel()) or is_transformed():
+        if not (is_readable(array) and array.numel()):
             return None
         least, greatest = torch.aminmax(array)
         return int(least), int(greatest)

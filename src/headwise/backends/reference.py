@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from headwise.backends.call import Call, Stats, is_eager, is_transformed, sum_dtype
+from headwise import mask_terms
+from headwise.backends.call import Call, Stats, is_eager, is_readable, sum_dtype
 from headwise.masks import Place
 
 NAME = "reference"
 
-_SCORES_AT_ONCE = 2**24
+_ELEMENTS_AT_ONCE = 2**24
 
 
 def refusal(call: Call) -> str | None:
@@ -26,8 +27,7 @@ def linear_memory(call: Call) -> bool:
 def attend(call: Call, keep: Tensor | None = None) -> Tensor:
     """`keep` [B, H, Q, K] replays a dropout mask in place of drawing one."""
     with without_autocast(call.q):
-        at = place(call)
-        scores, visible = _scores(call, at, None, None)
+        scores, visible = _scores(call, None, None)
         weights, empty = _normalise(scores, call.sink_logits)
         if keep is not None:
             weights = weights * keep * (1 / (1 - call.dropout) if call.dropout < 1 else 0)
@@ -52,7 +52,7 @@ def gradients(call: Call, upstream: Tensor, needed: Sequence[bool], keep: Tensor
 def weights(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
     """The weights of the given heads and rows alone: nothing else is computed."""
     with without_autocast(call.q):
-        scores, _ = _scores(call, place(call, heads, rows), heads, rows)
+        scores, _ = _scores(call, heads, rows)
         sink_logits = None if call.sink_logits is None else _select(call.sink_logits, 0, heads)
         return _normalise(scores, sink_logits)[0].to(call.q.dtype)
 
@@ -60,7 +60,7 @@ def weights(call: Call, heads: Tensor | None = None, rows: Tensor | None = None)
 def stats(call: Call) -> Stats:
     """Statistics, from a few rows of weights at a time."""
     batch, heads, queries, _ = call.q.shape
-    step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * call.k.shape[2]))
+    step = max(1, _ELEMENTS_AT_ONCE // max(1, batch * heads * call.k.shape[2]))
     key_totals: Tensor | int = 0
     parts = []
     with without_autocast(call.q):
@@ -77,19 +77,20 @@ def place(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -
     batch, head_count, queries, _ = call.q.shape
     device = call.q.device
     return Place(
-        torch.arange(batch, device=device)[:, None, None, None],
-        (torch.arange(head_count, device=device) if heads is None else heads)[None, :, None, None],
-        (torch.arange(queries, device=device) if rows is None else rows)[None, None, :, None],
-        torch.arange(call.k.shape[2], device=device)[None, None, None, :],
+        torch.arange(batch, device=device).view(-1, 1, 1, 1),
+        (torch.arange(head_count, device=device) if heads is None else heads).view(1, -1, 1, 1),
+        (torch.arange(queries, device=device) if rows is None else rows).view(1, 1, -1, 1),
+        torch.arange(call.k.shape[2], device=device).view(1, 1, 1, -1),
         call.offset[:, None, None, None] if isinstance(call.offset, Tensor) else call.offset,
     )
 
 
-def _visibility(call: Call, at: Place) -> Tensor | None:
+def _visibility(call: Call, heads: Tensor | None, rows: Tensor | None) -> Tensor | None:
     """The mask as booleans [B or 1, H or 1, Q or 1, K or 1]."""
     if call.mask is None:
         return None
-    visible = call.mask._sees(at)
+    at = place(call, heads, rows)
+    visible = mask_terms.booleans(call.mask, at) if heads is None and rows is None else call.mask._sees(at)
     return visible if visible.ndim else visible.reshape(1, 1, 1, 1)
 
 
@@ -105,9 +106,9 @@ def distances(at: Place, dtype: torch.dtype) -> Tensor:
     return (at.offset - gap).abs().to(dtype)
 
 
-def _scores(call: Call, at: Place, heads: Tensor | None, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _scores(call: Call, heads: Tensor | None, rows: Tensor | None) -> tuple[Tensor, Tensor | None]:
     dtype = sum_dtype(call.q.dtype)
-    visible = _visibility(call, at)
+    visible = _visibility(call, heads, rows)
     q = _select(_select(call.q, 1, heads), 2, rows).to(dtype)
     k = _for_query_heads(call.k, call, heads, visible)
     if visible is not None:
@@ -115,8 +116,7 @@ def _scores(call: Call, at: Place, heads: Tensor | None, rows: Tensor | None) ->
     if call.score_weight is None:
         scores = (q * call.scale) @ k.transpose(-1, -2)
     else:
-        w = _select(call.score_weight, 0, heads)
-        scores = (torch.tanh(q[:, :, :, None] + k[:, :, None]) * w[:, None, None]).sum(-1)
+        scores = _additive_scores(q, k, _select(call.score_weight, 0, heads)[:, None, None])
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     if call.score_bias is not None:
@@ -125,13 +125,19 @@ def _scores(call: Call, at: Place, heads: Tensor | None, rows: Tensor | None) ->
         bias = bias if rows is None or bias.shape[2] == 1 else bias.index_select(2, rows)
         scores = scores + bias.to(dtype)
     if call.alibi is not None:
-        scores = scores - _select(call.alibi, 0, heads)[:, None, None] * distances(at, dtype)
+        scores = scores - _select(call.alibi, 0, heads)[:, None, None] * distances(place(call, heads, rows), dtype)
     return (scores if visible is None else torch.where(visible, scores, -math.inf)), visible
+
+
+def _additive_scores(q: Tensor, k: Tensor, w: Tensor) -> Tensor:
+    """A few rows at a time, as each score takes D elements on the way. A trace must serve any length, so takes all."""
+    parts = q.split(max(1, _ELEMENTS_AT_ONCE // max(1, k.numel())), 2) if is_eager(q) else [q]
+    return torch.cat([(torch.tanh(part[:, :, :, None] + k[:, :, None]) * w).sum(-1) for part in parts], 2)
 
 
 def _normalise(scores: Tensor, sink_logits: Tensor | None) -> tuple[Tensor, Tensor]:
     """Softmax, with zeros in place of NaN in the rows that see nothing; and which rows those are."""
-    readable = is_eager(scores) and scores.is_cpu and scores.numel() > 0 and not is_transformed()
+    readable = is_readable(scores) and scores.numel() > 0
     if readable:  # a maximum is the quicker test, but an empty axis has none
         empty = scores.detach().amax(-1, keepdim=True) == -math.inf
     else:
@@ -150,15 +156,14 @@ def _with_sink(scores: Tensor, sink_logits: Tensor | None) -> Tensor:
 
 
 def _row_stats(call: Call, rows: Tensor) -> tuple[Tensor, ...]:
-    at = place(call, None, rows)
-    scores, _ = _scores(call, at, None, rows)
+    scores, _ = _scores(call, None, rows)
     weights, empty = _normalise(scores, call.sink_logits)
     # The column in front stands for "no key", and gives argmax something to pick when K is 0.
     top_key = torch.nn.functional.pad(scores, (1, 0), value=-math.inf).argmax(-1) - 1
     return (
         _with_sink(scores, call.sink_logits).logsumexp(-1),
         torch.special.entr(weights).sum(-1),
-        (weights * distances(at, weights.dtype)).sum(-1),
+        (weights * distances(place(call, None, rows), weights.dtype)).sum(-1),
         top_key.masked_fill(empty[..., 0], -1),
         weights.sum(-2),
     )

@@ -10,7 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from headwise import mask_terms
 from headwise.backends import reference
-from headwise.backends.call import Call, is_eager, is_transformed, sum_dtype
+from headwise.backends.call import Call, is_eager, is_readable, is_transformed, sum_dtype
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
 from headwise.masks import Mask
 
@@ -152,7 +152,7 @@ def _adds_to_scores(call: Call) -> bool:
 
 def _if_any(rows: Tensor | None) -> Tensor | None:
     """`rows`, or None if it marks no row. On a GPU, looking would stall it."""
-    return None if rows is None or (rows.is_cpu and is_eager(rows) and not rows.any()) else rows
+    return None if rows is None or (is_readable(rows) and not rows.any()) else rows
 
 
 def _for_fused_kernels(*tensors: Tensor) -> list[Tensor]:
