@@ -1,7 +1,9 @@
-"""Checks on the arguments of `MultiHeadAttention`, shared by every framework."""
+"""Checks on the settings and inputs of `MultiHeadAttention`, shared by every framework."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from headwise.masks import Mask
 from headwise.shapes import check_number, is_integer
 
 
@@ -57,6 +59,20 @@ def check_slopes(alibi: Any, heads: int) -> tuple[float, ...]:
     if len(slopes) != heads:
         raise ValueError(f"expected {heads} alibi slopes, one for each head; got {len(slopes)}")
     return tuple(check_number(slope, "an alibi slope") for slope in slopes)
+
+
+def check_inputs_agree(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> None:
+    """Check the shapes of a layer's inputs against each other, so that an error shows those and not the heads'."""
+    if not len(query) == len(key) == len(value) or key[-2] != value[-2]:
+        raise ValueError(
+            "expected query, key and value with the same batch axes, and as many values as keys; "
+            f"got {list(query)}, {list(key)} and {list(value)}"
+        )
+
+
+def not_an_array(value: Any, name: str, expected: str) -> TypeError:
+    cure = ". Pass a mask by keyword, as mask=" if isinstance(value, Mask) else ""
+    return TypeError(f"{name} must be {expected}; got {'a mask' if cure else type(value).__name__}{cure}")
 
 
 def check_count(value: Any, name: str) -> int:

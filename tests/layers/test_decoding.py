@@ -47,9 +47,13 @@ def test_steps_equal_one_pass_with_left_padding(kind, mode):
 
 
 @torch.no_grad()
-def test_unbatched_steps_with_a_window_and_leading_tokens():
+@pytest.mark.parametrize(
+    "mask",
+    [masks.causal() & (masks.window(3) | masks.lengths(2)), masks.window(3) | (masks.causal() & masks.lengths(2))],
+    ids=repr,
+)
+def test_unbatched_steps_with_a_window_and_leading_tokens(mask):
     layer, x = hw.MultiHeadAttention(8, 2, rotary=hw.Rotary()), torch.randn(12, 8)
-    mask = masks.causal() & (masks.window(3) | masks.lengths(2))
     assert_close(decode(layer, x, 1, hw.KVCache(), lambda *_: {"mask": mask}), layer(x, mask=mask))
 
 
@@ -68,6 +72,19 @@ def test_gradients_flow_through_steps(frozen_keys):
         assert_close(found, expected)
 
 
+def test_second_gradients_flow_through_steps_and_beams():
+    layer, cache = hw.MultiHeadAttention(8, 2), hw.KVCache()
+    x, beams = torch.randn(2, 22, 8, requires_grad=True), [1, 1, 0]
+    early = decode(layer, x[:, :3], 1, cache)
+    cache.reorder(beams)
+    stepped = torch.cat([early[beams], decode(layer, x[beams, 3:], 1, cache)], 1)
+    found = []
+    for output in (stepped, layer_by_hand(layer, x[beams], visible=torch.ones(22, 22).tril().bool())[0]):
+        (first,) = torch.autograd.grad(output.sin().sum(), x, create_graph=True)
+        found.append(torch.stack([first, *torch.autograd.grad(first.square().sum(), x)]))
+    assert_close(*found, 1e-4)
+
+
 def test_a_cache_survives_changes_of_grad_mode():
     layer, x, cache = hw.MultiHeadAttention(8, 2), torch.randn(2, 8, 8), hw.KVCache()
     outputs = []
@@ -78,11 +95,12 @@ def test_a_cache_survives_changes_of_grad_mode():
     assert_close(torch.cat(outputs, 1), layer(x, mask=masks.causal()))
 
 
-@torch.no_grad()
-def test_growth_is_amortised():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_growth_is_amortised(mode):
     layer, cache, seen = hw.MultiHeadAttention(4, 1), hw.KVCache(), []
     for _ in range(300):
-        layer(torch.ones(1, 1, 4), cache=cache)
+        with mode():
+            layer(torch.ones(1, 1, 4), cache=cache)
         seen.append(cache.keys)
     assert len(cache) == 300
     assert len({keys.data_ptr() for keys in seen}) < 12
@@ -166,11 +184,26 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("dim", [None, 4])
-@pytest.mark.parametrize("positions", [None, [5, 0, 10**7], [[0, 1, 2], [0.5, 7, 8]]])
+@pytest.mark.parametrize("positions", [None, range(4, 7), [5, 0, 10**7], [[0, 1, 2], [0.5, 7, 8]]])
 def test_rotary_matches_complex_multiplication(positions, dim, interleaved):
     rotary, x = hw.Rotary(dim, base=500, interleaved=interleaved), torch.randn(2, 3, 3, 10)
     assert_close(rotary(x, positions), rotated(x.double(), positions or range(3), rotary), 1e-6)
     assert rotary(x.bfloat16(), positions).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("length", [1, 70])
+def test_rotary_settings_and_modes_do_not_mix(length):
+    x, rotary = torch.randn(2, 3, length, 4), hw.Rotary()
+    positions = torch.arange(length) + 1234
+    with torch.inference_mode():
+        rotary(x, positions)
+    rotary(x.requires_grad_(), positions).sum().backward()
+    for rotary in (hw.Rotary(), hw.Rotary(base=3), hw.Rotary(interleaved=True), hw.Rotary(2)):
+        for placed in (positions, positions + 1, torch.stack([positions, 2 * positions])):
+            expected = rotated(x.double(), placed, rotary)
+            assert_close(rotary(x, placed), expected, 1e-6)
+            assert_close(rotary(x.double(), placed), expected, 1e-11)
+            assert_close(rotary(x[:, None], placed), expected[:, None], 1e-6)
 
 
 @pytest.mark.slow
@@ -188,9 +221,8 @@ def test_rotary_follows_llama_and_gptj():
 def test_only_relative_positions_matter():
     layer, x, memory = hw.MultiHeadAttention(8, 2, rotary=hw.Rotary()), torch.randn(2, 3, 8), torch.randn(2, 5, 8)
     assert_close(layer(x, positions=torch.arange(3) + 10**6), layer(x))
-    assert_close(layer(x, memory, positions=[12, 13, 14], key_positions=torch.arange(10, 15)), layer(x, memory))
     assert (layer(x, positions=[0, 4, 8]) - layer(x)).abs().max() > 1e-3
-    with pytest.raises(ValueError, match="key_positions"):
+    with pytest.raises(ValueError, match="place the queries with offset"):
         layer(x, memory, positions=[0, 1, 2])
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import headwise as hw
 from headwise import masks
+from headwise.backends import reference
 from tests import cases, formula
 from tests.layers.by_hand import assert_close, layer_by_hand
 
@@ -157,6 +158,12 @@ def test_part_of_the_weights():
     assert_close(layer.attention_weights(x, heads=[3, 1], rows=-1), layer.attention_weights(x)[:, [3, 1], -1:])
 
 
+def test_additive_weights_made_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(reference, "_ELEMENTS_AT_ONCE", 250)
+    layer, x = hw.MultiHeadAttention(8, 2, scoring="additive"), torch.randn(2, 7, 8)
+    assert_close(layer.attention_weights(x), layer_by_hand(layer, x)[1])
+
+
 def test_alibi_slopes_are_learned_only_as_a_parameter():
     assert "alibi" not in hw.MultiHeadAttention(8, 2, alibi=torch.tensor([0.5, 0.25])).state_dict()
     layer = hw.MultiHeadAttention(8, 2, alibi=nn.Parameter(torch.tensor([0.5, 0.25])))
@@ -222,6 +229,8 @@ def test_bad_settings(options, error, words):
         ({"key": torch.ones(2, 3, 8, dtype=torch.float64)}, TypeError, "key in the layer's dtype"),
         ({"key": torch.ones(2, 3, 8, device="meta")}, ValueError, "device"),
         ({"key": torch.ones(3, 3, 8)}, ValueError, "batch"),
+        ({"key": torch.ones(3, 8)}, ValueError, r"same batch axes.*got \[2, 3, 8\], \[3, 8\]"),
+        ({"key": masks.causal()}, TypeError, "as mask="),
         ({"value": torch.ones(2, 4, 8)}, ValueError, "as many values as keys"),
         ({"mask": torch.ones(3, 3, dtype=torch.bool)}, TypeError, "masks.allow"),
         ({"positions": [0, 1, 2]}, ValueError, "has none"),

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from headwise import functional, shapes
 from headwise.backends.call import TorchFramework
-from headwise.layer_settings import check_scoring, check_slopes, check_widths
+from headwise.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
 from headwise.masks import Mask
 from headwise.nn.cache import KVCache
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
-from headwise.nn.rotary import Rotary
+from headwise.nn.rotary import Rotary, turned_width
 from headwise.observers import Pass, is_observed, report
 
 
@@ -73,7 +73,7 @@ class MultiHeadAttention(nn.Module):
         if rotary is not None and not isinstance(rotary, nn.Module):
             raise TypeError(f"rotary must be a module such as headwise.Rotary(); got {type(rotary).__name__}")
         if isinstance(rotary, Rotary):
-            rotary.turned_width(self.head_dim)
+            turned_width(rotary.dim, self.head_dim)
         self.rotary = rotary
 
         self.q_proj = nn.Linear(self.query_dim, self.num_heads * self.head_dim, bias, device, dtype)
@@ -125,27 +125,18 @@ class MultiHeadAttention(nn.Module):
         score_bias: Any = None,
         offset: Any = None,
         positions: Any = None,
-        key_positions: Any = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """The output, [..., Q, dim]. `key` defaults to `query`, and `value` to `key`.
 
         Args:
             mask, score_bias, offset: as in `attention`. With a cache they cover all keys, the cached ones first.
-            positions: for rotary, [Q] or [B, Q]. By default key j is at j, and query i at i + offset.
-            key_positions: the same for this call's keys; it defaults to `positions`.
+            positions: for rotary, the positions of this call's queries and keys alike, [Q] or [B, Q]. By default key j
+                is at j, and query i at i + offset.
             cache: holds the keys and values of earlier calls, and takes those of this one.
         """
         heads = self.head_outputs(
-            query,
-            key,
-            value,
-            mask=mask,
-            score_bias=score_bias,
-            offset=offset,
-            positions=positions,
-            key_positions=key_positions,
-            cache=cache,
+            query, key, value, mask=mask, score_bias=score_bias, offset=offset, positions=positions, cache=cache
         )
         output = self.out_proj(merge_heads(heads))
         return nn.functional.dropout(output, self.output_dropout) if self.training and self.output_dropout else output
@@ -160,7 +151,6 @@ class MultiHeadAttention(nn.Module):
         score_bias: Any = None,
         offset: Any = None,
         positions: Any = None,
-        key_positions: Any = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """`forward` up to `out_proj`: each head's output, [..., H, Q, Dv]."""
@@ -171,21 +161,23 @@ class MultiHeadAttention(nn.Module):
         if contents is None:
             key = query if key is None else key
             value = key if value is None else value
-            k = self._keys(key, q.shape[-2], positions, key_positions, 0 if cache is None else len(cache))
+            k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
             v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
-            if value is not key and k.shape[-2] != v.shape[-2]:
-                raise ValueError(f"expected as many values as keys; got {list(key.shape)} and {list(value.shape)}")
+            if key is not query or value is not query:
+                check_inputs_agree(query.shape, key.shape, value.shape)
+            q, k = self._placed(q, k, offset, positions, cache)
             if cache is not None:
                 contents = cache._extended(k, v, query, key, value)
+        else:
+            q = self._placed_queries(q, contents.keys.held.shape[-2], offset, positions)
         if contents is not None:
-            k, v = contents.keys(), contents.values()
-        k, v = self._for_query_heads(k), self._for_query_heads(v)
-        q = self._placed_queries(q, k, offset, positions, key_positions)
+            k, v = contents.keys.held, contents.values.held
+        if self.kv_index is not None:
+            k, v = self._for_query_heads(k), self._for_query_heads(v)
 
         options = self._score_options(score_bias, offset)
-        dropout = self.dropout if self.training else 0.0
         attend = functional.attention if self.scoring == "dot" else functional.additive_attention
-        heads = attend(q, k, v, mask=mask, dropout=dropout, **options)
+        heads = attend(q, k, v, mask=mask, dropout=self.dropout if self.training else 0.0, **options)
         if is_observed(self):
             report(self, Pass(q, k, mask, options, cache is not None and len(cache) > 0))
         if cache is not None and contents is not None:
@@ -201,14 +193,16 @@ class MultiHeadAttention(nn.Module):
         score_bias: Any = None,
         offset: Any = None,
         positions: Any = None,
-        key_positions: Any = None,
         heads: Any = None,
         rows: Any = None,
     ) -> Tensor:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
-        k = self._for_query_heads(self._keys(query if key is None else key, q.shape[-2], positions, key_positions, 0))
-        q = self._placed_queries(q, k, offset, positions, key_positions)
+        key = query if key is None else key
+        k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+        check_inputs_agree(query.shape, key.shape, key.shape)
+        q, k = self._placed(q, k, offset, positions, None)
+        k = k if self.kv_index is None else self._for_query_heads(k)
         options = self._score_options(score_bias, offset)
         return functional.attention_weights(q, k, mask, heads=heads, rows=rows, **options)
 
@@ -221,37 +215,30 @@ class MultiHeadAttention(nn.Module):
         check_tokens(x, name, width)
         return split_heads(project(projection, x, name, projection), heads, head_dim)
 
-    def _keys(self, key: Tensor, queries: int, positions: Any, key_positions: Any, cached: int) -> Tensor:
-        k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+    def _placed(
+        self, q: Tensor, k: Tensor, offset: Any, positions: Any, cache: KVCache | None
+    ) -> tuple[Tensor, Tensor]:
+        """This call's queries and keys after any rotary embedding."""
         if self.rotary is None:
-            return k
-        if key_positions is None and positions is not None:
-            if k.shape[-2] != queries:
-                raise ValueError(
-                    f"{k.shape[-2]} keys cannot share the positions of {queries} queries: pass key_positions"
-                )
-            key_positions = positions
-        if key_positions is None:
-            key_positions = torch.arange(cached, cached + k.shape[-2], device=k.device)
-        return self.rotary(k, key_positions)
+            return self._placed_queries(q, 0, offset, positions), k
+        queries, keys = q.shape[-2], k.shape[-2]
+        if positions is not None and keys != queries:
+            raise ValueError(
+                f"{keys} keys cannot share the positions of {queries} queries: leave out positions, and place the "
+                "queries with offset"
+            )
+        cached = 0 if cache is None else len(cache)
+        k = self.rotary(k, torch.arange(cached, cached + keys, device=k.device) if positions is None else positions)
+        return self._placed_queries(q, cached + keys, offset, positions), k
 
-    def _placed_queries(self, q: Tensor, k: Tensor, offset: Any, positions: Any, key_positions: Any) -> Tensor:
+    def _placed_queries(self, q: Tensor, keys: int, offset: Any, positions: Any) -> Tensor:
         if self.rotary is None:
-            if positions is not None or key_positions is not None:
+            if positions is not None:
                 raise ValueError("positions are for rotary embedding, and this layer has none; masks use offset")
             return q
-        if positions is None:
-            sizes = shapes.check_sizes(q.shape, k.shape, None)
-            # One offset for each sample, whatever other batch axes there are.
-            start = shapes.check_offset(offset, sizes._replace(leading=sizes.leading[:1]), TorchFramework(q))
-            positions = torch.arange(q.shape[-2], device=q.device) + (
-                start[:, None] if isinstance(start, Tensor) else start
-            )
-        return self.rotary(q, positions)
+        return self.rotary(q, _query_positions(q, keys, offset) if positions is None else positions)
 
     def _for_query_heads(self, tensor: Tensor) -> Tensor:
-        if self.kv_index is None:
-            return tensor
         return tensor.index_select(-3, torch.tensor(self.kv_index, dtype=torch.int64, device=tensor.device))
 
     def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
@@ -270,6 +257,16 @@ class MultiHeadAttention(nn.Module):
     def _reset_score_weight(self) -> None:
         if self.score_weight is not None:
             nn.init.uniform_(self.score_weight, -(self.head_dim**-0.5), self.head_dim**-0.5)
+
+
+def _query_positions(q: Tensor, keys: int, offset: Any) -> Tensor:
+    """[Q], or [B, Q] where each sample has an offset."""
+    *leading, heads, queries, head_dim = q.shape
+    if offset is None:
+        return torch.arange(keys - queries, keys, device=q.device)
+    sizes = shapes.Sizes(tuple(leading[:1]), heads, heads, queries, keys, head_dim)
+    start = shapes.check_offset(offset, sizes, TorchFramework(q))
+    return torch.arange(queries, device=q.device) + (start[:, None] if isinstance(start, Tensor) else start)
 
 
 def _slopes(alibi: Any, heads: int) -> nn.Parameter | tuple[float, ...]:

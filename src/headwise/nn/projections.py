@@ -6,15 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from headwise.layer_settings import not_an_array
+
 
 def split_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:
     """[..., length, heads x head_dim] as [..., heads, length, head_dim], without a copy."""
-    return x.unflatten(-1, (heads, head_dim)).transpose(-3, -2)
+    *leading, length, _ = x.shape
+    if _is_one_token(length):
+        return x.view(*leading, heads, 1, head_dim)
+    return x.view(*leading, length, heads, head_dim).transpose(-3, -2)
 
 
 def merge_heads(x: Tensor) -> Tensor:
     """The inverse of `split_heads`."""
-    return x.transpose(-3, -2).flatten(-2)
+    *leading, heads, length, head_dim = x.shape
+    return x.reshape(*leading, 1, heads * head_dim) if _is_one_token(length) else x.transpose(-3, -2).flatten(-2)
 
 
 def in_projections(module: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor | None]]:
@@ -26,7 +32,7 @@ def in_projections(module: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor |
 
 def check_tokens(x: Any, name: str, width: int) -> None:
     if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor; got {type(x).__name__}")
+        raise not_an_array(x, name, "a torch.Tensor")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor; got a {'nested' if x.is_nested else x.layout} one")
     if x.ndim < 2 or x.shape[-1] != width:
@@ -47,6 +53,11 @@ def project(projection: Callable[[Tensor], Tensor], x: Tensor, name: str, owner:
         if x.dtype != weight.dtype and not (torch._C._is_any_autocast_enabled() and _autocasts(x, weight)):
             raise TypeError(f"expected {name} in the layer's dtype, {weight.dtype}; got {x.dtype}") from None
         raise
+
+
+def _is_one_token(length: int) -> bool:
+    """One token needs no transpose, which spares a decoding step four operations. Traces must serve any length."""
+    return type(length) is int and not torch.compiler.is_compiling() and length == 1
 
 
 def _autocasts(*tensors: Tensor) -> bool:

@@ -1,13 +1,16 @@
 """Rotary position embedding."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from headwise.backends.call import TorchFramework, sum_dtype
+from headwise.backends.call import TorchFramework, is_readable, sum_dtype
 from headwise.layer_settings import check_count
 from headwise.shapes import check_number, element_kind
+
+_MOST_REMEMBERED = 64  # positions
 
 
 class Rotary(nn.Module):
@@ -29,7 +32,7 @@ class Rotary(nn.Module):
         if self.base <= 0:
             raise ValueError(f"base must be positive; got {base}")
         if self.dim is not None:
-            self.turned_width(self.dim)
+            turned_width(self.dim, self.dim)
 
     def forward(self, x: Tensor, positions: Any = None) -> Tensor:
         """Turn x [..., H, L, D] to `positions`, which is [L] or [B, L]; the default counts from 0."""
@@ -37,36 +40,71 @@ class Rotary(nn.Module):
             raise TypeError(f"x must be a floating-point tensor; got {getattr(x, 'dtype', type(x).__name__)}")
         if x.ndim < 3:
             raise ValueError(f"expected x of shape [..., H, L, D]; got {list(x.shape)}")
-        width, dtype = self.turned_width(x.shape[-1]), sum_dtype(x.dtype)
-        # In float32 an angle at position 100,000 is off by 0.004.
-        wide = torch.float32 if x.device.type == "mps" else torch.float64
-        frequencies = self.base ** (torch.arange(0, width, 2, dtype=wide, device=x.device) / -width)
-        angles = _along_tokens(positions, x).to(wide) * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        pair_axis, pairs = (-1, (width // 2, 2)) if self.interleaved else (-2, (2, width // 2))
-        # Tokens go before heads, the order in memory that lets a layer merge heads without a copy.
-        tokens = x.transpose(-3, -2)
-        first, second = tokens[..., :width].unflatten(-1, pairs).unbind(pair_axis)
-        turned = torch.stack([first * cos - second * sin, second * cos + first * sin], pair_axis).flatten(-2)
-        if width < x.shape[-1]:
-            turned = torch.cat([turned, tokens[..., width:]], -1)
-        return turned.to(x.dtype).transpose(-3, -2)
-
-    def turned_width(self, head_dim: int) -> int:
-        width = head_dim if self.dim is None else self.dim
-        if width % 2 or width > head_dim:
-            raise ValueError(f"Rotary's dim must be even and at most the head size, {head_dim}; got {width}")
-        return width
+        head_dim = x.shape[-1]
+        width = turned_width(self.dim, head_dim)
+        positions = _check_positions(positions, x)
+        turning = _Turning(width, self.base, self.interleaved, x.ndim, sum_dtype(x.dtype))
+        if _is_worth_remembering(positions):
+            cos, sin = _remembered_turns(turning, tuple(positions.flatten().tolist()), positions.shape)
+        else:
+            cos, sin = _turns(turning, positions)
+        part = x if width == head_dim else x[..., :width]
+        pairs, axis = ((width // 2, 2), -1) if self.interleaved else ((2, width // 2), -2)
+        partners = torch.unflatten(part, -1, pairs).flip(axis).flatten(-2)
+        # Where tokens go before heads in memory they stay so, which lets a layer merge heads without a copy.
+        turned = torch.addcmul(part * cos, partners, sin)
+        if turned.dtype != x.dtype:
+            turned = turned.to(x.dtype)
+        if width == head_dim:
+            return turned
+        return torch.cat([turned.transpose(-3, -2), x.transpose(-3, -2)[..., width:]], -1).transpose(-3, -2)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, base={self.base}, interleaved={self.interleaved}"
 
 
-def _along_tokens(positions: Any, x: Tensor) -> Tensor:
-    """Positions that broadcast against [..., L, H, D]."""
+def turned_width(dim: int | None, head_dim: int) -> int:
+    width = head_dim if dim is None else dim
+    if width % 2 or width > head_dim:
+        raise ValueError(f"Rotary's dim must be even and at most the head size, {head_dim}; got {width}")
+    return width
+
+
+class _Turning(NamedTuple):
+    width: int
+    base: float
+    interleaved: bool
+    rank: int  # of x
+    dtype: torch.dtype
+
+
+def _turns(turning: _Turning, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """What multiplies each feature, and what multiplies its partner. They broadcast against x."""
+    width, base, interleaved, rank, dtype = turning
+    # In float32 an angle at position 100,000 is off by 0.004.
+    wide = torch.float32 if positions.device.type == "mps" else torch.float64
+    frequencies = base ** (torch.arange(0, width, 2, dtype=wide, device=positions.device) / -width)
+    samples = () if positions.ndim == 1 else (positions.shape[0], *[1] * (rank - 3))
+    angles = positions.reshape(*samples, positions.shape[-1], 1).to(wide) * frequencies
+    cos, sin, axis = angles.cos().to(dtype), angles.sin().to(dtype), -1 if interleaved else -2
+    return torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
+
+
+def _is_worth_remembering(positions: Tensor) -> bool:
+    """In a decoding step, finding the turns takes longer than the rest, and every layer wants the same ones."""
+    return is_readable(positions) and positions.dtype == torch.int64 and positions.numel() <= _MOST_REMEMBERED
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered_turns(turning: _Turning, positions: tuple[int, ...], shape: torch.Size) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):  # a later call may need to save them for a backward pass
+        return _turns(turning, torch.tensor(positions, device="cpu").view(shape))
+
+
+def _check_positions(positions: Any, x: Tensor) -> Tensor:
     samples, length = x.shape[0] if x.ndim > 3 else 1, x.shape[-2]
     if positions is None:
-        return torch.arange(length, device=x.device)[:, None, None]
+        return torch.arange(length, device=x.device)
     framework, kind = TorchFramework(x), element_kind(positions)
     if kind not in ("int", "float", "empty"):
         raise TypeError(f"positions must be numbers; got {kind}")
@@ -74,5 +112,4 @@ def _along_tokens(positions: Any, x: Tensor) -> Tensor:
     rows = found.shape[0] if found.ndim == 2 else 1
     if found.ndim not in (1, 2) or found.shape[-1] != length or (rows != samples and rows != 1):
         raise ValueError(f"expected positions of shape {[length]} or {[samples, length]}; got {list(found.shape)}")
-    leading = (rows, *[1] * (x.ndim - 4)) if found.ndim == 2 and x.ndim > 3 else ()
-    return found.reshape((*leading, length, 1, 1))
+    return found
