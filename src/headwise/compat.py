@@ -1,22 +1,24 @@
 """torch's attention layer and function, with their arguments, mask polarity and state dict, on headwise's kernels."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, pad
 
-from headwise import masks
-from headwise.backends.call import is_eager, is_transformed
+from headwise import masks, shapes
+from headwise.backends.call import TorchFramework, is_readable
 from headwise.functional import attention, attention_weights
 from headwise.layer_settings import check_count
-from headwise.masks import Mask
+from headwise.masks import Dense, Mask, Padding
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
 from headwise.observers import Pass, is_observed, report
 
 __all__ = ["MultiheadAttention", "scaled_dot_product_attention"]
+
+_CAUSAL = masks.causal()
 
 
 def scaled_dot_product_attention(
@@ -32,17 +34,23 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`. In a boolean `attn_mask`, True lets a pair take part."""
     q, k, v = _with_matching_heads(query, key, value, enable_gqa)
-    mask, bias, offset = masks.causal() if is_causal else None, None, 0
+    mask, bias, offset = _CAUSAL if is_causal else None, None, 0
     if type(attn_mask).__name__ == "CausalBias":  # importing this class would load the compiler
-        mask, offset = masks.causal(), _causal_bias_offset(attn_mask, q, k, is_causal)
+        mask, offset, attn_mask = _CAUSAL, _causal_bias_offset(attn_mask, q, k, is_causal), None
     elif attn_mask is not None:
         _check_mask_type(attn_mask, "attn_mask")
         attn_mask = _with_rank(attn_mask, q.ndim)
         if attn_mask.dtype == torch.bool:
-            mask = _both(mask, masks.allow(attn_mask))
+            mask = _both(mask, Dense(attn_mask, true_blocks=False))
         else:
             bias = attn_mask
-    output = attention(q, k, v, mask, offset=offset, scale=_number(scale), score_bias=bias, dropout=_number(dropout_p))
+    scale, dropout_p = _number(scale), _number(dropout_p)
+    try:
+        output = attention(q, k, v, mask, offset=offset, scale=scale, score_bias=bias, dropout=dropout_p)
+    except ValueError:
+        if attn_mask is not None:  # if it is the cause, call it by the caller's name
+            shapes.per_score(attn_mask, "attn_mask", shapes.check_sizes(q.shape, k.shape, v.shape), TorchFramework(q))
+        raise
     return output[0] if query.ndim == key.ndim == value.ndim == 2 else output
 
 
@@ -124,28 +132,26 @@ class MultiheadAttention(nn.MultiheadAttention):
         if padded.shape[1] < self._padded_length:
             padded = pad(padded, (0, 0, 0, self._padded_length - padded.shape[1]))
         q, k, v = (split_heads(part, self.num_heads, self.head_dim) for part in padded.chunk(3, -1))
-        mask = _both(masks.lengths(counts, counts), masks.causal() if is_causal else None)
+        mask = _both(masks.lengths(counts, counts), _CAUSAL if is_causal else None)
         output, weights = self._attend(q, k, v, None, mask, None, need_weights)
         return torch.nested.as_nested_tensor([row[:count] for row, count in zip(output, counts, strict=True)]), weights
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v as [B, H, length, D], with any extra keys and values at the end."""
         inputs = (query, "query", self.embed_dim), (key, "key", self.kdim), (value, "value", self.vdim)
-        for x, name, width in inputs:
+        packed = self.in_proj_weight if query is key and key is value else None
+        for x, name, width in inputs if packed is None else inputs[:1]:
             check_tokens(x, name, width)
         batch_axis = 0 if self.batch_first else 1
-        if (
-            not query.ndim == key.ndim <= 3
-            or key.shape[:-1] != value.shape[:-1]
-            or (query.ndim == 3 and query.shape[batch_axis] != key.shape[batch_axis])
-        ):
+        if query.ndim > 3 or (packed is None and not _agree(query.shape, key.shape, value.shape, batch_axis)):
             layout = "[batch, length, width]" if self.batch_first else "[length, batch, width]"
             raise ValueError(
                 f"expected query, key and value all {layout} with one batch size, or all [length, width], and as many "
                 f"values as keys; got {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
             )
-        if query is key and key is value and self.in_proj_weight is not None:
-            parts = list(self._linear(query, "query", self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
+        parts: Sequence[Tensor]
+        if packed is not None:
+            parts = self._linear(query, "query", packed, self.in_proj_bias).chunk(3, -1)
         else:
             parts = [
                 self._linear(x, name, weight, bias)
@@ -153,15 +159,19 @@ class MultiheadAttention(nn.MultiheadAttention):
             ]
         if query.ndim == 2 or not self.batch_first:
             parts = [part[None] if part.ndim == 2 else part.transpose(0, 1) for part in parts]
-        for index, learned in ((1, self.bias_k), (2, self.bias_v)):
-            part = parts[index]
-            if learned is not None:
-                part = torch.cat([part, learned.to(part.dtype).expand(part.shape[0], 1, part.shape[2])], 1)
-            parts[index] = pad(part, (0, 0, 0, 1)) if self.add_zero_attn else part
-        return [split_heads(part, self.num_heads, self.head_dim) for part in parts]
+        q, k, v = parts
+        if self._extra_keys:
+            k, v = self._with_extra(k, self.bias_k), self._with_extra(v, self.bias_v)
+        heads, size = self.num_heads, self.head_dim
+        return split_heads(q, heads, size), split_heads(k, heads, size), split_heads(v, heads, size)
+
+    def _with_extra(self, tokens: Tensor, learned: Tensor | None) -> Tensor:
+        if learned is not None:
+            tokens = torch.cat([tokens, learned.to(tokens.dtype).expand(tokens.shape[0], 1, tokens.shape[2])], 1)
+        return pad(tokens, (0, 0, 0, 1)) if self.add_zero_attn else tokens
 
     def _linear(self, x: Tensor, name: str, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return project(partial(linear, weight=weight, bias=bias), x, name, self)
+        return project(lambda x: linear(x, weight, bias), x, name, self)
 
     @property
     def _extra_keys(self) -> int:
@@ -178,6 +188,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         need_weights: bool,
     ) -> tuple[Tensor | None, Mask | None, Tensor | None]:
         """The keys to keep [B, K], any other mask and the score bias. Every query sees the extra keys."""
+        if attn_mask is None and key_padding_mask is None and not is_causal:
+            return None, None, None
         batch, heads, queries, _ = q.shape
         extra = self._extra_keys
         keys = k.shape[2] - extra
@@ -193,7 +205,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                     pairs = pairs.unflatten(0, (batch, heads)) if pairs.ndim == 3 else pairs
                     mask, bias = (masks.block(pairs), None) if pairs.dtype == torch.bool else (None, pairs)
         if is_causal:
-            mask = masks.causal()
+            mask = _CAUSAL
             if extra:
                 mask = mask | masks.padding(torch.arange(keys + extra, device=q.device)[None] >= keys)
         if key_padding_mask is not None:
@@ -217,12 +229,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         need_weights: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """The output [B, Q, embed_dim], and the weights [B, H, Q, K]."""
-        mask = mask if keep is None else _both(mask, masks.padding(keep))
+        mask = mask if keep is None else _both(mask, Padding(keep))
         options: dict[str, Any] = {"offset": 0, "score_bias": bias}
-        dropped = self.dropout if self.training else 0.0
+        dropped = _number(self.dropout) if self.training else 0.0
         weights = None
         if need_weights:
-            weights = dropout(attention_weights(q, k, mask, **options), dropped)
+            weights = attention_weights(q, k, mask, **options)
+            weights = dropout(weights, dropped) if dropped else weights
             heads = weights @ (v if keep is None else torch.where(keep[:, None, :, None], v, 0))  # 0 x NaN is NaN
         else:
             heads = attention(q, k, v, mask, dropout=dropped, **options)
@@ -240,8 +253,17 @@ def _both(left: Mask | None, right: Mask | None) -> Mask | None:
 
 
 def _number(value: Any) -> Any:
-    """torch takes a constant tensor with no axes for a float."""
-    return value.item() if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad else value
+    """torch takes an int, a bool, or a constant tensor with no axes, for a float."""
+    if value is None or type(value) is float:
+        return value
+    if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad:
+        return value.item()
+    return float(value) if isinstance(value, int) else value
+
+
+def _agree(query: Sequence[int], key: Sequence[int], value: Sequence[int], batch_axis: int) -> bool:
+    """Whether these shapes have one rank and batch size, and as many values as keys."""
+    return len(query) == len(key) and key[:-1] == value[:-1] and (len(key) == 2 or query[batch_axis] == key[batch_axis])
 
 
 def _check_mask_type(mask: Any, name: str) -> None:
@@ -250,26 +272,22 @@ def _check_mask_type(mask: Any, name: str) -> None:
         raise TypeError(f"{name} must be a boolean or floating-point tensor; got {found}")
 
 
-def _check_mask(mask: Tensor, name: str, *shapes: list[int]) -> None:
+def _check_mask(mask: Tensor, name: str, *allowed: list[int]) -> None:
     _check_mask_type(mask, name)
-    if not any(mask.ndim == len(shape) and list(mask.shape) == shape for shape in shapes):
-        raise ValueError(f"expected {name} of shape {' or '.join(map(str, shapes))}; got {list(mask.shape)}")
-
-
-def _is_readable(mask: Tensor) -> bool:
-    return is_eager(mask) and mask.is_cpu and not mask.requires_grad and not is_transformed()
+    if not any(mask.ndim == len(shape) and list(mask.shape) == shape for shape in allowed):
+        raise ValueError(f"expected {name} of shape {' or '.join(map(str, allowed))}; got {list(mask.shape)}")
 
 
 def _as_flags_if_possible(mask: Tensor) -> Tensor:
     """torch's transformer layers turn boolean masks into 0 and -inf. As booleans again, they let work be skipped."""
-    if mask.dtype == torch.bool or not _is_readable(mask):
+    if mask.dtype == torch.bool or mask.requires_grad or not is_readable(mask):
         return mask
     hidden = mask == -math.inf
     return hidden if torch.equal(hidden, mask != 0) else mask
 
 
 def _hides_just_the_future(mask: Tensor) -> bool:
-    if mask.dtype != torch.bool or mask.ndim != 2 or not _is_readable(mask):
+    if mask.dtype != torch.bool or mask.ndim != 2 or not is_readable(mask):
         return False
     return torch.equal(mask, torch.ones_like(mask).triu_(1))
 
@@ -284,7 +302,7 @@ def _causal_bias_offset(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> int
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    return tensor if tensor.ndim >= rank else tensor[(None,) * (rank - tensor.ndim)]
+    return tensor if tensor.ndim >= rank else tensor.view(*[1] * (rank - tensor.ndim), *tensor.shape)
 
 
 def _with_matching_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -293,10 +311,13 @@ def _with_matching_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: 
         if not isinstance(x, Tensor) or x.is_nested:
             found = "a nested one" if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"{name} must be a dense torch.Tensor; got {found}")
-        if x.ndim < 2:
-            raise ValueError(f"expected {name} of shape [..., length, width]; got {list(x.shape)}")
-    rank = max(3, query.ndim, key.ndim, value.ndim)
-    q, k, v = _with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank)
+    q, k, v = query, key, value
+    if not q.ndim == k.ndim == v.ndim >= 3:
+        if min(q.ndim, k.ndim, v.ndim) < 2:
+            found = f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+            raise ValueError(f"expected query, key and value of shape [..., length, width]; got {found}")
+        rank = max(3, q.ndim, k.ndim, v.ndim)
+        q, k, v = _with_rank(q, rank), _with_rank(k, rank), _with_rank(v, rank)
     counts = q.shape[-3], k.shape[-3], v.shape[-3]
     if counts[0] == counts[1] == counts[2]:
         return q, k, v

@@ -283,9 +283,19 @@ def test_function_groups_heads_only_when_asked():
         compat.scaled_dot_product_attention(k, q, q, enable_gqa=True)
 
 
-def test_function_takes_constant_tensors_as_numbers():
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_function_names_a_mask_that_does_not_fit(dtype):
+    q = torch.ones(2, 2, 5, 4)
+    with pytest.raises(ValueError, match=r"expected attn_mask of shape .* \[2, 2, 5, 5\]"):
+        compat.scaled_dot_product_attention(q, q, q, torch.ones(3, 5, 5, dtype=dtype))
+
+
+def test_function_takes_what_torch_does_as_numbers():
     q, numbers = torch.randn(2, 2, 3, 4), {"scale": torch.tensor(0.3), "dropout_p": torch.tensor(0.0)}
     expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, **numbers)
     assert_close(compat.scaled_dot_product_attention(q, q, q, **numbers), expected)
+    whole = {"scale": 2, "dropout_p": False}  # as from `training and rate`
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, **whole)
+    assert_close(compat.scaled_dot_product_attention(q, q, q, **whole), expected)
     with pytest.raises(TypeError, match="scale must be a number"):  # its gradient would be lost
         compat.scaled_dot_product_attention(q, q, q, scale=torch.tensor(0.3, requires_grad=True))
