@@ -79,6 +79,15 @@ def test_windows_that_mlx_has_itself(queries):
             torch.testing.assert_close(to_torch(ours), hw.attention(*tensors, mask, offset=offset))
 
 
+def test_calls_of_one_shape_keep_their_own_options():
+    tensors = qkv("cpu", 6, 6)
+    gap = torch.arange(6)[:, None] - torch.arange(6)
+    for mask, visible in ((None, None), (masks.causal(), gap >= 0), (masks.window(1), (gap == 0) | (gap == 1))):
+        for scale in (None, 0.1):
+            ours = hw.mlx.attention(*map(to_mlx, tensors), mask, scale=scale)
+            torch.testing.assert_close(to_torch(ours), formula.attention_of(*tensors, visible, scale=scale))
+
+
 @pytest.mark.parametrize("leading", [(), (2, 3)])
 def test_any_number_of_batch_axes(leading):
     q, k = torch.randn(*leading, 2, 4, 8), torch.randn(*[1] * len(leading), 2, 6, 8)
@@ -179,6 +188,8 @@ def test_mistakes_are_named():
         (TypeError, "got a torch tensor", {"mask": masks.lengths(torch.tensor([1, 2]))}),
         (TypeError, "booleans", {"score_bias": mx.ones((3, 4), mx.bool_)}),
         (ValueError, "same head size", {"q": q[..., :8]}),
+        (ValueError, "same number of heads and of keys", {"v": v[:, :, :3]}),
+        (ValueError, "finite", {"scale": math.nan}),
         (ValueError, "full shape", {"score_bias": mx.zeros((2, 3, 4))}),
         (ValueError, "one shape", {"mask": masks.lengths([[1, 2, 3], [1]])}),
         (ValueError, "fit in 64 bits", {"offset": [2**63, 2**63]}),

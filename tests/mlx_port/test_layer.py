@@ -73,5 +73,7 @@ def test_mistakes_are_named():
         hw.mlx.MultiHeadAttention(8, 3)
     with pytest.raises(ValueError, match=r"last axis of 8; got \[3, 7\]"):
         hw.mlx.MultiHeadAttention(8, 2)(mx.zeros((3, 7)))
+    with pytest.raises(TypeError, match="as mask="):
+        hw.mlx.MultiHeadAttention(8, 2)(mx.zeros((3, 8)), masks.causal())
     with pytest.raises(ValueError, match="score_bias needs"):
         hw.mlx.MultiHeadAttention(8, 2, scoring="additive")(mx.zeros((3, 8)), score_bias=mx.zeros((3, 3)))

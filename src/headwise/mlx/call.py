@@ -64,7 +64,7 @@ class MlxFramework:
 _FRAMEWORK = MlxFramework()
 
 
-def check_array(value: Any, name: str) -> mx.array:
+def _check_array(value: Any, name: str) -> mx.array:
     if not isinstance(value, mx.array):
         raise TypeError(f"{name} must be an mlx.core.array; got {type(value).__name__}")
     return value
@@ -84,7 +84,7 @@ def check_call(
     dropout: float = 0.0,
     score_weight: Any = None,
 ) -> Call:
-    dtypes = check_array(q, "q").dtype, check_array(k, "k").dtype, check_array(v, "v").dtype
+    dtypes = _check_array(q, "q").dtype, _check_array(k, "k").dtype, _check_array(v, "v").dtype
     if not dtypes[0] == dtypes[1] == dtypes[2] or dtypes[0] not in _DTYPES:
         raise TypeError(f"q, k and v must share one floating-point dtype; got {', '.join(map(str, dtypes))}")
     given = q.shape, k.shape, v.shape

@@ -1,14 +1,26 @@
 """`mx.fast.scaled_dot_product_attention`, with what it lacks for empty rows and huge biases."""
 
+import functools
 import math
-from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
-from headwise import mask_terms
-from headwise.masks import Mask, Window
+from headwise import mask_terms, shapes
+from headwise.masks import Both, Mask, Window
 from headwise.mlx import formula
 from headwise.mlx.call import Call, on_cpu
+
+
+def shortcut(q: Any, k: Any, v: Any, mask: Any, scale: Any) -> mx.array | None:
+    """The output of a call that MLX can take as it is, or None. Checking a small call anew would add a tenth to it."""
+    if not (type(q) is type(k) is type(v) is mx.array and (scale is None or type(scale) is float)):
+        return None
+    dtype = q.dtype
+    if not (dtype == k.dtype == v.dtype and _keeps_precision(dtype) and (mask is None or type(mask) is Window)):
+        return None
+    options = _plain_options(q.shape, k.shape, v.shape, None if mask is None else (mask.before, mask.after), scale)
+    return None if options is None else mx.fast.scaled_dot_product_attention(q, k, v, **options)
 
 
 def serves(call: Call) -> bool:
@@ -21,33 +33,63 @@ def serves(call: Call) -> bool:
 
 
 def attend(call: Call) -> mx.array:
-    if call.q.dtype == mx.float32 or not on_cpu():
+    if _keeps_precision(call.q.dtype):
         return _attend(call)
-    # On a CPU, MLX keeps the scores in the inputs' type. In float16 they overflow, and hidden keys can then win.
     q, k, v = (array.astype(mx.float32) for array in (call.q, call.k, call.v))
     return _attend(call._replace(q=q, k=k, v=v)).astype(call.q.dtype)
+
+
+def _keeps_precision(dtype: mx.Dtype) -> bool:
+    # On a CPU, MLX keeps the scores in the inputs' type. In float16 they overflow, and hidden keys can then win.
+    return dtype == mx.float32 or (dtype in (mx.bfloat16, mx.float16) and not on_cpu())
+
+
+@functools.lru_cache(maxsize=64)
+def _plain_options(
+    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], window: tuple[Any, Any] | None, scale: float | None
+) -> dict[str, Any] | None:
+    """MLX's keywords for arrays of these shapes, or None if it cannot take them as they are."""
+    sizes = shapes.check_sizes(q, k, v)
+    if len(q) != 4 or not q[0] == k[0] == v[0] or 0 in q or 0 in v:
+        return None
+    queries, keys = sizes.queries, sizes.keys
+    terms = mask_terms.terms_of(None if window is None else Window(*window), keys - queries, queries, keys)
+    options = _mask_options(terms, keys - queries, keys - queries)
+    return None if options is None else {"scale": shapes.check_scale(scale, sizes.head_dim), **options}
+
+
+def _mask_options(terms: list[Mask], offset: int | mx.array, spare_keys: int) -> dict[str, Any] | None:
+    """MLX's keywords for these terms, or None if they must be written out as booleans."""
+    if not terms:
+        return {}
+    window = terms[0]
+    if not (len(terms) == 1 and isinstance(window, Window) and isinstance(offset, int) and window.after is not None):
+        return None
+    # MLX's own causal mask and window put the last query at the last key; then no row is empty.
+    if not offset + window.after == spare_keys >= 0:
+        return None
+    return {"mask": "causal"} | ({} if window.before is None else {"window_size": window.before + window.after + 1})
 
 
 def _attend(call: Call) -> mx.array:
     q, k, v = call.q, call.k, call.v
     sinks = None if call.sink_logits is None else call.sink_logits.astype(q.dtype)
-    kernel = partial(mx.fast.scaled_dot_product_attention, scale=call.scale, sinks=sinks)
+    kernel = functools.partial(mx.fast.scaled_dot_product_attention, scale=call.scale, sinks=sinks)
     queries, keys = q.shape[2], k.shape[2]
-    mask = mask_terms.joined(mask_terms.terms_of(call.mask, call.offset, queries, keys))
+    rows, terms = mask_terms.split_query_lengths(mask_terms.terms_of(call.mask, call.offset, queries, keys))
     if _is_biased(call):
-        q, bias, empty = _bias(call, mask)
-        return mx.where(empty, 0, kernel(q, k, v, mask=bias))
-    if mask is None:
-        return kernel(q, k, v)
-    if isinstance(mask, Window) and isinstance(call.offset, int) and mask.after is not None:
-        # MLX's own causal mask and window put the last query at the last key; then no row is empty.
-        span = -1 if mask.before is None else mask.before + mask.after + 1
-        if call.offset + mask.after == keys - queries >= 0:
-            return kernel(q, k, v, mask="causal", window_size=span)
-    visible = mask_terms.booleans(mask, formula.place(call))
-    visible = visible if visible.ndim else visible[None]
-    empty = ~visible.any(-1, keepdims=True)
-    return mx.where(empty, 0, kernel(q, k, v, mask=visible | empty))
+        q, bias, empty = _bias(call, mask_terms.joined(terms))
+        output = mx.where(empty, 0, kernel(q, k, v, mask=bias))
+    elif (options := _mask_options(terms, call.offset, keys - queries)) is not None:
+        output = kernel(q, k, v, **options)
+    else:
+        visible = mask_terms.booleans(functools.reduce(Both, terms), formula.place(call))
+        visible = visible if visible.ndim else visible[None]
+        empty = ~visible.any(-1, keepdims=True)
+        output = mx.where(empty, 0, kernel(q, k, v, mask=visible | empty))
+    for term in rows:
+        output = mx.where(term._sees(formula.place(call)), output, 0)
+    return output
 
 
 def _is_biased(call: Call) -> bool:

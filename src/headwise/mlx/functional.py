@@ -25,6 +25,9 @@ def attention(
     dropout: float = 0.0,
 ) -> mx.array:
     """Scaled dot-product attention, [..., H, Q, Dv], as in `headwise.attention`. Dropout follows `mx.random.seed`."""
+    plain = offset is softcap is score_bias is alibi is sink_logits is None and type(dropout) is float and dropout == 0
+    if plain and (output := fast.shortcut(q, k, v, mask, scale)) is not None:
+        return output
     call = check_call(q, k, v, mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout)
     return call.unflatten(fast.attend(call) if fast.serves(call) else formula.attend(call))
 

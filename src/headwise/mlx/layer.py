@@ -8,7 +8,6 @@ from mlx import nn
 from headwise import layer_settings, shapes
 from headwise.masks import Mask
 from headwise.mlx import functional
-from headwise.mlx.call import check_array
 from headwise.mlx.formula import dropped
 
 
@@ -86,8 +85,10 @@ class MultiHeadAttention(nn.Module):
     ) -> mx.array:
         """Each head's output before `out_proj`, [..., H, Q, Dv]."""
         key = query if key is None else key
+        value = key if value is None else value
         q, k = self._queries_and_keys(query, key)
-        v = _heads(self.v_proj, key if value is None else value, "value", self.value_dim, self.num_kv_heads)
+        v = _heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads)
+        layer_settings.check_inputs_agree(query.shape, key.shape, value.shape)
         attend: Any = functional.attention if self.scoring == "dot" else functional.additive_attention
         dropout = self.dropout if self.training else 0.0
         return attend(q, k, v, mask=mask, offset=offset, dropout=dropout, **self._score_options(score_bias))
@@ -126,7 +127,9 @@ class MultiHeadAttention(nn.Module):
 
 
 def _heads(projection: nn.Module, x: mx.array, name: str, width: int, heads: int) -> mx.array:
-    if check_array(x, name).ndim < 2 or x.shape[-1] != width:
+    if not isinstance(x, mx.array):
+        raise layer_settings.not_an_array(x, name, "an mlx.core.array")
+    if x.ndim < 2 or x.shape[-1] != width:
         raise ValueError(f"expected {name} with a length axis and a last axis of {width}; got {list(x.shape)}")
     projected = projection(x)
     return mx.unflatten(projected, -1, (heads, projected.shape[-1] // heads)).swapaxes(-3, -2)
