@@ -1,7 +1,9 @@
 """Imports point one way, and the public names are the documented ones."""
 
 import ast
+import graphlib
 import importlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -29,27 +31,78 @@ LAYERS = [
     ["backends"],
     ["mask_terms"],
     ["masks"],
-    ["shapes", "extras", "files", "machine", "timing", "__version__"],
+    ["shapes", "extras", "files", "machine", "timing"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "headwise" and len(name) > 1)
+def package_sources():
+    """The text of each module, by its dotted name. That of a package is under "package.__init__"."""
+    paths = SOURCE.rglob("*.py")
+    return {".".join(path.relative_to(SOURCE.parent).with_suffix("").parts): path.read_text() for path in paths}
+
+
+def imported_names(name, source):
+    """Every absolute dotted name that a module imports, at any depth and in any spelling."""
+    package = name.rpartition(".")[0]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            home = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{home}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            literals = (argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant))
+            yield from (importlib.util.resolve_name(literal, package) for literal in literals)
+
+
+def import_graph(sources):
+    """The modules of the package that each one imports."""
+
+    def module_of(name):
+        found = [module for module in (name, f"{name}.__init__") if module in sources]
+        return found[0] if found else module_of(name.rpartition(".")[0])
+
+    def is_ours(name):
+        return name.partition(".")[0] == "headwise" and name not in ("headwise.__version__", "headwise._core")
+
+    return {
+        name: {module_of(found) for found in imported_names(name, source) if is_ours(found)} - {name}
+        for name, source in sources.items()
+    }
+
+
+def upward_imports(sources):
+    depth = {**DEPTH, "__init__": -1}  # through the top-level names, a part could reach any other
+    pairs = ((name, other) for name, imported in import_graph(sources).items() for other in imported)
+    parts = ((name, name.split(".")[1], other.split(".")[1]) for name, other in pairs)
+    return [f"{name} imports {part}" for name, own, part in parts if part != own and depth[part] <= depth[own]]
 
 
 def test_imports_point_down():
-    upward = []
-    for path in SOURCE.rglob("*.py"):
-        own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        if own != "__init__":
-            parts = set(imported_parts(path)) - {own}
-            upward += [f"{path.relative_to(SOURCE)} imports {part}" for part in parts if DEPTH[part] <= DEPTH[own]]
-    assert not upward
+    assert not upward_imports(package_sources())
+
+
+def test_no_imports_form_a_cycle():
+    graphlib.TopologicalSorter(import_graph(package_sources())).prepare()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import headwise.compat",
+        "from headwise import compat",
+        "from .. import compat",
+        "from ..compat import MultiheadAttention",
+        "import headwise",
+        "from headwise import patch",
+        "def late(): import_module('headwise.compat')",
+    ],
+)
+def test_an_upward_import_is_found_in_any_spelling(line):
+    names = "headwise.__init__", "headwise.compat", "headwise.nn.__init__", "headwise.nn.layer"
+    for name in names[2:]:
+        assert len(upward_imports(dict.fromkeys(names, "") | {name: line})) == 1
 
 
 @pytest.mark.parametrize(
