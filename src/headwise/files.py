@@ -38,6 +38,8 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
         draft = Path(folder, target.name)
         yield draft
         _flush(draft)
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import headwise as hw
+from headwise.files import atomic_file
 from headwise.models.checkpoints import check_checkpoint_folder
 from headwise.models.heads import attention_sites
 from tests.heads.helpers import (
@@ -220,6 +221,11 @@ def test_damage_is_refused_by_both_loaders(message, saved):
         ("no place for", lambda folder: edit_config(folder, lambda config: config.update(num_hidden_layers=1))),
         ("architectures", lambda folder: edit_config(folder, lambda config: config.update(architectures=["pipeline"]))),
         ("no BOM", lambda folder: change_bytes(folder / "config.json", lambda text: b"\xef\xbb\xbf" + text)),
+        (
+            "implies [0-9,]+ weights",
+            lambda folder: edit_config(folder, lambda config: config.update(vocab_size=10**10)),
+        ),
+        ("generation_config.json is damaged", lambda folder: (folder / "generation_config.json").write_text("{")),
         ("no config.json", lambda folder: (folder / "config.json").unlink()),
         ("model.safetensors", lambda folder: (folder / "model.safetensors").unlink()),
     ],
@@ -228,6 +234,24 @@ def test_other_damage_is_named(message, damage, saved):
     damage(saved)
     with pytest.raises((ValueError, OSError), match=message):
         hw.load(saved)
+
+
+def test_a_users_spare_copies_are_neither_checked_nor_deleted(saved):
+    spares = [saved / "model copy.safetensors", saved / "model.safetensors.bak"]
+    for spare in spares:
+        spare.write_text("mine")
+    hw.save(hw.load(saved), saved)
+    assert [spare.read_text() for spare in spares] == ["mine", "mine"]
+
+
+def test_the_attention_that_a_config_names_need_not_be_installed(saved):
+    edit_config(saved, lambda config: config.update(attn_implementation="absent"))
+    assert hw.unpatch(hw.load(saved)).config._attn_implementation == "sdpa"
+
+
+def test_a_compiled_model_saves_as_itself(tmp_path):
+    hw.save(torch.compile(model := pruned("bert"), backend="eager"), tmp_path)
+    assert_close(forward(hw.load(tmp_path), "bert"), forward(model, "bert"))
 
 
 def test_load_runs_no_code_from_the_folder(saved):
@@ -308,6 +332,14 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(room, saved):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(saved.parent) == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    (file := tmp_path / "page.html").touch(0o600)
+    with atomic_file(file) as draft:
+        draft.write_text("new")
+    assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
 
 
 def test_a_refused_model_leaves_no_folders(tmp_path):

@@ -56,12 +56,25 @@ def damage_the_settings(folder, rng):
     edit_config(folder, lambda config: change_a_value(config, rng))
 
 
+def damage_a_file(folder, rng):
+    file = rng.choice(sorted(folder.iterdir()))
+    data = file.read_bytes()
+    if rng.random() < 0.2 and file.name != "generation_config.json":  # a model need not have that one
+        file.unlink()
+    else:
+        file.write_bytes(rng.choice([b"", data[: len(data) // 2], bytes(len(data)), b"\xef\xbb\xbf" + data]))
+
+
+DAMAGE = [damage_the_manifest, damage_the_header, damage_the_bytes, damage_the_settings, damage_a_file]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("damage", [damage_the_manifest, damage_the_header, damage_the_bytes, damage_the_settings])
+@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("family", ["t5", "llama"])
 def test_fuzz_the_loader(family, damage, tmp_path):
     model = tiny_model(family)
+    model.generation_config.max_new_tokens = 7
     hw.save(hw.remove_heads(model, first_layers(model)), tmp_path / "whole")
     expected, refusals = forward(model, family), 0
     for seed in range(ROUNDS):
@@ -75,6 +88,7 @@ def test_fuzz_the_loader(family, damage, tmp_path):
         else:
             if damage is not damage_the_settings:  # another valid setting is another model
                 assert hw.list_heads(loaded) == hw.list_heads(model), seed
+                assert loaded.generation_config.max_new_tokens == 7, seed
                 assert_close(forward(loaded, family), expected)
         shutil.rmtree(folder)
     assert refusals > ROUNDS // 4

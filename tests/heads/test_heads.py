@@ -1,9 +1,13 @@
 import copy
+import os
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import headwise as hw
 from headwise.models.gates import gating
@@ -147,3 +151,21 @@ def test_a_star_stands_for_anything_in_every_call():
     torch.testing.assert_close(hw.remove_heads(model, ["cross.1.*"])(**inputs).logits, expected)
     with pytest.raises(ValueError, match=r"no head 'cross\.1\.\*'.*less any that were removed"):
         hw.remove_heads(model, "cross.1.*")
+
+
+def gate_a_sharded_layer(rank, store):
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    torch.manual_seed(0)
+    layer, x = hw.MultiHeadAttention(8, 4), torch.randn(2, 3, 8)
+    expected = zeroed(layer, ["0.1", "0.2"])(x)
+    hw.distributed.shard_heads(layer, init_device_mesh("cpu", (2,)))
+    with hw.gate_heads(layer, {f"0.{rank + 1}": 0.0}):
+        assert_close(layer(x), expected)
+    dist.barrier()
+    os._exit(0)  # gloo's threads can abort an ordinary exit
+
+
+@pytest.mark.slow
+def test_each_rank_gates_its_own_heads_of_a_sharded_layer(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.multiprocessing.spawn(gate_a_sharded_layer, (str(tmp_path / "store"),), nprocs=2)

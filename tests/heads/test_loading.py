@@ -46,6 +46,14 @@ def test_mistakes_name_their_cause(tmp_path):
             load_pretrained(**arguments)
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_tokenizer_file_is_named(name, tmp_path):
+    hw.save(tiny_model("bert"), tmp_path, tokenizer=tiny_tokenizer())
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:50])
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        load_pretrained(tmp_path)
+
+
 def test_weights_that_would_be_random_are_reported(tmp_path):
     tiny_model("bert", architecture="BertModel").save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)

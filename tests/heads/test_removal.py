@@ -263,3 +263,13 @@ def test_an_interrupt_halfway_changes_nothing(monkeypatch):
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
     assert "headwise" not in model.config.to_dict()
     assert torch.equal(forward(model, "t5"), expected)
+
+
+@pytest.mark.parametrize("block", [hw.gate_heads, hw.record])
+def test_heads_cannot_go_while_their_layer_is_gated_or_recorded(block):
+    model = tiny_model("bert")
+    with block(model, {"0.1": 0.0}):
+        with pytest.raises(ValueError, match="leave the block first"):
+            hw.remove_heads(model, ["0.0"])
+        hw.remove_heads(model, ["1.0"])
+    assert len(hw.list_heads(hw.remove_heads(model, ["0.0"]))) == 6

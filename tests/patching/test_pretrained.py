@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.analysis.comparison import weight_sharing_copy
 from headwise.data.samples import PASSAGES, SENTENCE
+from headwise.models.copies import weight_sharing_copy
 from tests.patching.pairs import main_output
 
 pytestmark = pytest.mark.pretrained

@@ -209,6 +209,33 @@ def test_the_model_is_left_as_it_was_in_any_mode():
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_a_model_and_batches_made_in_inference_mode():
+    def make():
+        mask = hw.masks.padding(torch.arange(5) < torch.tensor([[3], [5]])) & hw.masks.allow(torch.eye(5) == 0)
+        return seeded(Classifier), [{**vectors(1, 2)[0], "mask": mask, "labels": torch.tensor([0, 1])}]
+
+    with torch.inference_mode():
+        model, batches = make()
+    for method in METHODS:
+        assert hw.score_heads(model, batches, method=method) == hw.score_heads(*make(), method=method)
+
+
+@pytest.mark.parametrize("architecture", ["BertModel", "BertForQuestionAnswering", "BertForTokenClassification"])
+def test_a_model_that_returns_tuples_is_read_alike(architecture):
+    named, plain = (tiny_model("bert", architecture=architecture, return_dict=flag) for flag in (True, False))
+    assert hw.score_heads(plain, [tiny_inputs("bert")]) == hw.score_heads(named, [tiny_inputs("bert")])
+
+
+def test_an_argument_of_none_is_one_left_out():
+    model, batch = tiny_model("t5"), tiny_inputs("bert")
+    assert hw.score_heads(model, [{**batch, "labels": None}]) == hw.score_heads(model, [batch])
+
+
+def test_examples_that_were_never_batched_are_refused():
+    with pytest.raises(ValueError, match="batch the examples"):
+        hw.score_heads(tiny_model("gpt2"), [{"input_ids": torch.arange(5)}])
+
+
 @pytest.mark.parametrize(
     ("batches", "options", "error", "words"),
     [

@@ -1,4 +1,5 @@
 import json
+from itertools import count
 
 import pytest
 import torch
@@ -142,10 +143,19 @@ def test_a_speed_up_removes_just_enough():
     assert report.speedup >= 1.5 and report.heads.after == 5
 
 
-def test_one_busy_spell_does_not_put_a_speed_up_out_of_reach(monkeypatch):
-    steady, busy = costs.best_times, [{"before": 3000.0, "after": 4000.0}]
-    monkeypatch.setattr(costs, "best_times", lambda calls, **_: busy.pop() if busy else steady(calls))
-    assert hw.prune(seeded(Classifier), vectors(), speedup=1.5, **QUICK).heads.after == 5
+@pytest.mark.parametrize("slowed", ["before", "after"])
+@pytest.mark.parametrize("spell", [0, 1, 2])
+def test_busy_spells_neither_hide_nor_feign_a_speed_up(slowed, spell, monkeypatch):
+    def busy(calls, **_):
+        times = steady(calls)
+        return {**times, slowed: 5 * times[slowed]} if next(timings) % 3 == spell else times
+
+    steady, timings = costs.best_times, count()
+    quiet = hw.prune(seeded(Classifier), vectors(), speedup=2, **QUICK)
+    monkeypatch.setattr(costs, "best_times", busy)
+    report = hw.prune(seeded(Classifier), vectors(), speedup=2, **QUICK)
+    assert (report.removed, report.speedup) == (quiet.removed, quiet.speedup)
+    assert "uncertain" in str(report) and "uncertain" not in str(quiet)
 
 
 def test_an_unreachable_speed_up_names_the_nearest():
@@ -176,6 +186,27 @@ def test_the_model_keeps_its_dtype_and_can_be_trained(dtype):
         hw.prune(model, family_batches("qwen2", 1), keep=0.75, **QUICK)
     model(**tiny_inputs("qwen2")).logits.sum().backward()
     assert model.training and all(p.dtype == dtype and p.grad is not None for p in model.parameters())
+
+
+def test_a_model_and_batches_made_in_inference_mode():
+    expected = hw.prune(seeded(Classifier), vectors(), keep=0.5, **QUICK).removed
+    with torch.inference_mode():
+        model, batches = seeded(Classifier), vectors()
+    assert hw.prune(model, batches, keep=0.5, **QUICK).removed == expected
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_a_wrapper_does_not_hide_what_the_model_is_for(wrap):
+    plain, model = tiny_model("gpt2"), tiny_model("gpt2")
+    hw.prune(plain, family_batches("gpt2", 1), keep=0.75, **QUICK)
+    assert hw.prune(wrap(model), family_batches("gpt2", 1), keep=0.75, **QUICK).measure == "perplexity"
+    assert has_state(model.cpu(), state_of(plain))
+
+
+def test_nothing_but_padding_is_refused():
+    batch = {**tiny_inputs("bert"), "attention_mask": torch.zeros(2, 7)}
+    with pytest.raises(ValueError, match="attention_mask is 0 everywhere"):
+        hw.prune(tiny_model("bert"), [batch], keep=0.5, **QUICK)
 
 
 def test_a_budget_finer_than_the_held_out_examples_is_said_to_be():
@@ -212,6 +243,7 @@ def test_progress_goes_to_stderr(capsys):
         ({"keep": 0.5, "batches": []}, ValueError, "no examples"),
         ({"keep": 0.5, "batches": [{"x": torch.full((9, 5, 16), torch.nan)}]}, ValueError, "not finite"),
         ({"keep": 0.5, "model": nn.MultiheadAttention(16, 4)}, TypeError, "compat"),
+        ({"keep": 0.5, "model": "gpt2"}, TypeError, "expected a torch.nn.Module"),
     ],
 )
 def test_mistakes_are_named(options, error, words):

@@ -1,9 +1,7 @@
 """Time headwise against what it replaces, on the same weights and inputs."""
 
-import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 
 from headwise import masks
 from headwise.functional import attention
+from headwise.models.copies import weight_sharing_copy
 from headwise.models.patching import unpatch
 from headwise.nn.layer import MultiHeadAttention
 from headwise.timing import best_times
@@ -108,10 +107,6 @@ def time_pair(stock: Callable, ours: Callable, *, rounds: int, device: torch.dev
 def stock_twin(patched: nn.Module) -> nn.Module:
     """An unpatched copy that reads the same weights from the same memory."""
     return unpatch(weight_sharing_copy(patched))
-
-
-def weight_sharing_copy(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
 def _run_and_note_calls(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor, list[Callable]]:

@@ -14,8 +14,9 @@ from headwise.analysis.predictions import Output, Predictor, evaluating
 from headwise.analysis.progress import Progress
 from headwise.analysis.ranks import Ranks
 from headwise.data.batches import IGNORED
+from headwise.models.copies import frozen_copy
 from headwise.models.gates import gating, intercepting
-from headwise.models.heads import Head, Site
+from headwise.models.heads import Head, Site, unwrapped
 
 Method = Literal["sensitivity", "gradient", "ablation"]
 Loss = Callable[[Any, Batch], Tensor]
@@ -48,6 +49,10 @@ def score_heads(
         raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
     if loss is not None and method == "sensitivity":
         raise ValueError('the "sensitivity" method uses no loss: leave it out, or choose "gradient" or "ablation"')
+    model = unwrapped(model)
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        with torch.inference_mode(False):
+            model = frozen_copy(model)
     predictor = Predictor(model, output)
     ranks = Ranks(group, predictor.device)
     heads = [head for site in predictor.sites for head in site.heads]

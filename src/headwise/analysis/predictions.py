@@ -1,5 +1,6 @@
 """Any model's output as rows of numbers, one for each prediction that it makes."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from headwise.analysis.inputs import LABELS, Batch, fingerprints, main_input, real_positions
 from headwise.data.batches import IGNORED
+from headwise.masks import Mask
 from headwise.models.gates import intercepting
 from headwise.models.heads import attention_sites
 from headwise.models.tasks import task_of
@@ -102,7 +104,14 @@ class Predictor:
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch on the model's device. A decoder that has nothing to read gets the model's own greedy output."""
-        batch = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+        batch = {name: _usable(value, self.device) for name, value in batch.items()}
+        if self.is_transformers:
+            batch = {name: value for name, value in batch.items() if value is not None}
+            if isinstance(ids := batch.get("input_ids"), Tensor) and ids.ndim < 2:
+                raise ValueError(
+                    f"input_ids must be [examples, tokens], got shape {tuple(ids.shape)}: batch the examples, as a "
+                    "DataLoader does"
+                )
         if self.has_decoder and self.is_language_model and not {"labels", "decoder_input_ids"} & batch.keys():
             batch["labels"] = self._generate(batch)
         return batch
@@ -120,6 +129,8 @@ class Predictor:
         inputs = {name: value for name, value in batch.items() if name not in unwanted}
         if not self.is_transformers:
             return inputs
+        if not getattr(self.config, "return_dict", True):  # a tuple would not say what its parts are
+            inputs["return_dict"] = True
         if "use_cache" in self._arguments:
             inputs["use_cache"] = False
         if self.has_decoder and self.is_language_model and "decoder_input_ids" not in inputs:
@@ -247,8 +258,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-        for parameter in trained:
-            parameter.requires_grad = True
+        with torch.inference_mode():  # the only place where a weight that was made in it can be unfrozen
+            for parameter in trained:
+                parameter.requires_grad = True
 
 
 @contextmanager
@@ -260,6 +272,13 @@ def torch_fast_path(enabled: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _usable(value: Any, device: torch.device) -> Any:
+    """Autograd refuses tensors that were made in inference mode, and a mask may hold some, so those are copied."""
+    if isinstance(value, Tensor):
+        return value.to(device, copy=value.is_inference())
+    return copy.deepcopy(value) if isinstance(value, Mask) else value
 
 
 def _pool(states: Tensor, real: Tensor, how: Output) -> Tensor:

@@ -15,14 +15,14 @@ from torch import nn
 
 from headwise.extras import require
 from headwise.files import PathLike, atomic_folder, check_output_folder
-from headwise.models.checksums import add_checksums
-from headwise.models.heads import attention_sites
+from headwise.models.checksums import WEIGHT_FILES, add_checksums
+from headwise.models.heads import attention_sites, unwrapped
 from headwise.models.loading import load_model, load_processor, quiet_transformers
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
 from headwise.models.stub import STUB, cut_to_config, write_stub
 
 # What a save may write. Anything else in a folder that is saved over is the user's, and stays.
-_MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors", f"{STUB}.py")
+_MODEL_FILES = ("config.json", "generation_config.json", *WEIGHT_FILES, "model.safetensors.index.json", f"{STUB}.py")
 _PROCESSOR_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -45,6 +45,7 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: Any = None) -> None:
     `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. If this raises,
     the folder is as it was.
     """
+    model = unwrapped(model)
     check_savable(model)  # before any folder is made
     Path(folder).expanduser().parent.mkdir(parents=True, exist_ok=True)
     with checkpoint_folder(folder) as draft:

@@ -9,11 +9,16 @@ from typing import Any, BinaryIO
 from headwise.models.manifest import Manifest
 
 _KEY = "headwise_sha256"
+WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
+
+
 def add_checksums(folder: Path, manifest: Manifest) -> None:
-    for file in sorted(folder.glob("model*.safetensors")):
+    for file in weight_files(folder):
         stamped = file.with_suffix(".stamped")
         with file.open("rb") as source, stamped.open("wb") as target:
             header, start = _read_header(source), source.tell()
@@ -28,7 +33,7 @@ def add_checksums(folder: Path, manifest: Manifest) -> None:
 
 def verify_checksums(folder: Path, manifest: Manifest) -> None:
     """Files that other tools wrote have no checksum, and pass."""
-    for file in sorted(folder.glob("model*.safetensors")):
+    for file in weight_files(folder):
         with file.open("rb") as source:
             header = _read_header(source)
             metadata = header.get("__metadata__")

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from torch import nn
 
@@ -70,9 +69,8 @@ def family_of(module: nn.Module) -> str | None:
     return package[2] if package[:2] == ["transformers", "models"] else None
 
 
-@cache
-def uses_attention_interface(module_class: type[nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(module_class.forward), "__code__", None)
+def uses_attention_interface(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 

@@ -54,17 +54,24 @@ def gating(gates: Mapping[Site, Tensor]) -> Iterator[None]:
 @contextmanager
 def intercepting(site: Site, visit: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
     """Show `visit` the heads' outputs [B, ..., Q, heads, head_size]. What it returns, unless None, replaces them."""
-
-    def hook(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        outputs = args[0].unflatten(-1, (len(site.heads), site.head_size))
-        changed = visit(outputs if outputs.ndim > 3 else outputs[None])
-        return None if changed is None else (changed.reshape(args[0].shape), *args[1:])
-
     with ExitStack() as stack:
         if is_torchs(site.module):
             stack.enter_context(_calling_out_proj(site.module))
-        stack.enter_context(site.output.register_forward_pre_hook(hook))
+        # First, because a sharded projection has a hook that joins the rank's own heads with the others'.
+        stack.enter_context(site.output.register_forward_pre_hook(partial(_intercept, site, visit), prepend=True))
         yield
+
+
+def is_intercepted(site: Site) -> bool:
+    return any(getattr(hook, "func", None) is _intercept for hook in site.output._forward_pre_hooks.values())
+
+
+def _intercept(
+    site: Site, visit: Callable[[Tensor], Tensor | None], _: nn.Module, args: tuple[Tensor, ...]
+) -> tuple[Tensor, ...] | None:
+    outputs = args[0].unflatten(-1, (len(site.heads), site.head_size))
+    changed = visit(outputs if outputs.ndim > 3 else outputs[None])
+    return None if changed is None else (changed.reshape(args[0].shape), *args[1:])
 
 
 def _scale(gate: Tensor, outputs: Tensor) -> Tensor:

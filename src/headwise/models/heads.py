@@ -43,9 +43,23 @@ def is_transposed(projection: nn.Module) -> bool:
     return hasattr(getattr(projection, "base_layer", projection), "nf")
 
 
+def is_known_attention(module: nn.Module) -> bool:
+    return isinstance(module, MultiHeadAttention | nn.MultiheadAttention) or families.uses_attention_interface(module)
+
+
 def is_torchs(module: nn.Module) -> bool:
     """torch's own layer, and not our drop-in for it."""
     return isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """`model`, or the module inside torch.compile's or a data-parallel wrapper, which would hide its class."""
+    if not isinstance(model, nn.Module):
+        cure = ": pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise TypeError(f"expected a torch.nn.Module, such as a transformers model; got {type(model).__name__}{cure}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 
 def list_heads(model: nn.Module) -> list[Head]:
@@ -55,8 +69,7 @@ def list_heads(model: nn.Module) -> list[Head]:
 
 def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
     """The model's attention modules. Those that have lost every head are left out, unless `emptied` is set."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch module, got {type(model).__name__}")
+    model = unwrapped(model)
     modules = dict(model.named_modules())
     paths = [path for path, module in modules.items() if _is_attention(module)]
     if not paths:
@@ -78,22 +91,13 @@ def resolve_heads(model: nn.Module, heads: Heads | None) -> list[Head]:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    if isinstance(module, MultiHeadAttention | nn.MultiheadAttention):
-        return True
-    if _uses_interface(module):
-        return True
     # Hand-written attention in transformers counts too, so that it is refused and never silently left out.
-    return (
+    return is_known_attention(module) or (
         type(module).__module__.startswith("transformers")
         and type(module).__name__.endswith("Attention")
         and next(module.parameters(), None) is not None
         and not any(_is_attention(part) for part in module.modules() if part is not module)
     )
-
-
-def _uses_interface(module: nn.Module) -> bool:
-    kind: type = type(module)
-    return families.uses_attention_interface(kind)
 
 
 def _site(stack: str, layer: int, path: str, modules: dict[str, nn.Module]) -> Site:
@@ -106,7 +110,7 @@ def _site(stack: str, layer: int, path: str, modules: dict[str, nn.Module]) -> S
         output, count, size = module.out_proj, module.num_heads, module.head_dim
     else:
         parent = modules[path.rpartition(".")[0]] if path else None
-        layout = families.layout_of(module, parent) if _uses_interface(module) else None
+        layout = families.layout_of(module, parent) if families.uses_attention_interface(module) else None
         output = layout and families.output_of(module, parent, layout)
         width = getattr(output, "in_features", None) or getattr(output, "nx", None)
         size = families.head_size_of(module) or 0

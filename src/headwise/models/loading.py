@@ -12,13 +12,14 @@ import torch
 
 from headwise.extras import require
 from headwise.files import PathLike
-from headwise.models.checksums import verify_checksums
+from headwise.models.checksums import verify_checksums, weight_files
 from headwise.models.manifest import read_manifest
 from headwise.models.patching import patch
 from headwise.models.stub import cut_to_config
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _PROCESSOR_FILES = ("token*", "vocab*", "*.model", "*processor_config.json")
+_MOST_WEIGHTS_A_BYTE = 8  # generous, for tied and quantised ones
 _UNUSED_IN_INFERENCE = ("pooler.", "masked_spec_embed")
 
 
@@ -27,7 +28,7 @@ class Pretrained(NamedTuple):
     processor: Any  # a tokenizer for text, a processor for images or audio; None where the source has neither
 
 
-def load_pretrained(source: PathLike, device: str = "cpu", dtype: str = "float32") -> Pretrained:
+def load_pretrained(source: PathLike, device: Any = "cpu", dtype: str = "float32") -> Pretrained:
     """The model in its saved class, patched and in eval mode, and what prepares its inputs."""
     model = load_model(source, device, dtype)
     return Pretrained(model, load_processor(model))
@@ -40,11 +41,14 @@ def load_model(source: PathLike, device: Any = "cpu", dtype: Any = None) -> Any:
     with quiet_transformers(), _explaining_failure(name):
         config = _read_config(transformers, name)
         is_ours = hasattr(config, "headwise")
-        if is_ours:
-            manifest = read_manifest(config.headwise)
-            if Path(name).is_dir():
-                verify_checksums(Path(name), manifest)
-        model, info = _cut_when_built(_saved_class(transformers, config)).from_pretrained(
+        stored_bytes = 0
+        if is_ours and Path(name).is_dir():
+            verify_checksums(Path(name), read_manifest(config.headwise))
+            stored_bytes = sum(file.stat().st_size for file in weight_files(Path(name)))
+        # Ours replaces the attention that the config names, which may be missing here or be code to fetch from the hub.
+        if config._attn_implementation not in ("eager", "sdpa"):
+            config._attn_implementation = None
+        model, info = _cut_when_built(_saved_class(transformers, config), stored_bytes).from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -62,7 +66,8 @@ def load_processor(model: Any) -> Any:
     """The tokenizer or processor in the place that `model` came from, or None."""
     transformers = require("transformers", "transformers")
     name, folder = model.name_or_path, Path(model.name_or_path)
-    if not name or (folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _PROCESSOR_FILES)):
+    files = [file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern)]
+    if not name or (folder.is_dir() and not files):
         return None
     is_text = model.main_input_name == "input_ids" and not hasattr(model.config, "vision_config")
     auto = transformers.AutoTokenizer if is_text else transformers.AutoProcessor
@@ -70,7 +75,12 @@ def load_processor(model: Any) -> Any:
         has_vocabulary = any(folder.glob("token*")) or any(folder.glob("vocab*"))  # a classifier of sounds has none
         auto = auto if has_vocabulary else transformers.AutoFeatureExtractor
     with quiet_transformers(), _explaining_failure(f"the {'tokenizer' if is_text else 'processor'} of {name}"):
-        processor = auto.from_pretrained(_checked_source(name), trust_remote_code=False)
+        try:
+            processor = auto.from_pretrained(_checked_source(name), trust_remote_code=False)
+        except Exception:
+            for file in (file for file in files if file.suffix == ".json"):
+                _read_json(file)  # transformers does not say which file it could not read
+            raise
     # Where the vocabulary is missing, transformers makes up a tokenizer of special tokens alone.
     return None if is_text and len(processor) <= len(processor.all_special_tokens) + 1 else processor
 
@@ -81,7 +91,8 @@ def narrowest_dtype(model: Any) -> torch.dtype:
         config = require("transformers", "transformers").AutoConfig.from_pretrained(
             model.name_or_path, trust_remote_code=False, local_files_only=True
         )
-    return min(model.dtype, config.dtype or model.dtype, key=lambda dtype: dtype.itemsize)
+    stored = config.dtype if config.dtype in _DTYPES.values() else model.dtype
+    return min(model.dtype, stored, key=lambda dtype: dtype.itemsize)
 
 
 @contextmanager
@@ -139,14 +150,10 @@ def _read_config(transformers: Any, name: str) -> Any:
         file = Path(name, "config.json")
         if not file.is_file():
             raise FileNotFoundError("it has no config.json: give a folder that a model was saved to")
-        try:
-            entries = json.loads(file.read_text(encoding="utf-8"))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"config.json is damaged: it must be JSON in UTF-8 with no BOM ({error})") from None
-        if not isinstance(entries, dict):
-            raise ValueError("config.json is damaged: it must be a JSON object")
-        if "headwise" in entries:
+        if "headwise" in (entries := _read_json(file)):
             read_manifest(entries["headwise"])  # a newer format explains whatever else might fail
+        if (settings := Path(name, "generation_config.json")).exists():
+            _read_json(settings)  # transformers would silently generate with other settings
     else:
         _check_reachable(name)
     try:
@@ -155,6 +162,16 @@ def _read_config(transformers: Any, name: str) -> Any:
         if Path(name).is_dir():
             raise
         raise _hub_failure(error) from error
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        entries = json.loads(file.read_text(encoding="utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file.name} is damaged: it must be JSON in UTF-8 with no BOM ({error})") from None
+    if not isinstance(entries, dict):
+        raise ValueError(f"{file.name} is damaged: it must be a JSON object")
+    return entries
 
 
 def _check_reachable(name: str) -> None:
@@ -194,12 +211,17 @@ def _saved_class(transformers: Any, config: Any) -> Any:
     return bare[0] if isinstance(bare, tuple) else bare
 
 
-def _cut_when_built(model_class: Any) -> Any:
+def _cut_when_built(model_class: Any, stored_bytes: int) -> Any:
     """A class whose `from_pretrained` fills a model of exactly `model_class`, cut to its config beforehand."""
 
     def build(_: type, config: Any, *args: Any, **kwargs: Any) -> Any:
         model = model_class(config, *args, **kwargs)
         cut_to_config(model)
+        # No memory is taken yet, but transformers would fill every weight that does not fit before it said so.
+        if stored_bytes and (count := model.num_parameters()) > _MOST_WEIGHTS_A_BYTE * stored_bytes:
+            raise ValueError(
+                f"it is damaged: config.json implies {count:,} weights, in files of {stored_bytes:,} bytes"
+            )
         return model
 
     return type(model_class.__name__, (model_class,), {"__new__": build, "__module__": model_class.__module__})

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from headwise.models.families import uses_attention_interface
+from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import stock_attention, swap_in, swap_out
-from headwise.nn.layer import MultiHeadAttention
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,8 +45,7 @@ def patch(model: Model) -> Model:
 
 def unpatch(model: Model) -> Model:
     """Give `model` back the attention that it had before `patch`, in place."""
-    _check_module(model)
-    holders = _config_holders(model)
+    holders = _config_holders(unwrapped(model))
     swap_out(model)
     if not holders:
         return model
@@ -91,26 +90,20 @@ def _unmark(holder: nn.Module) -> Any:
     return holder.__dict__.pop("_headwise_replaced", None)
 
 
-def _check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        cure = ": pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
-        raise TypeError(f"expected a torch.nn.Module, such as a transformers model; got {type(model).__name__}{cure}")
-
-
 def _check_patchable(model: nn.Module) -> None:
-    _check_module(model)
+    model = unwrapped(model)
     holders = _config_holders(model)
     if holders and (version := sys.modules["transformers"].__version__).partition(".")[0] != "5":
         raise ImportError(f'headwise needs transformers 5; got {version}: pip install "headwise[transformers]"')
     for owner in holders:
-        served = any(map(_is_served, owner.modules()))
+        served = any(map(is_known_attention, owner.modules()))
         for module in owner.modules():
             # Beside attention that can be patched, a user's own pooling head is no reason to refuse.
             from_library = type(module).__module__.startswith("transformers")
             if (from_library or not served) and (reason := _obstacle(module)):
                 name = type(model).__name__ + ("" if owner is model else f", which holds {type(owner).__name__}")
                 raise TypeError(f"cannot patch {name}: its {type(module).__name__} {reason}. Nothing was changed")
-    if not any(map(_is_served, model.modules())):
+    if not any(map(is_known_attention, model.modules())):
         raise TypeError(
             f"cannot patch {type(model).__name__}: it has no attention that headwise knows (transformers' "
             "AttentionInterface, torch.nn.MultiheadAttention or headwise's layers)"
@@ -118,20 +111,15 @@ def _check_patchable(model: nn.Module) -> None:
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    kind: Any = type(module)
-    if uses_attention_interface(kind):
+    kind = type(module)
+    if uses_attention_interface(module):
         constants = inspect.unwrap(kind.forward).__code__.co_consts
         for keyword in _UNSUPPORTED_KEYWORDS:
             if any(isinstance(names, tuple) and keyword in names for names in constants):
                 return f"needs the option `{keyword}`, which headwise lacks"
-    elif kind.__name__.endswith("Attention") and not any(map(_is_served, module.modules())):
+    elif kind.__name__.endswith("Attention") and not any(map(is_known_attention, module.modules())):
         return "computes attention itself, and not through transformers' AttentionInterface"
     return None
-
-
-def _is_served(module: nn.Module) -> bool:
-    kind: Any = type(module)
-    return uses_attention_interface(kind) or isinstance(module, MultiHeadAttention | nn.MultiheadAttention)
 
 
 def _config_holders(model: nn.Module) -> list[Any]:

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from headwise.models.families import FAMILIES, Layout, family_of
+from headwise.models.gates import is_intercepted
 from headwise.models.heads import Site, attention_sites, is_torchs, is_transposed, resolve_heads
 from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads
 from headwise.models.torch_layers import swap_in
 from headwise.nn.layer import MultiHeadAttention
+from headwise.observers import is_observed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,11 +50,16 @@ def remove_heads(model: Model, heads: Heads) -> Model:
 
 def check_removable(model: nn.Module, sites: Sequence[Site] | None = None) -> None:
     """Raise unless heads can be removed from these sites of the model (by default, from all)."""
-    users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     every_site = attention_sites(model)
+    users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     users.update(id(part) for site in every_site for part in _parts_with_weights(site))
     for site in every_site if sites is None else sites:
         module, where = site.module, site.path or type(model).__name__
+        if is_intercepted(site) or is_observed(module):
+            raise ValueError(
+                f"cannot remove heads from {where} inside a `gate_heads` or `record` block, which counts on the heads "
+                "that it started with: leave the block first"
+            )
         if site.layout is not None and family_of(module) not in FAMILIES:
             raise ValueError(
                 f"cannot remove heads from {type(model).__name__}: {type(module).__name__} is not of a family that "

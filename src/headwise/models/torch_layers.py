@@ -11,17 +11,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from headwise import compat
+from headwise.models.heads import is_torchs
 
 _SWAPPED = "_headwise_swapped"
 
 
-def stock_attention(model: nn.Module) -> dict[str, nn.MultiheadAttention]:
+def stock_attention(model: nn.Module) -> dict[str, nn.Module]:
     """The layers in `model` that are torch's and not headwise's, by path."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
-    }
+    return {name: module for name, module in model.named_modules() if is_torchs(module)}
 
 
 def swap_in(model: nn.Module) -> None:

@@ -67,6 +67,10 @@ def calibrate(
         for batch in chain([first], stream)
     )
     drawn = list(pieces) if isinstance(batches, Sequence) else _take(pieces, _READ_AHEAD * tokens, fewest)
+    if not drawn:
+        raise ValueError(
+            "there are no examples to prune with: attention_mask is 0 everywhere, and 1 marks a real token"
+        )
     random.Random(0).shuffle(drawn)
     drawn = _take(drawn, tokens, fewest)
 

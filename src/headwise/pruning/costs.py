@@ -1,6 +1,5 @@
 """What a model costs to keep and to run."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,20 +8,11 @@ from torch import nn
 from headwise.analysis.inputs import Batch
 from headwise.analysis.predictions import Predictor, torch_fast_path
 from headwise.analysis.ranks import Ranks
+from headwise.models.copies import frozen_copy
 from headwise.models.heads import Head, attention_sites
 from headwise.models.removal import kv_head_count, remove_heads
 from headwise.nn.layer import MultiHeadAttention
 from headwise.timing import best_times
-
-
-def twin(model: nn.Module) -> nn.Module:
-    """A frozen copy in eval mode that shares the weights' memory, so that it costs almost none."""
-    shared = {id(parameter): nn.Parameter(parameter.data, requires_grad=False) for parameter in model.parameters()}
-    # A module that keeps a result of its last pass, such as its weights, could not be copied otherwise.
-    results = [
-        value for module in model.modules() for value in vars(module).values() if getattr(value, "grad_fn", None)
-    ]
-    return copy.deepcopy(model, {**shared, **{id(result): result.detach() for result in results}}).eval()
 
 
 def parameter_count(model: nn.Module) -> int:
@@ -47,7 +37,7 @@ def seconds(original: Predictor, removed: Sequence[Head], batch: Batch, ranks: R
     """A forward pass of the original model, and of a copy that has really lost those heads."""
     times = {}
     if ranks.is_first:
-        models = {"before": original.model, "after": remove_heads(twin(original.model), removed)}
+        models = {"before": original.model, "after": remove_heads(frozen_copy(original.model), removed)}
         arguments = original.arguments(original.prepare(batch))
         with torch_fast_path(True):
             times = best_times(

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from headwise.analysis.inputs import Batch, checked_batches, main_input
 from headwise.analysis.predictions import Output, Predictor, evaluating
 from headwise.analysis.progress import Progress
 from headwise.analysis.ranks import Ranks
+from headwise.models.copies import frozen_copy
 from headwise.models.gates import gate_heads
-from headwise.models.heads import attention_sites, list_heads
+from headwise.models.heads import Head, attention_sites, list_heads, unwrapped
 from headwise.models.removal import check_removable, remove_heads
 from headwise.models.torch_layers import swap_in
 from headwise.pruning import costs
@@ -25,7 +27,7 @@ from headwise.pruning.selection import Selection, schedule
 from headwise.pruning.targets import check_target
 
 _RANDOM_POINTS = 4
-_TIMINGS = 3  # before a speed-up is refused, since a busy spell can hide it
+_STEADY = 1.05  # the most that timings of one speed-up may differ without a warning
 
 
 def prune(
@@ -56,15 +58,16 @@ def prune(
     `score_heads`.
     """
     check_target(keep, max_drop, speedup)
-    if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, int) or tokens < 1):
+    if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, Integral) or tokens < 1):
         raise ValueError(f"tokens must be a whole number above 0, got {tokens!r}")
+    model = unwrapped(model)
     check_removable(model)
     evaluation = None if eval_batches is None else list(checked_batches(eval_batches))
     if evaluation == []:
         raise ValueError("eval_batches is empty: give it examples, or leave it out")
     timed = None if timing_batch is None else next(checked_batches([timing_batch]), None)
 
-    with torch.inference_mode(False), evaluating(copy := costs.twin(model)):
+    with torch.inference_mode(False), evaluating(copy := frozen_copy(model)):
         original = Predictor(copy, output)
         ranks = Ranks(group, original.device)
         steps = Progress(progress and ranks.is_first)
@@ -83,7 +86,7 @@ def prune(
         steps.say("measuring the result")
         if evaluation is not None:
             verdict = judge(run.pruned)
-        seconds = run.seconds or run.time()
+        seconds = run.seconds or run.time(run.selection.removed)
         lines = {"headwise": sorted(run.curve.items()), "random": run.random_curve()} if curves else {}
 
     notes = run.notes
@@ -98,7 +101,7 @@ def prune(
         heads=Change(before[0], run.selection.left),
         parameters=Change(before[1], costs.parameter_count(model)),
         kv_cache_bytes=None if before[2] is None or cache is None else Change(before[2], cache),
-        seconds=Change(*seconds),
+        seconds=seconds,
         timed_shape=tuple(main_input(run.timed).shape),
         measure=judge.measure,
         quality=Change(judge.before, verdict.quality),
@@ -135,7 +138,7 @@ class _Run:
         self.parts = [[original.prepare(batch) for batch in ranks.share(part)] for part in data.parts]
         self.selection = Selection(self.pruned, self.parts, ranks, progress, repairs)
         self.curve = {self.selection.total: self.judge.before}
-        self.seconds: tuple[float, float] | None = None
+        self.seconds: Change[float] | None = None
         self.notes = (
             [] if data.held_out_examples else ["Nothing was held out, so quality is flattered: give more data."]
         )
@@ -183,28 +186,26 @@ class _Run:
 
     def to_speed(self, ratio: float) -> None:
         selection = self.selection
-        before = fastest = math.inf
-        for _ in range(_TIMINGS):
-            whole, least = costs.seconds(self.stock, list_heads(self.stock.model)[1:], self.timed, self.ranks)
-            before, fastest = min(before, whole), min(fastest, least)
-            if before / fastest >= ratio:
-                break
-        best, now = before / fastest, 1.0
+        best, now = _gain(self._three_timings(list_heads(self.stock.model)[1:])[1]), 1.0
         # Time falls about evenly with heads. Aim a little short at first, then close in by measuring.
         caution = 0.9
         while best >= ratio > now and selection.left > 1:
             share = caution * (1 / now - 1 / ratio) / (1 / now - 1 / best)
             self.to_count(selection.left - max(1, round(share * (selection.left - 1))))
-            before, after = self.seconds = self.time()
-            now, caution = before / after, 1.0
+            lowest, self.seconds, highest = self._three_timings(selection.removed)
+            now, caution = _gain(self.seconds), 1.0
             self.progress.say(f"{selection.left} heads run at {now:.2f} times the speed")
         if now < ratio:
-            nearest = (
-                math.floor(100 * (best if best < ratio else now)) / 100
-            )  # rounded up, it would be out of reach too
+            # Rounded up, it would be out of reach too.
+            nearest = math.floor(100 * (best if best < ratio else now)) / 100
             raise ValueError(
                 f"a speed-up of {ratio:g} is out of reach: the nearest is {nearest:.2f}, with one "
                 "head left, because the rest of the model takes the time. Ask for less, or try a quieter machine"
+            )
+        if _gain(highest) > _STEADY * _gain(lowest):
+            self.notes.append(
+                f"Timings of the speed-up ran from {_gain(lowest):.2f} to {_gain(highest):.2f}, so it is uncertain: "
+                "prune again on a quieter machine."
             )
 
     def finish(self, budget: float) -> tuple[Verdict, bool]:
@@ -235,8 +236,8 @@ class _Run:
             self.notes.append("The repair did not help on held-out examples, so it was left out.")
         return verdict, repaired
 
-    def time(self) -> tuple[float, float]:
-        return costs.seconds(self.stock, self.selection.removed, self.timed, self.ranks)
+    def time(self, removed: list[Head]) -> Change[float]:
+        return Change(*costs.seconds(self.stock, removed, self.timed, self.ranks))
 
     def random_curve(self) -> list[tuple[int, float]]:
         """One seeded draw with no repair, at a few of the counts that were measured."""
@@ -249,6 +250,10 @@ class _Run:
                 points.append((left, self.judge(self.original).quality))
         return [*points, (len(heads), self.judge.before)]
 
+    def _three_timings(self, removed: list[Head]) -> list[Change[float]]:
+        """By rising gain. A busy spell can hide a gain or feign one, so the search trusts only the middle timing."""
+        return sorted((self.time(removed) for _ in range(3)), key=_gain)
+
     def _round(self, left: int) -> None:
         self.selection.round(left)
         self.progress.say(f"{left} of {self.selection.total} heads left")
@@ -260,8 +265,12 @@ class _Run:
         return verdict
 
 
+def _gain(seconds: Change[float]) -> float:
+    return seconds.before / seconds.after
+
+
 def _working_copy(predictor: Predictor) -> Predictor:
-    model = costs.twin(predictor.model)
+    model = frozen_copy(predictor.model)
     swap_in(model)  # torch's own layer never calls its output projection
     return Predictor(model, predictor.output)
 
