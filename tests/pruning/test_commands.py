@@ -171,7 +171,6 @@ def test_an_embedders_pooling_is_read_from_its_folder(settings, pooling, saved):
         ("--data data.tsv --eval absent.tsv -o out --keep .5", "absent.tsv does not exist"),
         ("--data data.tsv -o data.tsv --keep .5", "is a file"),
         ("--data data.tsv -o model --keep .5", "also an input"),
-        ("--data data.tsv -o out --keep .5 --plot a.doc", ".png"),
     ],
 )
 def test_mistakes_are_reported_before_the_model_is_opened(flags, words, data, run, tmp_path, monkeypatch):
@@ -179,6 +178,11 @@ def test_mistakes_are_reported_before_the_model_is_opened(flags, words, data, ru
     (tmp_path / "model").mkdir()
     code, printed, log = run("prune", "model", *flags.split())
     assert (code, printed, log.count("\n")) == (1, "", 1) and words in log
+
+
+def test_a_bad_name_for_the_heat_map_is_reported_before_the_model_is_opened(data, run, tmp_path):
+    code, _, log = run("score", tmp_path, "--data", data, "--plot", tmp_path / "a.doc")
+    assert code == 1 and ".png" in log
 
 
 def test_a_full_disk_leaves_the_earlier_output_whole(saved, data, run, tmp_path, monkeypatch):
@@ -225,6 +229,32 @@ def test_two_processes_match_one(command, saved, data, run, tmp_path):
         assert one["removed"] and (two["removed"], two["quality"]) == (one["removed"], one["quality"])
         states = (hw.load(tmp_path / name).state_dict() for name in ("one", "two"))
         torch.testing.assert_close(*states, rtol=0, atol=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["score", "prune"])
+def test_the_group_that_did_the_work_is_freed_before_python_exits(command, saved, data, tmp_path):
+    """Freeing it joins gloo's threads. One that is still running at exit aborts the process, now and then."""
+    script = """
+import atexit, gc, sys, weakref, torch.distributed as dist
+from headwise.cli import main
+used, all_reduce = [], dist.all_reduce
+dist.all_reduce = lambda sums, group: (used.append(weakref.ref(group)), all_reduce(sums, group=group))
+atexit.register(lambda: print({group() for group in used}, file=sys.stderr))
+gc.disable()
+main()
+"""
+    arguments = [sys.executable, "-c", script, command, saved(), "--data", data]
+    arguments += ["--keep", "0.75", "-o", tmp_path / "out"] if command == "prune" else []
+    world = {**LOOPBACK, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [subprocess.Popen(arguments, env={**world, "RANK": n}, stderr=subprocess.PIPE, text=True) for n in "01"]
+    try:
+        for rank in ranks:
+            log = rank.communicate(timeout=900)[1]
+            assert (rank.returncode, log.splitlines()[-1]) == (0, "{None}"), log
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 @pytest.mark.slow

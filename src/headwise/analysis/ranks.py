@@ -13,7 +13,7 @@ from torch import Tensor
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     """The processes of a group, which all hold the same model and batches. With no group, this process alone."""
 

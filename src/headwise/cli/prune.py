@@ -9,7 +9,7 @@ import typer
 
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
-from headwise.cli.scoring import Data, MaxLength, Pooling, check_plot, chosen_pooling, is_first_process, processes, tell
+from headwise.cli.scoring import Data, MaxLength, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.pruning.targets import DEFAULT_TOKENS, check_target
 
 _REPORT, _PLOT = "pruning.json", "pruning.png"
@@ -35,7 +35,6 @@ def prune(
     eval_limit: Annotated[
         int | None, typer.Option(min=1, help="The most examples or windows to use from --eval (2,000 or 32).")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw the curves in this .png, .svg or .pdf file.")] = None,
     tokens: Annotated[
         int | None, typer.Option(min=1, help=f"About how many tokens of --data to use ({DEFAULT_TOKENS:,}).")
     ] = None,
@@ -54,7 +53,6 @@ def prune(
 
     check_target(keep, max_drop, speedup, as_flags=True)
     files = [data] if evaluation is None else [data, evaluation]
-    check_plot(plot, files)
     examples, *eval_examples = (read_examples(file, text, pair, label) for file in files)
 
     from headwise.data.for_task import POOLING_FILE, pooling_settings, task_batches
@@ -65,8 +63,8 @@ def prune(
 
     if is_first_process():
         check_checkpoint_folder(output, [model, *files])
-    with processes(device) as (group, place):
-        network, tokenizer = load_pretrained(model, place, dtype)
+    with processes(device) as ranks:
+        network, tokenizer = load_pretrained(model, ranks.device, dtype)
         check_savable(network)
         stored, settings = narrowest_dtype(network), pooling_settings(network)
         amount = tokens or DEFAULT_TOKENS
@@ -92,7 +90,7 @@ def prune(
             tokens=tokens,
             repair=repair,
             output=chosen_pooling(network, pooling),
-            group=group,
+            group=ranks.group,
         )
     if not is_first_process():
         return
@@ -111,7 +109,5 @@ def prune(
         print_json(result)
     else:
         print(report)
-    if plot is not None:
-        save_figure(report.plot(), plot)
     missing = f'; for {_PLOT} too, pip install "headwise[matplotlib]"'
     tell([f"saved the model in {output}, with {_REPORT}" + (f" and {_PLOT}" if can_draw else missing)])

@@ -8,7 +8,8 @@ import typer
 
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
-from headwise.cli.scoring import Data, MaxLength, Pooling, check_plot, chosen_pooling, is_first_process, processes, tell
+from headwise.cli.scoring import Data, MaxLength, Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.files import check_output_file
 
 if TYPE_CHECKING:
     from headwise.models.heads import Head
@@ -41,16 +42,19 @@ def score(
 ) -> None:
     """Say how much each head matters on your data."""
     from headwise.data.examples import read_examples
+    from headwise.viewer.paper import check_figure_name, save_figure
 
-    check_plot(plot, [data])
+    if plot is not None and is_first_process():
+        check_figure_name(plot)
+        check_output_file(plot, [data])
     examples = read_examples(data, text, pair, label)
 
     from headwise.analysis.importance import score_heads
     from headwise.data.for_task import task_batches
     from headwise.models.loading import load_pretrained
 
-    with processes(device) as (group, place):
-        network, tokenizer = load_pretrained(model, place, dtype)
+    with processes(device) as ranks:
+        network, tokenizer = load_pretrained(model, ranks.device, dtype)
         output = chosen_pooling(network, pooling)
         most, tokens = _AMOUNTS[method] if limit is None else (limit, 2**62)
         batches = task_batches(
@@ -64,7 +68,7 @@ def score(
             batch_size=batch_size,
         )
         tell([*batches.notes, f"scoring heads by {method} on {batches.examples:,} examples"])
-        scores = score_heads(network, batches, method=method, output=output, progress=True, group=group)
+        scores = score_heads(network, batches, method=method, output=output, progress=True, group=ranks.group)
     if not is_first_process():
         return
 
@@ -78,7 +82,6 @@ def score(
         print(f"Least important: {' '.join(map(str, ranked[::-1][:_NAMED]))}")
     if plot is not None:
         from headwise.viewer.charts import score_map
-        from headwise.viewer.paper import save_figure
 
         save_figure(score_map(scores, label=method), plot)
 

@@ -1,17 +1,21 @@
 """What `score` and `prune` share: flags, and running under torchrun."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from headwise.cli.options import progress
+
+if TYPE_CHECKING:
+    from headwise.analysis.ranks import Ranks
 
 Data = Annotated[Path, typer.Option(help="Examples as text, CSV, TSV, JSON Lines or Parquet.", show_default=False)]
 MaxLength = Annotated[
@@ -32,15 +36,6 @@ def tell(notes: Iterable[str]) -> None:
         progress.print(note, soft_wrap=True)
 
 
-def check_plot(path: Path | None, inputs: Iterable[Path]) -> None:
-    if path is not None and is_first_process():
-        from headwise.files import check_output_file
-        from headwise.viewer.paper import check_figure_name
-
-        check_figure_name(path)
-        check_output_file(path, inputs)
-
-
 def chosen_pooling(model: Any, asked: Literal["mean", "first", "last"] | None) -> Any:
     from headwise.data.for_task import pooling_of
 
@@ -51,30 +46,34 @@ def chosen_pooling(model: Any, asked: Literal["mean", "first", "last"] | None) -
 
 
 @contextmanager
-def processes(device: str) -> Iterator[tuple[Any, str]]:
-    """The process group, or None outside torchrun; and this process's device. All must finish for the block to end."""
-    # torchrun and job schedulers stop a process by this signal. As an exception, it clears away any draft output.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    if not _under_torchrun():
-        yield None, device
-        return
+def processes(device: str) -> Iterator["Ranks"]:
+    """The process group, which is None outside torchrun, and this process's device. All must finish the block."""
     import torch
     import torch.distributed as dist
 
     from headwise.analysis.ranks import Ranks
     from headwise.models.loading import parse_device
 
+    # torchrun and job schedulers stop a process by this signal. As an exception, it clears away any draft output.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if not _under_torchrun():
+        yield Ranks(None, parse_device(device))
+        return
     place = parse_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
     if place.type == "cuda":
         torch.cuda.set_device(place)
     dist.init_process_group("nccl" if place.type == "cuda" else "gloo")
+    # gloo's threads take the GIL to free a finished exchange, which aborts the process if Python is exiting. Only
+    # freeing their group joins them, and the world group is never freed: modules of torch that are imported from now
+    # on keep it as a default argument. So the work gets a group of its own.
+    ranks = Ranks(dist.new_group(), place)
     try:
-        yield dist.group.WORLD, str(place)
-        Ranks(dist.group.WORLD, place).total(torch.ones(1))
+        yield ranks
+        ranks.total(torch.ones(1))
     finally:
         dist.destroy_process_group()
-        # A gloo thread needs the GIL to free the last exchange's tensors, and aborts the process if Python is exiting.
-        time.sleep(0.5)
+        ranks.group = None
+        atexit.register(gc.collect)  # a caught exception can keep frames that hold the group in a cycle
 
 
 def _under_torchrun() -> bool:
