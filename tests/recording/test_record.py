@@ -119,6 +119,34 @@ def test_a_beam_that_ends_early_has_zeros_after_its_end(use_cache):
     close(maps["1.2"], expected.attentions[1][:, 2] * keep[..., None])
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("family", "head"), [("gpt2", "0.0"), ("mistral", "0.0"), ("t5", "cross.1.0")])
+def test_without_transformers_private_beam_search_a_map_is_right_or_refused(family, head, cache, monkeypatch):
+    model, inputs = eager_and_patched(family)[1], prompts(family)
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "cache_implementation": cache}
+    expected = model.generate(**inputs, **options, num_beams=3)
+    search = GenerationMixin._beam_search
+    monkeypatch.delattr(GenerationMixin, "_beam_search")
+    with hw.record(model, head) as maps:
+        assert torch.equal(model.generate(**inputs, **options, num_beams=3, custom_generate=search), expected)
+        with pytest.raises(RuntimeError, match="cache was reordered"):
+            maps[head]
+        sequences = model.generate(**inputs, **options)
+    outputs, keep = one_full_pass(family, inputs, sequences)
+    close(maps[head], eager_map(outputs, next(iter(maps))) * keep[..., None])
+
+
+def test_our_cache_reordered_by_hand_gives_no_mixed_map():
+    torch.manual_seed(0)
+    layer, x, cache = hw.MultiHeadAttention(8, 2), torch.randn(2, 3, 8), hw.KVCache()
+    with hw.record(layer) as maps:
+        layer(x[:, :2], mask=masks.causal(), cache=cache)
+        cache.reorder([1, 1])
+        layer(x[:, 2:], mask=masks.causal(), cache=cache)
+    with pytest.raises(RuntimeError, match="cache was reordered"):
+        maps["0.0"]
+
+
 def test_cross_attention_alone_is_stitched():
     model, inputs = eager_and_patched("whisper")[1], prompts("whisper")
     with hw.record(model, "cross.1.3") as maps:

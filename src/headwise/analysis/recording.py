@@ -1,13 +1,14 @@
 """Keep attention maps while a model runs."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.stitching import Tape, following_beams
+from headwise.analysis.stitching import SampleOrder, Tape, following_beams
 from headwise.functional import attention_weights
 from headwise.models.heads import Site, attention_sites, resolve_heads
 from headwise.models.names import Head, HeadLike, Heads, stack_kind
@@ -30,6 +31,11 @@ class Maps(Mapping[Head, Tensor]):
         tape, column = self._places[head]  # type: ignore[index]
         if tape.is_empty:
             raise KeyError(f"head {head} has no map: its layer has not run inside the `record` block")
+        if tape.is_mixed:
+            raise RuntimeError(
+                f"head {head} has no map: its cache was reordered by a search that `record` cannot follow. Record one "
+                "pass over the finished sequences instead"
+            )
         return tape.stitched().select(-3, column)
 
     def __iter__(self) -> Iterator[Head]:
@@ -80,6 +86,30 @@ def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: He
         yield
 
 
+class _AttentionIsOver(BaseException):
+    """Not an Exception, so that no model's own handler takes it."""
+
+
+@contextmanager
+def without_task_head(model: nn.Module) -> Iterator[None]:
+    """End the block where a transformers model's attention is over: logits can be far larger than the maps."""
+    thread = threading.get_ident()
+
+    def stop(*_: object) -> None:
+        if threading.get_ident() == thread:
+            raise _AttentionIsOver
+
+    with ExitStack() as stack:
+        body = getattr(model, "base_model", None)
+        if isinstance(body, nn.Module) and {site.module for site in attention_sites(model)} <= set(body.modules()):
+            stack.enter_context(body.register_forward_hook(stop))
+            # T5 is its own base model, and OPT calls only a part of its one.
+            if isinstance(vocabulary := getattr(model, "lm_head", None), nn.Module):
+                stack.enter_context(vocabulary.register_forward_pre_hook(stop))
+        with suppress(_AttentionIsOver):
+            yield
+
+
 class _Recorder:
     """Puts one attention module's passes on its tape."""
 
@@ -88,26 +118,27 @@ class _Recorder:
         self.tape = tape
         # transformers' caches may be preallocated, or cut back, so a pass says where its queries stand.
         self.is_positioned = site.layout is not None and getattr(site.module, "is_causal", False)
-        self.leader_position: int | None = None
+        self.order = SampleOrder()
+        self.led: tuple[int, bool] | None = None  # the row, and whether the cache was reordered
 
     def follow(self, seen: Pass) -> None:
-        self.leader_position = _position(seen) if seen.extends_cache else 0
+        row = _position(seen)
+        self.led = row if seen.extends_cache else 0, self.order.has_changed(seen, row + seen.q.shape[-2])
 
     def keep(self, seen: Pass) -> None:
         with torch.no_grad():
             weights = attention_weights(seen.q, seen.k, seen.mask, heads=self.heads, **seen.options)
         if weights.ndim == 3:
             weights = weights[None]
-        if self.leader_position is not None:
-            row = self.leader_position
-        elif self.is_positioned:
-            row = _position(seen)
-            written = row - seen.first_key + weights.shape[-2]
-            if written < weights.shape[-1] and not weights[..., written:].any():
-                weights = weights[..., :written].clone()
+        if self.led is not None:
+            row, reordered = self.led
         else:
-            row = self.tape.end if seen.extends_cache else 0
-        self.tape.write(weights, row, seen.first_key)
+            row = _position(seen) if self.is_positioned else self.tape.end if seen.extends_cache else 0
+            written = row - seen.first_key + weights.shape[-2]
+            if self.is_positioned and written < weights.shape[-1] and not weights[..., written:].any():
+                weights = weights[..., :written].clone()
+            reordered = self.order.has_changed(seen, seen.first_key + weights.shape[-1])
+        self.tape.write(weights, row, seen.first_key, reordered=reordered)
 
 
 def _position(seen: Pass) -> int:

@@ -8,7 +8,12 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+from headwise.observers import Pass
+
+_KEYS_COMPARED = 16
 
 
 class Piece(NamedTuple):
@@ -32,6 +37,7 @@ class Tape:
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
         self.step: int | None = None  # set while a beam search runs
+        self.is_mixed = False  # a sample's pieces come from different sequences
         self._whole: Tensor | None = None
 
     @property
@@ -42,7 +48,7 @@ class Tape:
     def end(self) -> int:
         return self.pieces[-1].end if self.pieces else 0
 
-    def write(self, weights: Tensor, row: int, column: int) -> None:
+    def write(self, weights: Tensor, row: int, column: int, *, reordered: bool) -> None:
         """Add a pass whose first query is at `row` and first key at `column`. Unless it follows on, it starts anew."""
         if self.step and row == 0 and weights.shape[-2] == self.end + 1:
             # Beam search with no cache repeats the earlier rows, which beams that have ended still need.
@@ -51,6 +57,7 @@ class Tape:
             self.pieces = []
         if row < self.end:  # the cache was cut back, as after a rejected draft
             self.pieces = [piece.before(row) for piece in self.pieces if piece.row < row]
+        self.is_mixed = bool(self.pieces) and (self.is_mixed or (reordered and self.step is None))
         self.pieces.append(Piece(weights, row, column, self.step))
         self._whole = None
 
@@ -61,9 +68,12 @@ class Tape:
                 self.pieces = [Piece(self._whole, self.pieces[0].row, 0, None)]
         return self._whole
 
-    def choose_beams(self, beams: Tensor) -> None:
+    def choose_beams(self, beams: Tensor | None) -> None:
         """Keep the sequences that a search returned. `beams` [sequences, steps] has each one's beams, then -1."""
         if all(piece.step is None for piece in self.pieces):
+            return
+        if beams is None:
+            self.is_mixed = True
             return
         chosen = []
         for weights, row, column, step in self.pieces:
@@ -77,6 +87,28 @@ class Tape:
                 chosen.append(Piece(picked, row, column, None))
         self.pieces = [piece._replace(step=None) for piece in chosen]
         self._whole = None
+
+
+class SampleOrder:
+    """Notices a cache whose samples change places, whatever moved them, by its last few keys."""
+
+    def __init__(self) -> None:
+        self.keys: Tensor | None = None
+        self.start = 0
+
+    def has_changed(self, seen: Pass, end: int) -> bool:
+        """`end` is the place in the whole sequence after the pass's last key."""
+        earlier, start, first = self.keys, self.start, seen.first_key
+        self.start = max(first, end - _KEYS_COMPARED)
+        self.keys = seen.k[..., self.start - first : end - first, :].detach().clone()
+        if earlier is None or len(earlier) == 1 or not seen.extends_cache:
+            return False
+        before = earlier[..., max(0, first - start) :, :]
+        now = seen.k[..., max(0, start - first) :, :][..., : before.shape[-2], :]
+        if before.shape != now.shape or torch.equal(before, now):
+            return False
+        # Keys also change where they are, as when a cache is quantised or cut back.
+        return all(any(torch.equal(sample, other) for other in before) for sample in now)
 
 
 def _join(pieces: list[Piece]) -> Tensor:
@@ -94,7 +126,8 @@ def _join(pieces: list[Piece]) -> Tensor:
 
 
 # Beam search shuffles its batch at each step, and tells no hook. So it is wrapped while any recording lasts: on the
-# class, since a wrapper on the model would travel with its copies.
+# class, since a wrapper on the model would travel with its copies. The method is private: should it go or change, the
+# search runs as it is, and SampleOrder notices the shuffling.
 _followed: dict[object, tuple[nn.Module, list[Tape]]] = {}
 _lock = threading.Lock()
 
@@ -102,11 +135,11 @@ _lock = threading.Lock()
 @contextmanager
 def following_beams(model: nn.Module, tapes: list[Tape]) -> Iterator[None]:
     """Within the block, a beam search leaves on `tapes` the history of the sequences that it returns."""
-    generation = sys.modules.get("transformers.generation.utils")
-    if generation is None:
+    mixin: Any = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+    if not hasattr(mixin, "_beam_search"):
         yield
         return
-    mixin, key = generation.GenerationMixin, object()
+    key = object()
     with _lock:
         if not _followed:
             mixin._beam_search = _followed_search(mixin._beam_search)
@@ -126,7 +159,7 @@ def _followed_search(search: Callable) -> Callable:
         parts = set(model.modules())
         watched = [held for owner, held in list(_followed.values()) if not parts.isdisjoint(owner.modules())]
         tapes = [tape for held in watched for tape in held]
-        if not tapes:
+        if not tapes or not {"generation_config", "logits_processor"} <= kwargs.keys():
             return search(model, *args, **kwargs)
 
         def count_step(_: Tensor, scores: Tensor) -> Tensor:
@@ -145,7 +178,7 @@ def _followed_search(search: Callable) -> Callable:
             for tape in tapes:
                 tape.step = None
         for tape in tapes:
-            tape.choose_beams(result.beam_indices)
+            tape.choose_beams(getattr(result, "beam_indices", None))
         return result if asked.return_dict_in_generate else result.sequences
 
     return followed
