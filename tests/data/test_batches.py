@@ -1,10 +1,12 @@
 import pytest
+import torch
 import transformers
 
-from headwise.data.batches import IGNORED, longest_input, make_batches, make_windows
+from headwise.data.batches import IGNORED, decoder_start, longest_input, make_batches, make_windows
 from headwise.data.examples import read_examples
 from tests.data.samples import json_lines, write
 from tests.data.tokenizer import tokenizer_for
+from tests.tiny_models import tiny_model
 
 WORDS = ["good", "bad", "film", *(f"w{number}" for number in range(500))]
 CLASSES = {"NEGATIVE": 0, "POSITIVE": 1}
@@ -31,7 +33,7 @@ def test_classes_stay_with_their_texts_and_truncation_is_counted(read, tokenizer
     assert spelled(tokenizer, first["input_ids"]) == ["[CLS] bad [SEP] [PAD]", "[CLS] good good [SEP]"]
     assert first["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 1, 1, 1]]
     assert (first["labels"].tolist(), second["labels"].tolist()) == ([0, 1], [1])
-    assert (made.examples, made.truncated) == (3, 1)
+    assert made.examples == 3
     assert "1 of 3 texts were truncated to 4 tokens" in made.notes
 
 
@@ -89,9 +91,16 @@ def test_a_short_text_is_one_window(read, tokenizer):
 
 
 def test_the_length_fits_the_model(tokenizer):
-    assert longest_input(tokenizer, transformers.GPT2Config(n_positions=64)) == 64
-    assert longest_input(tokenizer, transformers.RobertaConfig(max_position_embeddings=66)) == 64
-    assert longest_input(tokenizer, transformers.T5Config()) == 512
+    assert longest_input(tiny_model("gpt2", n_positions=64), tokenizer) == 64
+    assert longest_input(tiny_model("t5"), tokenizer) == 512
+    for name in ("RobertaModel", "CamembertModel", "Data2VecTextModel"):
+        model = tiny_model("roberta", architecture=name, max_position_embeddings=66, pad_token_id=1)
+        assert longest_input(model, tokenizer) == 64
+        model(torch.full((1, 64), 5))
+
+
+def test_a_decoder_may_start_with_token_0():
+    assert decoder_start(tiny_model("bart", decoder_start_token_id=0, pad_token_id=1)) == 0
 
 
 @pytest.mark.pretrained

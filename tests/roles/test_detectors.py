@@ -5,7 +5,7 @@ import torch
 
 import headwise as hw
 from headwise import masks
-from headwise.analysis.roles import tallies
+from headwise.analysis.roles import probes, tallies
 from headwise.data.treebank import read_treebank
 from tests.data.samples import write
 from tests.roles.planted import FIRST_WORD, TOKENIZER, Planted, passages, treebank
@@ -92,6 +92,7 @@ def test_figures_do_not_depend_on_how_many_rows_are_computed_at_once(monkeypatch
     model = Planted(list(RULES.values()))
     whole = hw.find_roles(model, passages(2), tokenizer=TOKENIZER, max_length=40)
     monkeypatch.setattr(tallies, "_WEIGHTS_AT_ONCE", 5000)
+    monkeypatch.setattr(probes, "_WORDS_AT_ONCE", 5)
     parts = hw.find_roles(model, passages(2), tokenizer=TOKENIZER, max_length=40)
     for head in whole.heads:
         assert parts.heads[head] == pytest.approx(whole.heads[head], abs=1e-6)

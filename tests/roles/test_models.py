@@ -106,6 +106,19 @@ def test_torchs_own_layers_and_the_model_is_left_as_it_was():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_model_that_takes_the_length_first_is_refused():
+    model = nn.Sequential(nn.Embedding(40, 16), nn.TransformerEncoderLayer(16, 2, 16))
+    with pytest.raises(ValueError, match=r"takes its input as \[length, batch\]"):
+        hw.find_roles(model)
+
+
+def test_a_limit_is_reported():
+    model, batches = tiny_model("bert"), [tiny_inputs("bert")] * 3
+    assert hw.find_roles(model, batches, limit=3).notes == []
+    assert hw.find_roles(model, batches, limit=2).notes == ["using 2 of 3 texts or batches, spread through them"]
+    assert hw.find_roles(model, iter(batches), limit=2).notes == ["stopped at the limit of 2 texts or batches"]
+
+
 @pytest.mark.parametrize("shape", [(9, 8), (2, 9, 8), (2, 3, 9, 8)])
 @pytest.mark.parametrize("scoring", ["dot", "additive"])
 def test_a_bare_layer_with_any_leading_axes(shape, scoring):

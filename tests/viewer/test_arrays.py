@@ -101,7 +101,6 @@ def test_planted_patterns_are_labelled_and_even_ones_are_not():
     found = list(contents(hw.view(np.stack(heads)))[0].values())
     assert [shown["labels"] for shown in found] == [["previous"], ["next"], ["self"], ["first"], [], []]
     assert found[4]["measures"] == pytest.approx({"entropy": np.log(12), "distance": (12**2 - 1) / 36}, abs=1e-4)
-    assert contents(hw.view(eye, roles={"0.0": "mine"}))[0]["0.0"]["labels"] == ["mine"]
 
 
 @pytest.mark.parametrize(
@@ -164,6 +163,7 @@ def test_too_large_a_view_is_refused_before_any_weight_is_read():
         (random_weights(2, 1, 5, 5), {"tokens": [WORDS, WORDS[:3]]}, "gives weight to more"),
         (np.eye(5), {"heads": [7.1]}, "in quotes"),
         (np.eye(5), {"heads": "3.*"}, "no head '3"),
+        (np.eye(5), {"roles": {"0.0": "mine"}}, "what find_roles returns"),
         (np.eye(5), {"pair": "text"}, "go with a model"),
         (np.eye(111), {"image": np.zeros((64, 64, 3))}, "do not tile"),
         (np.eye(197), {"image": np.zeros((48, 64, 3))}, "as the model saw it"),

@@ -99,9 +99,15 @@ def test_hover_gives_the_recorded_weights_to_the_digit(show):
 
 def test_the_colour_under_the_pointer_is_that_of_the_weight_shown_at_any_zoom(show):
     page = show(hw.view(np.tri(40, 30, -3) * (np.arange(30) % 2)))
+
+    def is_dark(x, y):
+        return sum(pixel(page, "#heatmap", x, y)) < 300
+
     for _ in range(2):
         spots = [(x, y) for x in (80, 150, 215, 270) for y in (70, 240, 390)]
-        dark = [sum(pixel(page, "#heatmap", x, y)) < 300 for x, y in spots]
+        # Where the cells' edges fall depends on the font.
+        spots = [(x, y) for x, y in spots if is_dark(x - 2, y - 2) == is_dark(x, y) == is_dark(x + 2, y + 2)]
+        dark = [is_dark(x, y) for x, y in spots]
         assert dark == [hover(page, x, y)[2] == "1.0000" for x, y in spots] and 0 < sum(dark) < len(dark)
         page.click("#zoom-in")
 
@@ -118,12 +124,12 @@ def test_tokens_stay_text(show):
         "مرحبا",
         "🐈",
     ]
-    page = show(hw.view(random_weights(9, 9), tokens, title="</title><b>$x", roles={"0.0": "<i>role"}))
+    page = show(hw.view(random_weights(9, 9), tokens, title="</title><b>$x"))
     assert texts(page, "#queries li") == texts(page, "#keys li") == tokens
     page.locator("#queries li").nth(2).hover()
     assert texts(page, "#tooltip .label")[0] == tokens[2]
-    assert page.title() == "</title><b>$x" and texts(page, "#roles li") == ["<i>role"]
-    assert page.locator("img, i, h1 b").count() == 0
+    assert page.title() == "</title><b>$x"
+    assert page.locator("img, h1 b").count() == 0
 
 
 def test_everything_works_from_the_keyboard(show):
@@ -131,7 +137,7 @@ def test_everything_works_from_the_keyboard(show):
     maps = {
         f"{layer}.{head}": weights[layer, head] for layer in range(2) for head in range(3) if (layer, head) != (1, 1)
     }
-    page = show(hw.view(maps, ["Ġa", "b", "c", "d"], roles={}))
+    page = show(hw.view(maps, ["Ġa", "b", "c", "d"]))
     page.locator('[data-head="0.0"]').focus()
     for key, head in [("ArrowDown", "1.0"), ("ArrowRight", "1.2"), ("ArrowUp", "0.2")]:
         page.keyboard.press(key)

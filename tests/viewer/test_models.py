@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -118,6 +122,22 @@ def test_a_model_that_gives_nan_is_still_shown(tokenizer):
     assert view.figure("1.0").axes[0].images[0].get_array().mask.all()
 
 
+@pytest.mark.parametrize("family", ["gpt2", "roberta", "t5", "bart"])
+def test_no_logits_are_made_and_no_hook_is_left(family, tokenizer):
+    model = tiny_model(family)
+    hook = model.get_output_embeddings().register_forward_hook(lambda *_: pytest.fail("logits were made"))
+    target = "it" if family in SEQ2SEQ else None
+    assert not hw.view(model, "the cat", target=target, tokenizer=tokenizer, max_length=16).notes
+    assert len(contents(hw.view(model, tiny_inputs(family)))[0]) == len(hw.list_heads(model))
+    hook.remove()
+    assert model(**tiny_inputs(family)).logits.shape[-1] == 64
+
+
+def test_a_classifier_with_no_pad_token_shows_several_texts(tokenizer):
+    model = tiny_model("gpt2", architecture="GPT2ForSequenceClassification", pad_token_id=None)
+    assert len(contents(hw.view(model, ["the cat sat", "it"], tokenizer=tokenizer, roles=False))) == 2
+
+
 def test_our_layer_with_other_keys():
     torch.manual_seed(0)
     layer, query, key = hw.MultiHeadAttention(8, 2), torch.randn(2, 8), torch.randn(3, 8)
@@ -201,6 +221,15 @@ def test_the_command_writes_a_page_and_a_figure(tmp_path, tokenizer):
     assert page.read_text() == hw.view(folder, "the cat", pair="it", heads=["0.1", "1.*"]).html
     run(folder, "the cat", "--heads", "0.1", "--no-roles", "-o", figure)
     assert "Head 0.1" in figure.read_text()
+
+
+@pytest.mark.slow
+def test_the_command_prints_a_name_that_stdout_cannot_spell(tmp_path, tokenizer):
+    tiny_model("bert").save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    command = [sys.executable, "-m", "headwise", "view", tmp_path, "cat", "--no-roles", "-o", tmp_path / "猫.html"]
+    done = subprocess.run(command, env={**os.environ, "PYTHONIOENCODING": "cp1252"}, capture_output=True, check=True)
+    assert done.stdout.strip().endswith(rb"\u732b.html")
 
 
 @pytest.mark.slow

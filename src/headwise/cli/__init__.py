@@ -1,5 +1,6 @@
 """The command line. Commands only parse and print, and import torch only once they run."""
 
+import io
 import sys
 
 import typer
@@ -17,6 +18,8 @@ for command in (bench.bench, view.view, roles.roles, score.score, prune.prune, e
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot spell every path or name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(prog_name="headwise", standalone_mode=False))
     except typer.TyperException as error:  # a wrong or missing argument

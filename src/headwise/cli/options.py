@@ -8,6 +8,7 @@ from rich.console import Console
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+HeadNames = Annotated[str | None, typer.Option(help='Only these heads, such as "4.11,5.*".')]
 Device = Annotated[str, typer.Option(help="Where to run: cpu, cuda, cuda:1, mps ...")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16.")]
 

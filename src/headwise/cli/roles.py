@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
-from headwise.cli.options import Device, Dtype, Json, Model, print_json, progress, results
+from headwise.cli.columns import PairColumn, TextColumn
+from headwise.cli.options import Device, Dtype, HeadNames, Json, Model, print_json, progress, results
 
 if TYPE_CHECKING:
     from headwise.analysis.roles import Roles
@@ -21,12 +21,11 @@ def roles(
         Path | None, typer.Option(help="Text, CSV, TSV, JSON Lines or Parquet. The default is built-in English text.")
     ] = None,
     treebank: Annotated[Path | None, typer.Option(help="A CoNLL-U file, for the syntactic roles.")] = None,
-    heads: Annotated[str | None, typer.Option(help='Only these heads, such as "4.11,5.*".')] = None,
+    heads: HeadNames = None,
     limit: Annotated[int, typer.Option(min=1, help="The most texts to use from --data, spread through it.")] = 200,
     max_length: Annotated[int, typer.Option(min=8, help="Truncate texts to this many tokens.")] = 512,
     text: TextColumn = None,
     pair: PairColumn = None,
-    label: LabelColumn = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     json: Json = False,
@@ -36,10 +35,10 @@ def roles(
     from headwise.data.treebank import read_treebank
     from headwise.models.names import split_names
 
-    if data is None and (text, pair, label) != (None, None, None):
-        raise ValueError("--text, --pair and --label name columns of a file: give the file with --data")
+    if data is None and (text, pair) != (None, None):
+        raise ValueError("--text and --pair name columns of a file: give the file with --data")
     names = None if heads is None else split_names(heads)
-    examples = None if data is None else read_examples(data, text, pair, "none" if label is None else label)
+    examples = None if data is None else read_examples(data, text, pair, label="none")
     sentences = None if treebank is None else read_treebank(treebank)
 
     from headwise.analysis.roles import find_roles

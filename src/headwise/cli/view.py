@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from headwise.cli.options import Device, Dtype, Model, progress, results
+from headwise.cli.options import Device, Dtype, HeadNames, Model, progress, results
 from headwise.extras import require
 from headwise.files import check_output_file
 
@@ -18,7 +18,7 @@ def view(
     ] = Path("attention.html"),
     pair: Annotated[str | None, typer.Option(help="The second sentence of a pair.")] = None,
     target: Annotated[str | None, typer.Option(help="What a decoder reads. The default is the model's output.")] = None,
-    heads: Annotated[str | None, typer.Option(help='Only these heads, such as "4.11,5.*".')] = None,
+    heads: HeadNames = None,
     max_length: Annotated[int | None, typer.Option(min=1, help="Truncate the text to this many tokens.")] = None,
     roles: Annotated[bool, typer.Option(help="Measure roles on built-in text, and not on TEXT alone.")] = True,
     device: Device = "cpu",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -25,9 +25,7 @@ class Batches:
 
     batches: list[dict[str, Tensor]]
     examples: int
-    max_length: int
-    truncated: int = 0
-    notes: list[str] = field(default_factory=list)  # for the user: what was cut or left out
+    notes: list[str]  # for the user: what was cut or left out
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         return iter(self.batches)
@@ -36,12 +34,23 @@ class Batches:
         return len(self.batches)
 
 
-def longest_input(tokenizer: Any, config: Any = None, default: int = 512) -> int:
-    """The most tokens that the model takes, and at most `default`."""
-    limits = [getattr(tokenizer, "model_max_length", None), getattr(config, "max_position_embeddings", None)]
-    if limits[1] and "roberta" in getattr(config, "model_type", ""):
-        limits[1] -= 2  # its positions start after the padding id
-    return int(min([default, *(limit for limit in limits if limit and limit > 0)]))
+def longest_input(model: Any, tokenizer: Any = None, most: int = 512) -> int:
+    """The most tokens that the model and its tokenizer take, up to `most`."""
+    config = getattr(model, "config", None)
+    positions = getattr(getattr(config, "text_config", None) or config, "max_position_embeddings", None) or 0
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            positions -= module.padding_idx + 1  # RoBERTa and its kin count positions from after the padding id
+            break
+    limits = (positions, getattr(tokenizer, "model_max_length", None) or 0)
+    return int(min([most, *(limit for limit in limits if limit > 0)]))
+
+
+def decoder_start(model: Any) -> int:
+    """The first token that an encoder-decoder's decoder reads."""
+    places = (getattr(model, "generation_config", None), model.config)
+    ids = [getattr(place, name, None) for name in ("decoder_start_token_id", "pad_token_id") for place in places]
+    return next((id_ for id_ in ids if id_ is not None), 0)
 
 
 def token_embedding(model: Any) -> nn.Embedding | None:
@@ -76,17 +85,15 @@ def make_batches(
     *,
     labels: Literal["class", "token", "target"] | None = None,
     label2id: Mapping[str, int] | None = None,
-    max_length: int | None = None,
+    max_length: int = 512,
     limit: int | None = None,
     batch_size: int = 16,
-    device: torch.device | str = "cpu",
 ) -> Batches:
     """Tokenise at most `limit` examples, spread through the file, and batch them by length.
 
     If the file has labels and `labels` says what they are, each batch has "labels": a class id an example, a class id
     on each word's first token, or the target's tokens.
     """
-    max_length = longest_input(tokenizer) if max_length is None else max_length
     if max_length <= tokenizer.num_special_tokens_to_add(examples.columns.pair is not None):
         raise ValueError(f"a length of {max_length} tokens leaves no room for text: raise it")
     kind = labels if examples.has_labels else None
@@ -117,7 +124,7 @@ def make_batches(
         notes.append(truncation_note(truncated, len(rows), max_length))
     if empty:
         notes.append(f"texts skipped because they have no tokens: {empty:,}")
-    return Batches(collate(rows, tokenizer, batch_size, device), len(rows), max_length, truncated, notes)
+    return Batches(collate(rows, tokenizer, batch_size), len(rows), notes)
 
 
 def truncation_note(truncated: int, total: int, max_length: int) -> str:
@@ -131,7 +138,6 @@ def make_windows(
     length: int = 256,
     limit: int | None = None,
     batch_size: int = 4,
-    device: torch.device | str = "cpu",
 ) -> Batches:
     """Cut the file, as running text, into windows of `length` tokens; keep at most `limit`, evenly spaced.
 
@@ -157,7 +163,7 @@ def make_windows(
         raise ValueError(f"{examples.path} has fewer than two tokens: give more text")
     windows = windows or [tokens]
     rows = [{"input_ids": before + window + after} for window in spread(windows, len(windows), limit, jitter=False)]
-    made = Batches(collate(rows, tokenizer, batch_size, device), len(rows), length, notes=examples.notes(None))
+    made = Batches(collate(rows, tokenizer, batch_size), len(rows), examples.notes(None))
     if not whole or len(rows) < len(windows):
         made.notes.append(f"using {len(rows):,} windows of {length} tokens, evenly spaced")
     return made
@@ -172,9 +178,7 @@ def special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
     return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
 
 
-def collate(
-    rows: Sequence[Row], tokenizer: Any, batch_size: int, device: torch.device | str
-) -> list[dict[str, Tensor]]:
+def collate(rows: Sequence[Row], tokenizer: Any, batch_size: int) -> list[dict[str, Tensor]]:
     """Pad on the right whatever the tokenizer prefers: positions then start at 0, and no pad token is needed."""
     if batch_size < 1:
         raise ValueError(f"the batch size must be at least 1; got {batch_size}")
@@ -188,7 +192,7 @@ def collate(
             if isinstance(values[0], list):
                 width = max(map(len, values))
                 values = [value + [fillers.get(key, 0)] * (width - len(value)) for value in values]
-            batch[key] = torch.tensor(values, dtype=torch.int64, device=device)
+            batch[key] = torch.tensor(values, dtype=torch.int64)
         batches.append(batch)
     return batches
 

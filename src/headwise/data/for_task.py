@@ -46,7 +46,7 @@ def task_batches(
     if tokenizer is None:
         raise ValueError(f"{model.name_or_path} has no tokenizer: save the model's tokenizer in that folder")
     check_tokenizer(model, tokenizer)
-    longest = longest_input(tokenizer, config, max_length or 512)
+    longest = longest_input(model, tokenizer, max_length or 512)
     if task == "causal-lm" or (task == "masked-lm" and examples.plain):
         length = min(longest, max_length or _WINDOW)
         count = min(limit, -(-tokens // length))

@@ -1,12 +1,14 @@
 """A batch of text, images or sound for any transformers model, to time it on."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from headwise.data.batches import longest_input
 from headwise.data.samples import PASSAGES
 
 _TOKENS = 512
@@ -31,7 +33,7 @@ def sample_inputs(
         if value is not None and kind != fitting:
             raise ValueError(f"{flag} is for {fitting}, and {type(model).__name__} takes {kind}: leave it out")
     if kind == "text":
-        inputs, description = _texts(model.config, getattr(processor, "tokenizer", processor), batch, length)
+        inputs, description = _texts(model, getattr(processor, "tokenizer", processor), batch, length)
         if hasattr(processor, "image_processor") and hasattr(model, "logit_scale"):  # two towers, as in CLIP
             inputs.update(_images(model.config, processor, batch).inputs)
     elif kind == "images":
@@ -46,17 +48,14 @@ def sample_inputs(
     return Sample(placed, description)
 
 
-def _texts(config: Any, tokenizer: Any, batch: int, length: int | None) -> Sample:
-    config = config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or math.inf
-    if "roberta" in config.model_type or config.model_type == "camembert":  # their positions start after the pad id
-        positions -= config.pad_token_id + 1
-    if length is None:
-        length = int(min(_TOKENS, positions))
+def _texts(model: Any, tokenizer: Any, batch: int, length: int | None) -> Sample:
+    positions = longest_input(model, most=sys.maxsize)
+    length = min(_TOKENS, positions) if length is None else length
     if length > positions:
         raise ValueError(f"this model reads at most {positions} tokens; got --length {length}")
     if tokenizer is None:
-        ids = torch.randint(config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0))
+        vocabulary = model.config.get_text_config().vocab_size
+        ids = torch.randint(vocabulary, (batch, length), generator=torch.Generator().manual_seed(0))
         return Sample({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, f"{batch} x {length} random tokens")
     if length <= (special := tokenizer.num_special_tokens_to_add()):
         raise ValueError(f"--length must exceed this model's {special} special tokens; got {length}")

@@ -37,13 +37,3 @@ PASSAGES = (
 )
 
 SENTENCE = "The baker kneads the dough until it is smooth, then leaves it to rise beside the warm oven."
-
-# Words of four letters or more that carry no topic. Shorter words are never taken for content words.
-FUNCTION_WORDS = frozenset(
-    "about above across after again against along also although among another around because been before being "  # noqa: SIM905
-    "below beside between both cannot could does down during each either even ever every from have having here "
-    "however into itself just last later less many might more most much must near neither never often once only "
-    "other others over past same shall should since some soon still such than that their them themselves then "
-    "there these they this those though through together toward under until upon very were what when whenever "
-    "where whether which while whom whose will with within without would your".split()
-)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.data.batches import check_tokenizer, collate, encode, longest_input
+from headwise.data.batches import check_tokenizer, collate, decoder_start, encode, longest_input
 from headwise.models.loading import quiet_transformers
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import read_images
@@ -23,8 +23,7 @@ class Feed:
         self.model, self.processor = model, processor
         tokenizer = getattr(processor, "tokenizer", processor)
         self.tokenizer: Any = tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else None
-        wanted = _NO_LIMIT if max_length is None else max_length
-        self.longest = longest_input(self.tokenizer, getattr(model, "config", None), wanted)
+        self.longest = longest_input(model, self.tokenizer, _NO_LIMIT if max_length is None else max_length)
         self.weight = next(model.parameters())
         self.segments: list[list[int | None]] | None = None
         self.notes: list[str] = []
@@ -70,6 +69,9 @@ class Feed:
             return value
         return value.to(self.weight.device, self.weight.dtype if value.is_floating_point() else None)
 
+    def _collated(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        return {name: self._moved(value) for name, value in collate(rows, self.tokenizer, len(rows))[0].items()}
+
     def _tokenised(self, texts: list[str], pair: Any) -> dict[str, Tensor]:
         check_tokenizer(self.model, self.processor if self.tokenizer is None else self.tokenizer)
         pairs = [None] * len(texts) if pair is None else [pair] if isinstance(pair, str) else list(pair)
@@ -85,7 +87,7 @@ class Feed:
         if any(cuts):
             which = f"{sum(cuts)} of {len(texts)} texts were" if len(texts) > 1 else "the text was"
             self.notes.append(f"{which} truncated to {self.longest:,} tokens")
-        batch = collate([dict(encoding) for encoding in encodings], self.tokenizer, len(texts), self.weight.device)[0]
+        batch = self._collated([dict(encoding) for encoding in encodings])
         if all(encoding.encodings for encoding in encodings):
             width = batch["input_ids"].shape[1]
             self.segments = [(encoding.sequence_ids() + [None] * width)[:width] for encoding in encodings]
@@ -93,9 +95,7 @@ class Feed:
 
     def decoder_inputs(self, batch: dict[str, Any], target: Any) -> dict[str, Tensor]:
         """The decoder reads `target`; else the batch's labels; else what it writes itself; else the source."""
-        model, settings = self.model, getattr(self.model, "generation_config", None)
-        starts = [getattr(place, "decoder_start_token_id", None) for place in (settings, model.config)]
-        start = next((id_ for id_ in starts if id_ is not None), getattr(model.config, "pad_token_id", None) or 0)
+        model, start = self.model, decoder_start(self.model)
         if target is not None:
             if self.tokenizer is None:
                 raise ValueError("target needs a tokenizer: pass tokenizer=")
@@ -111,7 +111,7 @@ class Feed:
                     **source, max_new_tokens=_MOST_GENERATED, do_sample=False, num_beams=1, num_return_sequences=1,
                     return_dict_in_generate=True,
                 )  # fmt: skip
-            ends = np.atleast_1d(getattr(settings, "eos_token_id", None) or [])
+            ends = np.atleast_1d(model.generation_config.eos_token_id)
             rows = written["sequences"].tolist()
             rows = [row[: next((at + 1 for at, id_ in enumerate(row) if at and id_ in ends), None)] for row in rows]
             self.notes.append("the decoder reads its own output")
@@ -124,8 +124,7 @@ class Feed:
         if len(rows) != samples:
             raise ValueError(f"there are {samples} inputs and {len(rows)} targets: give one for each")
         rows = [{"input_ids": row if row[:1] == [start] else [start, *row]} for row in rows]
-        made = collate(rows, self.tokenizer, len(rows), self.weight.device)[0]
-        return {f"decoder_{name}": value for name, value in made.items()}
+        return {f"decoder_{name}": value for name, value in self._collated(rows).items()}
 
     def images(self, batch: dict[str, Any]) -> list[np.ndarray] | None:
         """The images as the model saw them, cropped and resized."""

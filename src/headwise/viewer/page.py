@@ -29,11 +29,11 @@ def render_page(scene: Scene) -> str:
     )
 
 
-def render_frame(page: str, height: int) -> str:
+def render_frame(page: str) -> str:
     """The page in a frame, so that it shares no style or name with a notebook or with other pages."""
     return (
         f'<iframe title="Attention heads" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
-        f'style="width: 100%; height: {height}px; border: 1px solid #8884; border-radius: 8px; box-sizing: border-box">'
+        'style="width: 100%; height: 720px; border: 1px solid #8884; border-radius: 8px; box-sizing: border-box">'
         "</iframe>"
     )
 
@@ -103,5 +103,5 @@ def _pack(data: bytes, strategy: int) -> str:
     return base64.b64encode(compressor.compress(data) + compressor.flush()).decode()
 
 
-def _rounded(value: float | None) -> float | None:
-    return round(value, DIGITS) if value is not None and np.isfinite(value) else None
+def _rounded(value: float) -> float | None:
+    return round(value, DIGITS) if np.isfinite(value) else None

@@ -1,6 +1,5 @@
 """Role labels: those that `find_roles` gave, or the plain ones that a single map shows."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,18 +20,17 @@ _FEWEST_TOKENS = 4
 
 class Role(NamedTuple):
     meaning: str
-    score: float | None = None
-    chance: float | None = None
-    held: bool = True
+    score: float
+    chance: float
+    held: bool
 
 
 def measure(weights: np.ndarray, axis: Axis | None) -> tuple[dict[str, float], dict[str, Role]]:
     """A map's mean entropy; and if its queries are its keys, along `axis`, its mean distance and positional roles."""
-    weights = weights.astype(np.float32)
+    weights = weights.astype(np.float32, copy=False)
     live = np.count_nonzero(weights, axis=1) > 0
     rows = max(int(live.sum()), 1)
-    logs = np.log(np.maximum(weights, np.finfo(np.float32).tiny))
-    measures = {"entropy": abs(float(np.einsum("qk,qk->q", weights, logs).sum())) / rows}
+    measures = {"entropy": _total_entropy(weights) / rows}
     if axis is None:
         return measures, {}
     distances = _distances(len(weights), axis.picture)
@@ -60,6 +58,11 @@ def measure(weights: np.ndarray, axis: Axis | None) -> tuple[dict[str, float], d
     }
 
 
+def _total_entropy(weights: np.ndarray) -> float:
+    logs = np.maximum(weights, np.finfo(np.float32).tiny)
+    return abs(float(np.einsum("qk,qk->q", weights, np.log(logs, out=logs)).sum()))
+
+
 def _distances(length: int, picture: Picture | None) -> np.ndarray:
     """In tokens, or in patches across an image, whose leading tokens are at no distance from anything."""
     if picture is None:
@@ -70,16 +73,9 @@ def _distances(length: int, picture: Picture | None) -> np.ndarray:
 
 
 def read_roles(roles: Any) -> dict[Head, dict[str, Role]]:
-    """From what `find_roles` returns, or from {head: label or labels}. A head's most telling label comes first."""
-    if isinstance(roles, Mapping):
-        return {
-            parse_head(head): {
-                str(label): Role("") for label in ([labels] if isinstance(labels, str) else labels or ())
-            }
-            for head, labels in roles.items()
-        }
+    """From what `find_roles` returns. A head's most telling label comes first."""
     if not hasattr(roles, "baselines"):
-        raise TypeError(f"roles must be what find_roles returns, a dict of labels by head, or False, not {roles!r:.60}")
+        raise TypeError(f"roles must be True, False or what find_roles returns, not {roles!r:.60}")
     from headwise.analysis.roles.result import figure_of, meaning
 
     # Of a treebank's dozens of relations, keep those that some head is labelled with.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.analysis.predictions import evaluating
-from headwise.analysis.recording import record, watching
+from headwise.analysis.recording import record, watching, without_task_head
 from headwise.analysis.roles import Roles, find_roles
 from headwise.analysis.roles.tallies import key_positions
 from headwise.models.heads import Site, list_heads
@@ -61,7 +61,7 @@ def run_model(
             batch.pop("labels", None)
         elif target is not None:
             raise ValueError("the inputs already hold decoder_input_ids: leave target out")
-        with record(model, chosen) as recorded:
+        with record(model, chosen) as recorded, without_task_head(model):
             model(*args, **({} if args else batch))
     maps = {head: recorded[head] for head in chosen if head in recorded}
     if not maps:

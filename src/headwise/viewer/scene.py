@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,15 +30,15 @@ class Map:
     patterns: dict[str, Role]
 
     def weights(self) -> np.ndarray:
-        return np.where(self.steps == NOT_A_NUMBER, np.nan, self.steps / 10**DIGITS)
+        return np.where(self.steps == NOT_A_NUMBER, np.nan, self.steps / np.float32(10**DIGITS))
 
 
 @dataclass
 class Scene:
     samples: list[list[Map]]
-    title: str = "Attention"
-    roles: dict[Head, dict[str, Role]] = field(default_factory=dict)  # measured on more than these samples
-    notes: list[str] = field(default_factory=list)
+    title: str
+    roles: dict[Head, dict[str, Role]]  # measured on more than these samples
+    notes: list[str]
 
     def roles_of(self, shown: Map) -> dict[str, Role]:
         return self.roles.get(shown.head, shown.patterns)
@@ -122,7 +122,6 @@ def _map(head: Head, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_
                 f"{weights.shape[1]} positions: give a token for each, special tokens included"
             )
         weights = weights[np.ix_(queries.slots, keys.slots)]
-    weights = weights.astype(np.float64)
     return Map(head, _steps(weights, head), queries, keys, *measure(weights, keys if queries is keys else None))
 
 
@@ -133,6 +132,7 @@ def _steps(weights: np.ndarray, head: Head) -> np.ndarray:
             f"attention weights lie between 0 and 1, but head {head} runs from {low:.3g} to {high:.3g}: "
             "apply the softmax, and turn dropout off"
         )
-    steps = np.rint(weights * 10**DIGITS)
+    steps = np.multiply(weights, 10**DIGITS, dtype=np.float64)
+    np.rint(steps, out=steps)
     steps[np.isnan(steps)] = NOT_A_NUMBER
     return steps.astype(np.uint16)

@@ -27,7 +27,6 @@ class View:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self.notes = scene.notes
-        self.height = 720
 
     @cached_property
     def html(self) -> str:
@@ -52,7 +51,7 @@ class View:
         return Path(path).expanduser()
 
     def _repr_html_(self) -> str:
-        return render_frame(self.html, self.height)
+        return render_frame(self.html)
 
     def __repr__(self) -> str:
         return f'<View of {len(self._scene.samples[0])} heads: .save("page.html") writes it>'
@@ -100,9 +99,10 @@ def view(
         image: the picture whose patches the keys are.
         heads: names such as "5.3" or "5.*". The default is all.
         roles: True runs `find_roles` on a text model. False labels heads from these maps alone, as is done for
-            weights. Or give a result of `find_roles`, or a dict of labels by head.
+            weights. Or give a result of `find_roles`.
+        title: the page's heading. The default is the model's name.
     """
-    labelled = {} if roles is None or isinstance(roles, bool) else read_roles(roles)
+    labelled = {} if isinstance(roles, bool | None) else read_roles(roles)
     if isinstance(source, str | os.PathLike):
         from headwise.models.loading import load_model
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from headwise.analysis.inputs import checked_batches
 from headwise.analysis.predictions import evaluating
 from headwise.analysis.progress import Progress
 from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SEMANTIC, TOPICAL
@@ -79,16 +80,9 @@ def find_roles(
             run.texts(prober, items, total)
         if prober is not None and parsed is not None:
             run.sentences(prober, parsed)
-    if isinstance(source, Examples):
-        run.notes[:0] = source.notes(limit)
-    elif (
-        source is not None
-        and limit is not None
-        and (len(source) > limit if isinstance(source, Sized) else run.count == limit)
-    ):
-        run.notes.insert(0, f"stopped at the limit of {limit:,} texts or batches")
     roles = run.survey.roles()
-    roles.texts, roles.truncated, roles.notes = run.count, run.truncated, run.notes
+    roles.texts, roles.truncated = run.count, run.truncated
+    roles.notes = _source_notes(source, limit, run.count) + run.notes
     return roles
 
 
@@ -101,11 +95,7 @@ class _Run:
         self.notes: list[str] = []
 
     def batches(self, batches: Iterable[Any], total: int | None) -> None:
-        for batch in self.progress.track(batches, "batch", total):
-            if not isinstance(batch, Mapping):
-                raise TypeError(f"a batch is a dict of the model's keyword arguments; got {type(batch).__name__}")
-            if isinstance(batch.get("input_ids"), list):
-                raise TypeError('input_ids must be a tensor: call the tokenizer with return_tensors="pt"')
+        for batch in self.progress.track(checked_batches(batches), "batch", total):
             self.survey.run_batch(batch)
             self.count += 1
 
@@ -165,6 +155,16 @@ def _limited(items: Iterable[Any], limit: int | None) -> tuple[Iterator[Any], in
     return spread(items, len(items), limit), min(len(items), limit or len(items))
 
 
+def _source_notes(source: Iterable[Any] | None, limit: int | None, used: int) -> list[str]:
+    if isinstance(source, Examples):
+        return source.notes(limit)
+    if source is None or used != limit:
+        return []
+    if not isinstance(source, Sized):
+        return [f"stopped at the limit of {limit:,} texts or batches"]
+    return [f"using {used:,} of {len(source):,} texts or batches, spread through them"] * (used < len(source))
+
+
 def _text_and_pair(item: Any) -> tuple[str, str | None]:
     if isinstance(item, Example):
         return joined(item.text), item.pair
@@ -178,7 +178,6 @@ def _text_and_pair(item: Any) -> tuple[str, str | None]:
 
 
 def _prober(model: nn.Module, tokenizer: Any, max_length: int, has_texts: bool) -> Prober:
-    config = getattr(model, "config", None)
     reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
     embedding = token_embedding(model) if reads_tokens else None
     if tokenizer is None and reads_tokens and getattr(model, "name_or_path", ""):
@@ -191,4 +190,4 @@ def _prober(model: nn.Module, tokenizer: Any, max_length: int, has_texts: bool) 
         )
     if has_texts or tokenizer is not None:
         check_tokenizer(model, tokenizer)
-    return Prober(tokenizer, embedding, longest_input(tokenizer, config, max_length))
+    return Prober(tokenizer, embedding, longest_input(model, tokenizer, max_length))

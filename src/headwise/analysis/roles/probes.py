@@ -12,7 +12,6 @@ from torch import nn
 
 from headwise.analysis.roles.syntax import Relations
 from headwise.data.batches import encode, special_ends
-from headwise.data.samples import FUNCTION_WORDS
 from headwise.data.treebank import Sentence
 
 # "input_ids", perhaps "token_type_ids", and marks: an integer for each token.
@@ -22,6 +21,17 @@ _PERIODS = (23, 29, 34, 39, 44, 50)  # several, so that no fixed offset passes f
 _WORD = re.compile(r"[^\s.,;:!?()\[\]\"“”«»。，、]+|\S")  # noqa: RUF001
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])")  # noqa: RUF001
 _MOST_PARTS = 4
+_WORDS_AT_ONCE = 256
+
+# Words of four letters or more that carry no topic. Shorter words are never taken for content words.
+_FUNCTION_WORDS = frozenset(
+    "about above across after again against along also although among another around because been before being "  # noqa: SIM905
+    "below beside between both cannot could does down during each either even ever every from have having here "
+    "however into itself just last later less many might more most much must near neither never often once only "
+    "other others over past same shall should since some soon still such than that their them themselves then "
+    "there these they this those though through together toward under until upon very were what when whenever "
+    "where whether which while whom whose will with within without would your".split()
+)
 
 
 class Prober:
@@ -115,11 +125,16 @@ class Prober:
             return [-1] * len(row["content"]), [-1] * len(row["content"])
         weight, content = self.embedding.weight, torch.tensor(row["content"])
         pieces = weight[torch.tensor(row["input_ids"], device=weight.device)].float().cpu()
-        members = (content == torch.arange(count)[:, None]).float()
-        words = members @ pieces / members.sum(1, keepdim=True)
+        owners, pieces = content[content >= 0], pieces[content >= 0]
+        words = pieces.new_zeros(count, pieces.shape[1]).index_add_(0, owners, pieces) / owners.bincount()[:, None]
         # Embeddings share a large common part, which would make a few words near to all.
         words = nn.functional.normalize(words - words.mean(0), dim=1)
-        first, second = (words @ words.T).fill_diagonal_(-torch.inf).topk(2).indices.T.tolist()
+        nearest = []
+        for start in range(0, count, _WORDS_AT_ONCE):
+            likeness = words[start : start + _WORDS_AT_ONCE] @ words.T
+            likeness.diagonal(start).fill_(-torch.inf)
+            nearest += likeness.topk(2).indices.tolist()
+        first, second = zip(*nearest, strict=True)
         return _per_token(first, row["content"]), _per_token(second, row["content"])
 
 
@@ -131,7 +146,7 @@ def _content_words(text: str, ends: list[int]) -> list[int]:
         if word.start() > last:
             break
         spelling = word[0].casefold()
-        if len(spelling.encode()) >= 4 and spelling[0].isalpha() and spelling not in FUNCTION_WORDS:
+        if len(spelling.encode()) >= 4 and spelling[0].isalpha() and spelling not in _FUNCTION_WORDS:
             spellings.update(dict.fromkeys(range(word.start(), min(word.end(), last + 1)), spelling))
     numbers: dict[str, int] = {}
     return [numbers.setdefault(spellings[end], len(numbers)) if end in spellings else -1 for end in ends]

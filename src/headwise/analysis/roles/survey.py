@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.recording import watching
+from headwise.analysis.recording import watching, without_task_head
 from headwise.analysis.roles.detectors import DESCRIPTIONS, POSITIONAL, RESTING, Detector, Marks
 from headwise.analysis.roles.probes import Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.syntax import Relations, SyntaxTally
 from headwise.analysis.roles.tallies import Tally, key_positions, widened
+from headwise.data.batches import decoder_start
 from headwise.models.heads import Site, attention_sites
 from headwise.models.names import Head, stack_kind
 from headwise.observers import Pass
@@ -52,14 +53,9 @@ class Survey:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
             if getattr(config, "is_encoder_decoder", False):
                 # The decoder reads the same text, one step behind its start token.
-                start = getattr(config, "decoder_start_token_id", None) or getattr(config, "pad_token_id", None) or 0
-                inputs["decoder_input_ids"] = _after(start, inputs["input_ids"])
+                inputs["decoder_input_ids"] = _after(decoder_start(self.model), inputs["input_ids"])
                 decoder_marks = {name: _after(-1, mark) for name, mark in marks.items()}
-            # The base model spares a language model's logits, which cost more than its attention.
-            body: Any = getattr(self.model, "base_model", self.model)
-            inside = set(body.modules())
-            body = body if all(site.module in inside for site in self.sites) else self.model
-            self._run(partial(body, **inputs), detectors, marks, decoder_marks)
+            self._run(partial(self.model, **inputs), detectors, marks, decoder_marks)
 
     def roles(self) -> Roles:
         names = [head.name for head in self.heads]
@@ -92,7 +88,7 @@ class Survey:
             if seen.q.numel() and seen.k.numel():
                 self._add(site, widened(seen), detectors, queries, keys, aligned)
 
-        with watching(self.model, see):
+        with watching(self.model, see), without_task_head(self.model):
             forward()
 
     def _add(
@@ -109,6 +105,11 @@ class Survey:
             return
         ends = ((queries, query_position), (keys, key_position))
         if any(mark.shape != position.shape for marks, position in ends for mark in marks.values()):
+            if any(mark.shape == key_position.shape[::-1] != key_position.shape for mark in keys.values()):
+                raise ValueError(
+                    f"{type(self.model).__name__} takes its input as [length, batch], not [batch, length]: "
+                    "wrap it in a module that transposes the ids, or give batches of its keyword arguments"
+                )
             # This module's positions are not the tokens, as when a model pools them or adds its own.
             detectors = [detector for detector in detectors if detector in POSITIONAL]
             queries = keys = {}

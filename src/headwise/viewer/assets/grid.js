@@ -43,7 +43,7 @@ class Grid {
     } else if (order === "role") {
       sections = [...Object.keys(data.meanings), null].map((role) => {
         const members = maps.filter((map) => (map.held[0] ?? null) === role);
-        const title = role ? [role, data.meanings[role]].filter(Boolean).join(": ") : "no clear role";
+        const title = role ? `${role}: ${data.meanings[role]}` : "no clear role";
         return members.length
           ? section(
               title,

@@ -33,18 +33,15 @@ function describe(map) {
   $("measures").textContent = measures.length
     ? `on this input: ${measures.map(([name, value]) => MEASURES[name](value, map)).join(", ")}`
     : "";
-  const where = data.roles[map.name] ? " in tests" : " on this input";
+  const where = data.roles[map.name] ? " over many inputs" : " on this input";
   const statements = map.held.map((name) => {
     const { score, chance } = map.roles[name];
-    const figures =
-      score === null
-        ? ""
-        : ` Scores ${scoreText(score)}${where}${chance === null ? "" : `, against ${scoreText(chance)} by chance`}.`;
+    const figures = ` Scores ${scoreText(score)}${where}, against ${scoreText(chance)} by chance.`;
     return element(
       "li",
       "",
       roleElement("span", name),
-      data.meanings[name] && ` ${data.meanings[name]}.`,
+      ` ${data.meanings[name]}.`,
       element("span", "figures", figures),
     );
   });
