@@ -158,6 +158,9 @@ def _carry_over(source: Path, target: Path) -> None:
         shutil.copytree(source, target, symlinks=True, copy_function=lambda old, new: _carry_over(Path(old), Path(new)))
         return
     try:
-        target.hardlink_to(source) if not source.is_symlink() else target.symlink_to(source.readlink())
+        if source.is_symlink():
+            target.symlink_to(source.readlink())
+        else:
+            target.hardlink_to(source)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
