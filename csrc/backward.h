@@ -26,17 +26,16 @@ public:
           v_stride_(pitch(p_.value_dim)),
           k_(p_.k, scratch_),
           v_(p_.v, scratch_),
-          weights_(scratch_.take(kBlock * kTile)),
-          d_scores_(scratch_.take(kBlock * kTile)),
           cap_slopes_(p_.softcap ? scratch_.take(kBlock * kTile) : nullptr),
-          d_k_(scratch_.take(kBlock * k_stride_)),
-          d_v_(scratch_.take(kBlock * v_stride_)),
+          key_sums_(scratch_.take(kBlock * greater(k_stride_, v_stride_))),
           tiles_(scratch_.take<Tile>(plan.tiling.group_tiles)) {
         const Index each = kTile * floats_per_query(p_);
         float* memory = scratch_.take(plan.tiling.group_tiles * each);
         for (Index i = 0; i < plan.tiling.group_tiles; ++i) {
             Tile& tile = tiles_[i];
-            tile.q = memory + i * each;
+            tile.weights = memory + i * each;
+            tile.d_scores = tile.weights + kTile * kBlock;
+            tile.q = tile.d_scores + kTile * kBlock;
             tile.d_out = tile.q + kTile * p_.head_dim;
             tile.d_out_rows = tile.d_out + kTile * p_.value_dim;
             tile.q_rows = tile.d_out_rows + kTile * v_stride_;
@@ -46,7 +45,8 @@ public:
     }
 
     static Index floats_per_query(const Problem& p) {
-        return p.head_dim + p.value_dim + pitch(p.value_dim) + (p.weight.given ? 3 : 2) * pitch(p.head_dim);
+        return 2 * kBlock + p.head_dim + p.value_dim + pitch(p.value_dim) +
+               (p.weight.given ? 3 : 2) * pitch(p.head_dim);
     }
 
     void operator()(Index turn) {
@@ -63,6 +63,7 @@ private:
         float expected[kTile];  // out . d_out, the mean of d_weights under the weights
         float d_alibi[kTile];
         Dropout dropout;
+        float *weights, *d_scores;                    // [kBlock x kTile]
         float *q, *d_out;                             // [D x kTile]
         float *q_rows, *d_out_rows, *d_q, *d_weight;  // [kTile x D]
     };
@@ -102,34 +103,48 @@ private:
                     ahead_.want(2, Slice(p_.k, sample, kv_head, following));
                     ahead_.want(3, Slice(p_.v, sample, kv_head, following));
                     ahead_.spread_over(group_.steps_for(3 * keys.size()));
-                    k_.load(sample, kv_head, keys, group_.count > 1);
+                    k_.load(sample, kv_head, keys, group_.count > 1 && crowds_cache(p_.k));
                     v_.load(sample, kv_head, keys, group_.count > 2 && p_.v.stride[2] != p_.value_dim);
-                    fill(d_k_, keys.size() * k_stride_, 0);
-                    fill(d_v_, keys.size() * v_stride_, 0);
-                    first_key_ = keys.begin;
+                    if (p_.weight.given) fill(key_sums_, keys.size() * k_stride_, 0);
+                    block_ = keys, layers_ = 0;
                 },
                 [&](Index i, const Visible& visible) { differentiate(group_.tiles[i], tiles_[i], visible); },
-                [&](Span keys) { flush(copy, kv_head, keys); });
+                [&](Span keys) { sum_over_queries(copy, kv_head, keys); });
             for (Index i = 0; i < group_.count; ++i) finish(group_.tiles[i], tiles_[i]);
         }
-        flush(copy, kv_head, {p_.keys, p_.keys});
+        clear(copy, kv_head, p_.keys);
     }
 
-    // Adds a block's sums to d_k and d_v. Keys from `written_` on hold nothing yet, so any that were skipped get zeros.
-    void flush(Index copy, Index kv_head, Span keys) {
-        const auto add = [&, written = written_](const View& view, const float* sums, Index stride) {
-            const Index width = view.shape[3], first = lesser(written, keys.begin);
-            Slice(view, copy, kv_head, {first, keys.end}).as<float>([=](float* row, Index down, auto step) {
-                for (Index key = first; key < keys.end; ++key, row += down)
-                    for (Index d = 0; d < width; d += kLanes) {
-                        const Vec sum = key < keys.begin ? Vec{} : load(sums + (key - keys.begin) * stride + d);
-                        write(row + d * step, step, width - d,
-                              key < written ? read(row + d * step, step, width - d) + sum : sum);
-                    }
-            });
+    // Keys from `written_` on hold nothing yet.
+    void clear(Index copy, Index kv_head, Index end) {
+        if (end <= written_) return;
+        for (const View* view : {&a_.d_k, &a_.d_v})
+            write_rows(Slice(*view, copy, kv_head, {written_, end}), {key_sums_, 0}, [](Index) { return 0.0f; });
+        written_ = end;
+    }
+
+    // A block's d_k and d_v are summed over a whole group at once: one tile is too shallow a product to run at speed.
+    void sum_over_queries(Index copy, Index kv_head, Span keys) {
+        const bool is_fresh = written_ <= keys.begin;
+        clear(copy, kv_head, is_fresh ? keys.begin : keys.end);
+        const auto put = [&](const View& view, const OverTiles::Layer* layers) {
+            const Index width = view.shape[3], stride = pitch(width);
+            const OverTiles operands{layers, layers + layers_};
+            float* const first = view.at<float>(copy, kv_head, keys.begin);
+            if (layers && is_packed(view))
+                return is_fresh
+                           ? product<kTileVectors>(keys.size(), width, operands, Store{first, view.stride[2]}, ahead_)
+                           : product<kTileVectors>(keys.size(), width, operands, Add{first, view.stride[2]}, ahead_);
+            if (layers) product<kTileVectors>(keys.size(), width, operands, Store{key_sums_, stride}, ahead_);
+            for (Index key = 0, step = view.stride[3]; key < keys.size(); ++key)
+                for (Index d = 0; d < width; d += kLanes) {
+                    float* place = first + key * view.stride[2] + d * step;
+                    const Vec sum = load(key_sums_ + key * stride + d);
+                    write(place, step, width - d, is_fresh ? sum : read(place, step, width - d) + sum);
+                }
         };
-        add(a_.d_k, d_k_, k_stride_);
-        add(a_.d_v, d_v_, v_stride_);
+        put(a_.d_k, p_.weight.given ? nullptr : d_k_layers_);  // additive scores have summed theirs already
+        put(a_.d_v, d_v_layers_);
         written_ = greater(written_, keys.end);
     }
 
@@ -166,16 +181,28 @@ private:
         for (Index d = 0; d < p_.value_dim; ++d) tile.d_out[d * kTile + row] = 0;
     }
 
+    // Points weights_ and d_scores_ at the tile's own, and lists them for sum_over_queries.
+    void add_layer(const Queries& queries, const Tile& tile, Span keys) {
+        for (float* scores : {tile.weights, tile.d_scores}) {
+            const Index before = lesser(kTallest - 1, keys.begin),
+                        after = lesser(kTallest - 1, block_.size() - keys.end);
+            fill(scores + (keys.begin - before) * kTile, before * kTile, 0);
+            fill(scores + keys.end * kTile, after * kTile, 0);
+        }
+        weights_ = tile.weights + keys.begin * kTile, d_scores_ = tile.d_scores + keys.begin * kTile;
+        d_v_layers_[layers_] = {tile.weights, {tile.d_out_rows, v_stride_}, queries.count, keys};
+        d_k_layers_[layers_++] = {tile.d_scores, {tile.q_rows, k_stride_}, queries.count, keys};
+    }
+
     void differentiate(const Queries& queries, Tile& tile, const Visible& visible) {
-        const Index keys = visible.keys.size(), skipped = visible.keys.begin - first_key_;
+        const Index keys = visible.keys.size(), skipped = visible.keys.begin - block_.begin;
+        add_layer(queries, tile, {skipped, skipped + keys});
         const Rows k = k_.clean_rows(visible);
-        compute_scores(p_, queries, visible, Staircase(queries, visible), tile.q, k, ahead_, weights_, cap_slopes_);
-        product(keys, queries.count, p_.value_dim, ByRows{v_.clean_rows(visible)}, Rows{tile.d_out, kTile},
-                Store{d_scores_, kTile}, ahead_);
+        const Staircase stairs(queries, visible);
+        compute_scores(p_, queries, visible, stairs, tile.q, k, ahead_, weights_, cap_slopes_);
+        multiply_tile(queries, stairs, keys, v_.clean_rows(visible), tile.d_out, p_.value_dim, ahead_, d_scores_);
         p_.dropout ? through_softmax<true>(queries, tile, visible.keys)
                    : through_softmax<false>(queries, tile, visible.keys);
-        product(keys, p_.value_dim, queries.count, ByRows{{weights_, kTile}}, Rows{tile.d_out_rows, v_stride_},
-                Add{d_v_ + skipped * v_stride_, v_stride_}, ahead_);
 
         if (a_.d_bias.given) add_to_bias(queries, visible.keys);
         if (p_.alibi.given) add_to_alibi(queries, tile, visible.keys);
@@ -185,27 +212,27 @@ private:
                 store(d_scores_ + at, load(d_scores_ + at) * load(cap_slopes_ + at));
             });
         }
-        float* d_k = d_k_ + skipped * k_stride_;
-        if (p_.weight.given) return through_tanh(queries, tile, k, keys, d_k);
-        product(keys, p_.head_dim, queries.count, ByRows{{d_scores_, kTile}}, Rows{tile.q_rows, k_stride_},
-                Add{d_k, k_stride_}, ahead_);
-        product(queries.count, p_.head_dim, keys, ByLanes{d_scores_}, k, Add{tile.d_q, k_stride_}, ahead_);
+        if (p_.weight.given) return through_tanh(queries, tile, k, keys, key_sums_ + skipped * k_stride_);
+        product(queries.count, p_.head_dim, ByLanes{d_scores_, k, stairs}, Add{tile.d_q, k_stride_}, ahead_);
     }
 
     // Scores become the weights after dropout, and the gradients of those become the gradients of the scores.
     template <bool drops>
-    void through_softmax(const Queries& queries, const Tile& tile, Span keys) const {
+    __attribute__((noinline)) void through_softmax(const Queries& queries, const Tile& tile, Span keys) const {
         const float gain = dropout_gain(p_);
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
             const Vec peak = load(tile.peak + lane), share = load(tile.share + lane),
                       expected = load(tile.expected + lane);
             float *weights = weights_ + lane, *d_scores = d_scores_ + lane;
-            HW_UNROLL_BY(2) for (Index key = keys.begin; key < keys.end; ++key, weights += kTile, d_scores += kTile) {
-                const Vec weight = exp(load(weights) - peak) * share;
-                const Vec kept = drops ? Vec(tile.dropout.keeps(key, lane) & Ints(splat(gain))) : splat(1);
-                store(weights, weight * kept);
-                store(d_scores, weight * (load(d_scores) * kept - expected));
-            }
+            for_each_exp(
+                keys.size(), [=](Index key) HW_LAMBDA { return load(weights + key * kTile) - peak; },
+                [=, &tile](Index key, Vec term) HW_LAMBDA {
+                    const Vec weight = term * share;
+                    const Vec kept =
+                        drops ? Vec(tile.dropout.keeps(keys.begin + key, lane) & Ints(splat(gain))) : splat(1);
+                    store(weights + key * kTile, weight * kept);
+                    store(d_scores + key * kTile, weight * (load(d_scores + key * kTile) * kept - expected));
+                });
         }
     }
 
@@ -221,10 +248,10 @@ private:
                     const Vec t = tanh(q + load(k.from(key).data + d)), d_score = splat(d_scores[key * kTile]);
                     const Vec weighted = d_score * t, inner = fma(-weighted, t, d_score) * weight;
                     d_weight += weighted, d_q += inner;
-                    Add{d_k, stride}(key, d, inner);
+                    add_to(d_k + key * stride + d, inner);
                 }
-                Add{tile.d_q, stride}(row, d, d_q);
-                Add{tile.d_weight, stride}(row, d, d_weight);
+                add_to(tile.d_q + row * stride + d, d_q);
+                add_to(tile.d_weight + row * stride + d, d_weight);
             }
         }
     }
@@ -251,7 +278,7 @@ private:
     void add_to_alibi(const Queries& queries, Tile& tile, Span keys) const {
         const float first_lead = lead(p_, queries, keys.begin);
         for_each_vector(queries, keys.size(), [&](Index key, Index lane) HW_LAMBDA {
-            Add{tile.d_alibi, 0}(0, lane, -distances(first_lead, key, lane) * load(d_scores_ + key * kTile + lane));
+            add_to(tile.d_alibi + lane, -distances(first_lead, key, lane) * load(d_scores_ + key * kTile + lane));
         });
     }
 
@@ -273,12 +300,15 @@ private:
     const Index k_stride_, v_stride_;
     Scratch scratch_;
     Block k_, v_;
-    float *const weights_, *const d_scores_, *const cap_slopes_;  // [kBlock x kTile]
-    float *const d_k_, *const d_v_;                               // one block's sums over a group
+    float* const cap_slopes_;  // [kBlock x kTile]
+    float* const key_sums_;    // a block's d_k or d_v, where they cannot be summed in place
     Tile* const tiles_;
     Group group_;
     Prefetcher ahead_;
-    Index first_key_ = 0, written_ = 0, bias_copy_ = 0;
+    Span block_{};
+    float *weights_ = nullptr, *d_scores_ = nullptr;  // of the tile at hand, from its first visible key
+    OverTiles::Layer d_k_layers_[kMostGroupTiles], d_v_layers_[kMostGroupTiles];
+    Index layers_ = 0, written_ = 0, bias_copy_ = 0;
 };
 
 inline void backward(const Problem& p, const BackwardArrays& arrays) {

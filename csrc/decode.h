@@ -7,13 +7,15 @@
 namespace headwise::HEADWISE_ISA {
 
 constexpr Index kMostDecodeQueries = kLanes / 2;
-constexpr Index kChunk = kMostKeysAtOnce;   // fixed, so that the thread count cannot change a result
-constexpr Index kCachedElements = 2 << 20;  // about what a last-level cache can be expected to keep
+constexpr Index kChunk = kMostKeysAtOnce;  // fixed, so that the thread count cannot change a result
+// About what the caches can be expected to keep. Prefetching what is there already only takes time.
+constexpr double kNearCacheElements = 256 << 10, kLastCacheElements = 2 << 20;
 
 struct DecodePlan {
     const Problem& problem;
     const View& out;
     Index rows;       // queries of all the heads that share a key-value head
+    Index first_key;  // of the first chunk that any query may see
     Index chunks;     // for each key-value head
     Index stride;     // of a partial result: a row's weighted values, then a vector with its peak and total
     float* partials;  // [B x G x chunks x rows]; null where there is one chunk
@@ -28,16 +30,17 @@ public:
           p_(plan.problem),
           rows_(plan.rows),
           totals_at_(plan.stride - kLanes),
+          step_(greater(16, lesser(kLongestStep, 2048 / totals_at_))),
           masks_(p_.mask->varies_by_head() ? p_.heads_per_kv() : 1),
           q_(scratch_.take(rows_ * pitch(p_.head_dim))),
           scores_(scratch_.take(rows_ * kScoreStride)),
           own_partials_(scratch_.take(rows_ * plan.stride)),
-          spare_(scratch_.take(kStep * greater(pitch(p_.head_dim), pitch(p_.value_dim)))),
+          spare_(scratch_.take(step_ * greater(pitch(p_.head_dim), pitch(p_.value_dim)))),
           visible_(scratch_.take<Visible>(masks_)),
           bits_(scratch_.take<Bits>(masks_ * kChunk)) {}
 
     void operator()(Index item) {
-        const Index unit = item / plan_.chunks, first = item % plan_.chunks * kChunk;
+        const Index unit = item / plan_.chunks, first = plan_.first_key + item % plan_.chunks * kChunk;
         sample_ = unit / p_.kv_heads, kv_head_ = unit % p_.kv_heads;
         float* partials = plan_.partials ? plan_.partials + item * rows_ * plan_.stride : own_partials_;
         attend({first, lesser(first + kChunk, p_.keys)}, partials);
@@ -48,7 +51,7 @@ public:
     }
 
 private:
-    static constexpr Index kStep = 16;  // keys that stay in the first-level cache while every row reads them
+    static constexpr Index kLongestStep = 64;
     static constexpr Index kLead = 16;
     static constexpr Index kScoreStride = kChunk + 16;
 
@@ -85,7 +88,7 @@ private:
                 adjust(member, query, keys, scores);
                 exponentiate(scores, keys.size(), partials + row * plan_.stride + totals_at_);
             }
-        ahead_.pace(ceil_div(kStep * lesser(kAccumulators, 8 * rows_), rows_ * totals_at_ / kLanes));
+        ahead_.pace(ceil_div(step_ * lesser(kAccumulators, 8 * rows_), rows_ * totals_at_ / kLanes));
         add_values(keys, partials, false);
         // Hidden values are seldom NaN, so they are zeroed only once one has spoilt a sum.
         if ((masks_ > 1 || visible_[0].has_holes) && has_nan(partials)) {
@@ -106,24 +109,49 @@ private:
         for (Index member = 0; member < p_.heads_per_kv(); ++member)
             copy_rows(Slice(p_.q, queries_of(member)), q_ + member * p_.queries * q_stride, p_.scale);
         for (Index first = keys.begin; first < keys.end; first += kLanes) {
+            first = greater(keys.begin, lesser(first, keys.end - kLanes));  // the last step may go over some keys again
             const Slice slice(p_.k, sample_, kv_head_, {first, lesser(first + kLanes, keys.end)});
             const bool whole = slice.rows.size() == kLanes;
             if (!whole) fill(spare_, kLanes * q_stride, 0);
             const Rows k = whole ? borrow_rows(slice, spare_) : copy_rows(slice, spare_);
-            for (Index row = 0; row < rows_; ++row) {
-                ahead_.step();
-                Vec sums[kLanes];
-                HW_UNROLL for (Vec& sum : sums)
-                    sum = Vec{};
-                const auto add = [&](Index d, Ints inside) HW_LAMBDA {
-                    const Vec q = load(q_ + row * q_stride + d);
-                    HW_UNROLL for (int i = 0; i < kLanes; ++i)
-                        sums[i] = fma(q, Vec(load<Ints>(k.data + i * k.stride + d) & inside), sums[i]);
-                };
-                for (Index d = 0; d + kLanes <= width; d += kLanes) add(d, ~Ints{});
-                if (const int rest = width % kLanes) add(width - rest, lane_numbers() < rest);
-                store(scores_ + row * kScoreStride + (first - keys.begin), lane_sums(sums));
-            }
+            float* const scores = scores_ + (first - keys.begin);
+            Index row = 0;
+            for (; row + 2 <= rows_; row += 2) multiply<2>(k, row, scores);
+            if (row < rows_) multiply<1>(k, row, scores);
+        }
+    }
+
+    // One or two rows times kLanes keys. Two rows take half of the keys at a time, and share their loads.
+    template <int height>
+    HW_INLINE void multiply(Rows k, Index first_row, float* scores) {
+        constexpr int kKeys = kLanes / height;
+        const Index width = p_.head_dim, q_stride = pitch(width);
+        const float* q = q_ + first_row * q_stride;
+        Vec parts[height];
+        HW_UNROLL for (int part = 0; part < height; ++part) {
+            ahead_.step();
+            Vec sums[kLanes] = {};
+            const auto add = [&](Index d, Ints inside) HW_LAMBDA {
+                HW_UNROLL for (int i = 0; i < kKeys; ++i) {
+                    const Vec key = Vec(load<Ints>(k.from(part * kKeys + i).data + d) & inside);
+                    if constexpr (height == 1) {
+                        sums[i] = fma(load(q + d), key, sums[i]);
+                    } else {
+                        accumulate(sums[i], load(q + d), key);
+                        accumulate(sums[kKeys + i], load(q + q_stride + d), key);
+                    }
+                }
+            };
+            for (Index d = 0; d + kLanes <= width; d += kLanes) add(d, ~Ints{});
+            if (const int rest = width % kLanes) add(width - rest, lane_numbers() < rest);
+            parts[part] = lane_sums(sums);
+        }
+        scores += first_row * kScoreStride;
+        if constexpr (height == 1) {
+            store(scores, parts[0]);
+        } else {
+            store(scores, shuffle<Weave<kKeys, 0>>(parts[0], parts[1], Lanes{}));
+            store(scores + kScoreStride, shuffle<Weave<kKeys, 1>>(parts[0], parts[1], Lanes{}));
         }
     }
 
@@ -171,21 +199,23 @@ private:
     }
 
     void add_values(Span keys, float* partials, bool zeroes_hidden) {
-        for (Index first = keys.begin; first < keys.end; first += kStep) {
-            const Index count = lesser(kStep, keys.end - first);
+        for (Index first = keys.begin, count; first < keys.end; first += count) {
+            count = lesser(step_, keys.end - first);
+            // The very last row cannot be read in place past its end, so it is copied alone.
+            if (p_.value_dim % kLanes && first + count == p_.keys && count > 1) --count;
             Rows v = borrow_rows(Slice(p_.v, sample_, kv_head_, {first, first + count}), spare_);
             if (zeroes_hidden) {
-                Bits seen[kStep] = {};
+                Bits seen[kLongestStep] = {};
                 for (Index i = 0; i < masks_; ++i)
                     for (Index key = 0; key < count; ++key) seen[key] |= bits_at(visible_[i], first + key);
                 v = without_hidden(v, count, p_.value_dim, seen, spare_);
             }
-            const ByRows weights{{scores_ + (first - keys.begin), kScoreStride}};
+            const ByRows operands{{scores_ + (first - keys.begin), kScoreStride}, v, count};
             const Add add{partials, plan_.stride};
             if (rows_ == 1)
-                product<8>(1, p_.value_dim, count, weights, v, add, ahead_);
+                product<8>(1, p_.value_dim, operands, add, ahead_);
             else
-                product(rows_, p_.value_dim, count, weights, v, add, ahead_);
+                product<kTileVectors>(rows_, p_.value_dim, operands, add, ahead_);
         }
     }
 
@@ -218,7 +248,9 @@ private:
 
     const DecodePlan& plan_;
     const Problem& p_;
-    const Index rows_, totals_at_, masks_;
+    const Index rows_, totals_at_;
+    const Index step_;  // values that stay in the first-level cache while every row reads them
+    const Index masks_;
     Scratch scratch_;
     float *const q_, *const scores_, *const own_partials_, *const spare_;
     Visible* const visible_;
@@ -228,13 +260,16 @@ private:
 };
 
 inline void decode(const Problem& p, const View& out) {
-    const Index units = p.batch * p.kv_heads;
-    DecodePlan plan{
-        p,       out, p.heads_per_kv() * p.queries, ceil_div(p.keys, kChunk), padded(p.value_dim) + kLanes, nullptr,
-        nullptr, true};
+    Span keys{0, 0};
+    for (Index sample = 0; sample < p.batch; ++sample)
+        keys = hull(keys, p.mask->reach({sample, 0, 0, p.queries}, {0, p.keys}));
+    const Index units = p.batch * p.kv_heads, rows = p.heads_per_kv() * p.queries;
+    const Index first_key = keys.begin / kChunk * kChunk, chunks = greater(1, ceil_div(keys.end - first_key, kChunk));
+    DecodePlan plan{p, out, rows, first_key, chunks, padded(p.value_dim) + kLanes, nullptr, nullptr, true};
     // With one row a head, the hardware alone streams compact keys out of the cache faster.
     const bool compact = p.k.stride[2] == p.head_dim && p.v.stride[2] == p.value_dim;
-    plan.prefetches = plan.rows > 1 || !compact || units * p.keys > kCachedElements / (p.head_dim + p.value_dim);
+    const double elements = double(units) * double(keys.size()) * double(p.head_dim + p.value_dim);
+    plan.prefetches = elements > (plan.rows == 1 && compact ? kLastCacheElements : kNearCacheElements);
     Scratch scratch;
     if (plan.chunks > 1) {
         plan.partials = scratch.take(units * plan.chunks * plan.rows * plan.stride);
@@ -242,7 +277,8 @@ inline void decode(const Problem& p, const View& out) {
         __builtin_memset(plan.finished, 0, units * sizeof(Index));
     }
     // Reading an element from memory takes as long as several multiply-adds.
-    const double work = double(units) * double(p.keys + 16) * double(p.head_dim + p.value_dim) * double(plan.rows + 3);
+    const double work =
+        double(units) * double(keys.size() + 16) * double(p.head_dim + p.value_dim) * double(plan.rows + 3);
     for_each_item<DecodeWorker>(plan, units * plan.chunks, threads_for(work));
 }
 

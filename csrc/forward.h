@@ -1,4 +1,4 @@
-// The forward pass, with an online softmax. An item is one group of one head.
+// The forward pass, with an online softmax. An item is one tile, and a thread cuts those that it claims into groups.
 #pragma once
 
 #include "dropout.h"
@@ -19,6 +19,7 @@ public:
           arrays_(plan.arrays),
           tiling_(plan.tiling),
           stride_(padded(p_.value_dim)),
+          writes_directly_(p_.keys <= kBlock && is_packed(arrays_.out)),
           k_(p_.k, scratch_),
           v_(p_.v, scratch_),
           scores_(scratch_.take(kBlock * kTile)),
@@ -32,25 +33,14 @@ public:
         }
     }
 
-    void operator()(Index item) {
-        lay_out(item, group_);
-        const Index sample = group_.tiles[0].sample, kv_head = group_.tiles[0].head / p_.heads_per_kv();
-        const bool looks_ahead = group_.count > 1;  // a single tile is over before a prefetch could pay
-        if (looks_ahead) look_ahead(item + 1);
-        for (Index i = 0; i < group_.count; ++i) tiles_[i].softmax.reset(), tiles_[i].blocks = 0;
-        sweep(
-            p_, group_,
-            [&](Span keys, Span following) {
-                if (looks_ahead) {
-                    ahead_.want(0, Slice(p_.k, sample, kv_head, following));
-                    ahead_.want(1, Slice(p_.v, sample, kv_head, following));
-                    ahead_.spread_over(group_.steps_for(keys.size() + p_.value_dim) * 3 / 4);
-                }
-                k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
-                v_.load(sample, kv_head, keys, group_.count > 1);
-            },
-            [&](Index i, const Visible& visible) { attend(group_.tiles[i], tiles_[i], visible); }, [](Span) {});
-        for (Index i = 0; i < group_.count; ++i) finish(group_.tiles[i], tiles_[i]);
+    void operator()(Span items) {
+        for (; !items.empty(); items.begin += group_.count) {
+            lay_out(items, group_);
+            const Index next = items.begin + group_.count;
+            const bool looks_ahead = tiling_.tiles > 1;  // a single tile is over before a prefetch could pay
+            if (looks_ahead) look_ahead({next, next < items.end ? items.end : p_.batch * p_.heads * tiling_.tiles});
+            attend_group(looks_ahead);
+        }
     }
 
 private:
@@ -80,23 +70,41 @@ private:
         }
     }
 
-    // Later queries of a causal call see more keys, so they go first and the short items fill the gaps.
-    void lay_out(Index item, Group& group) const {
-        const Index row = item / tiling_.groups;
-        tiling_.lay_out(row / p_.heads, row % p_.heads, tiling_.groups - 1 - item % tiling_.groups, group);
+    // The first group of `items`. Later queries of a causal call see more keys, so they go first.
+    void lay_out(Span items, Group& group) const {
+        const Index row = items.begin / tiling_.tiles, end = tiling_.tiles - items.begin % tiling_.tiles;
+        const Index left = lesser(end, items.size()), count = ceil_div(left, ceil_div(left, tiling_.group_tiles));
+        tiling_.lay_out(row / p_.heads, row % p_.heads, Span{end - count, end}, group);
     }
 
-    // Threads claim runs of items, so the next one is most likely this thread's too.
-    void look_ahead(Index next_item) {
+    void look_ahead(Span coming) {
         ahead_.want(2, group_.rows_of(arrays_.out));
-        if (next_item == p_.batch * p_.heads * tiling_.groups) return;
+        if (coming.empty()) return;
         Group next;
-        lay_out(next_item, next);
+        lay_out(coming, next);
         const Index sample = next.tiles[0].sample, kv_head = next.tiles[0].head / p_.heads_per_kv();
         const Span keys = next.first_block(p_);
         ahead_.want(3, Slice(p_.k, sample, kv_head, keys));
         ahead_.want(4, Slice(p_.v, sample, kv_head, keys));
         ahead_.want(5, next.rows_of(p_.q));
+    }
+
+    void attend_group(bool looks_ahead) {
+        const Index sample = group_.tiles[0].sample, kv_head = group_.tiles[0].head / p_.heads_per_kv();
+        for (Index i = 0; i < group_.count; ++i) tiles_[i].softmax.reset(), tiles_[i].blocks = 0;
+        sweep(
+            p_, group_,
+            [&](Span keys, Span following) {
+                if (looks_ahead) {
+                    ahead_.want(0, Slice(p_.k, sample, kv_head, following));
+                    ahead_.want(1, Slice(p_.v, sample, kv_head, following));
+                    ahead_.spread_over(group_.steps_for(keys.size() + p_.value_dim) * 3 / 4);
+                }
+                k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
+                v_.load(sample, kv_head, keys, group_.count > 1 && crowds_cache(p_.v));
+            },
+            [&](Index i, const Visible& visible) { attend(group_.tiles[i], tiles_[i], visible); }, [](Span) {});
+        for (Index i = 0; i < group_.count; ++i) finish(group_.tiles[i], tiles_[i]);
     }
 
     void attend(const Queries& queries, Tile& tile, const Visible& visible) {
@@ -110,7 +118,7 @@ private:
         float decay[kTile];
         const Staircase stairs(queries, visible);
         compute_scores(p_, queries, visible, stairs, tile.q, k_.rows(visible), ahead_, scores_);
-        tile.softmax.absorb(queries, keys, scores_, decay);
+        tile.softmax.absorb(queries, keys, scores_, decay, tile.blocks == 0);
         if (p_.dropout) {
             for_each_vector(queries, keys, [&, first = visible.keys.begin](Index key, Index lane) HW_LAMBDA {
                 float* place = scores_ + key * kTile + lane;
@@ -118,19 +126,25 @@ private:
             });
         }
         const Rows v = v_.clean_rows(visible);
-        if (!starts_run)
-            product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, DecayAndAdd{tile.sums, stride_, decay},
-                    ahead_);
-        else
-            product(queries.count, p_.value_dim, &stairs, ByLanes{scores_}, v, Store{tile.sums, stride_}, ahead_);
+        const auto add_values = [&](auto end) {
+            product(queries.count, p_.value_dim, ByLanes{scores_, v, stairs}, end, ahead_);
+        };
+        if (writes_directly_) {
+            float factors[kTile];
+            end_softmax(queries, tile.softmax, factors);
+            const View& out = arrays_.out;
+            add_values(
+                ScaleAndStore{out.at<float>(queries.sample, queries.head, queries.first), out.stride[2], factors});
+        } else if (starts_run) {
+            add_values(Store{tile.sums, stride_});
+        } else {
+            add_values(DecayAndAdd{tile.sums, stride_, decay});
+        }
         ++tile.blocks;
     }
 
-    void finish(const Queries& queries, Tile& tile) const {
-        const bool has_runs = tile.blocks > kBlocksInRun;
-        if (has_runs) end_run(queries, tile, false);
-        const RunningSoftmax& whole = has_runs ? tile.earlier : tile.softmax;
-        float factors[kTile];
+    // Gives each row's factor, and saves its softmax for a backward pass.
+    void end_softmax(const Queries& queries, const RunningSoftmax& whole, float* factors) const {
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
             const FinalSoftmax softmax(p_, queries.head, load(whole.peak + lane), load(whole.total + lane));
             store(factors + lane, softmax.factor * dropout_gain(p_));
@@ -140,6 +154,14 @@ private:
                 write(place + saved.stride[3], saved.stride[2], queries.count - lane, softmax.share);
             }
         }
+    }
+
+    void finish(const Queries& queries, Tile& tile) const {
+        if (writes_directly_ && tile.blocks > 0) return;
+        const bool has_runs = tile.blocks > kBlocksInRun;
+        if (has_runs) end_run(queries, tile, false);
+        float factors[kTile];
+        end_softmax(queries, has_runs ? tile.earlier : tile.softmax, factors);
         write_rows(Slice(arrays_.out, queries), {has_runs ? tile.earlier_sums : tile.sums, stride_},
                    [&](Index row) HW_LAMBDA { return factors[row]; });
     }
@@ -148,6 +170,7 @@ private:
     const ForwardArrays& arrays_;
     const Tiling& tiling_;
     const Index stride_;
+    const bool writes_directly_;  // the only block's product goes straight to the output
     Scratch scratch_;
     Block k_, v_;
     float* const scores_;
@@ -158,9 +181,8 @@ private:
 
 inline void forward_in_tiles(const Problem& p, const ForwardArrays& arrays) {
     const Index threads = threads_for(work_of(p)), heads = p.batch * p.heads;
-    const Index wanted = threads == 1 ? 1 : ceil_div(16 * threads, heads);
-    const ForwardPlan plan{p, arrays, Tiling(p.queries, p.head_dim + p.value_dim, wanted)};
-    for_each_item<ForwardWorker>(plan, heads * plan.tiling.groups, threads);
+    const ForwardPlan plan{p, arrays, Tiling(p.queries, p.head_dim + p.value_dim, 1)};
+    for_each_span<ForwardWorker>(plan, heads * plan.tiling.tiles, plan.tiling.tiles, threads);
 }
 
 }  // namespace headwise::HEADWISE_ISA

@@ -1,5 +1,6 @@
 // Built once for each instruction set, with HEADWISE_ISA naming its namespace.
 #include "backward.h"
+#include "brief.h"
 #include "decode.h"
 #include "forward.h"
 #include "stats.h"
@@ -12,8 +13,9 @@ namespace {
 
 void forward(const Problem& p, const ForwardArrays& arrays) {
     // A backward pass must get the very same scores again, so a call that it may follow stays in tiles.
-    const bool decodes = p.queries <= kMostDecodeQueries && !arrays.softmax.given && !p.dropout && !p.weight.given;
-    decodes ? decode(p, arrays.out) : forward_in_tiles(p, arrays);
+    if (arrays.softmax.given || p.dropout || p.weight.given) return forward_in_tiles(p, arrays);
+    if (p.queries > 1 && is_brief(p)) return forward_briefly(p, arrays.out);
+    p.queries <= kMostDecodeQueries ? decode(p, arrays.out) : forward_in_tiles(p, arrays);
 }
 
 // Nothing but multiply-adds on every thread: the peak that benchmarks compare with. Returns how many were done.

@@ -19,6 +19,25 @@ Index saturated(__int128 position) {
 
 Bits first_bits(Index count) { return count <= 0 ? 0 : count >= 64 ? ~Bits{0} : (Bits{1} << count) - 1; }
 
+View as_booleans(const View& integers, std::vector<Byte>& booleans) {
+    const Index rows = integers.shape[0], keys = integers.shape[1];
+    booleans.resize(rows * keys);
+    Index seen = 0;
+    for (Index row = 0; row < rows; ++row)
+        for (Index key = 0; key < keys; ++key) {
+            const Index value = *integers.at<Index>(row, key);
+            booleans[row * keys + key] = Byte(value), seen |= value;
+        }
+    require((seen & ~Index{1}) == 0, "padding holds a value other than 0 and 1");
+    return {booleans.data(), true, Type::boolean, 2, {rows, keys, 1, 1}, {rows > 1 ? keys : 0, keys > 1, 0, 0}};
+}
+
+Span kept_keys(const View& keep, Index sample, Span keys) {
+    while (!keys.empty() && !*keep.at<Byte>(sample, keys.begin)) ++keys.begin;
+    while (!keys.empty() && !*keep.at<Byte>(sample, keys.end - 1)) --keys.end;
+    return keys;
+}
+
 std::vector<Span> document_extents(const View& ids, Index keys) {
     std::vector<Span> extents(ids.shape[0] * keys);
     for (Index sample = 0; sample < ids.shape[0]; ++sample) {
@@ -78,13 +97,18 @@ Index Mask::parse(const std::vector<Index>& program, const std::vector<View>& op
     const Problem& p = problem_;
     switch (node.kind) {
         case key_counts:
+            if (node.array.rank == 1) node.array.rank = 2;
             expect_broadcast(node.array, "lengths", Type::int64, {p.batch, p.queries});
             break;
         case query_counts:
             expect_broadcast(node.array, "query lengths", Type::int64, {p.batch});
             break;
         case padding:
-            expect_broadcast(node.array, "padding", Type::boolean, {p.batch, p.keys});
+            expect_broadcast(node.array, "padding", node.array.type == Type::int64 ? Type::int64 : Type::boolean,
+                             {p.batch, p.keys});
+            if (node.array.type == Type::int64) node.array = as_booleans(node.array, node.booleans);
+            for (Index sample = 0; sample < node.array.shape[0]; ++sample)
+                node.extents.push_back(kept_keys(node.array, sample, {0, p.keys}));
             break;
         case dense:
             expect_broadcast(node.array, "mask", Type::boolean, {p.batch, p.heads, p.queries, p.keys});
@@ -154,9 +178,9 @@ Span Mask::reach(Index index, const Queries& queries, Span within) const {
         case query_counts:
             return queries.first < *node.array.at<Index>(queries.sample) ? within : found;
         case padding:
-            while (!within.empty() && !*node.array.at<Byte>(queries.sample, within.begin)) ++within.begin;
-            while (!within.empty() && !*node.array.at<Byte>(queries.sample, within.end - 1)) --within.end;
-            return within;
+            found = overlap(within, node.extents[node.extents.size() == 1 ? 0 : queries.sample]);
+            found = kept_keys(node.array, queries.sample, found);
+            break;
         case documents:
             for_each_document(node, queries,
                               [&](Index, Span extent, Bits) { found = hull(found, overlap(extent, within)); });
@@ -248,12 +272,15 @@ Mask::Seen Mask::fill(Index index, const Queries& queries, Span keys, Bits* bits
 Visible Mask::visible(const Queries& queries, Span keys, Bits* bits) const {
     keys = reach(queries, keys);
     const Seen seen = keys.empty() ? Seen::none : nodes_.empty() ? Seen::all : fill(0, queries, keys, bits);
-    if (seen != Seen::some) return {seen == Seen::all ? keys : Span{0, 0}, nullptr, false};
+    if (seen == Seen::none) return {{0, 0}, nullptr, {0, 0}, false};
+    if (seen == Seen::all) return {keys, nullptr, {0, keys.size()}, false};
     while (!keys.empty() && !bits[keys.size() - 1]) --keys.end;
     while (!keys.empty() && !*bits) ++keys.begin, ++bits;
-    Bits common = queries.all(), nonzero = ~Bits{0};  // only the top bit of `nonzero` counts
-    for (Index j = 0; j < keys.size(); ++j) common &= bits[j], nonzero &= bits[j] | -bits[j];
-    return {keys, common == queries.all() ? nullptr : bits, !(nonzero >> 63)};
+    const Bits *const first = bits, *const end = bits + keys.size(), all = queries.all();
+    const Bits* const open = std::find(first, end, all);
+    const Bits* const shut = std::find_if(open, end, [=](Bits word) { return word != all; });
+    const bool has_holes = std::find(first, open, 0) != open || std::find(shut, end, 0) != end;
+    return {keys, shut - open == keys.size() ? nullptr : bits, {open - first, shut - first}, has_holes};
 }
 
 }  // namespace headwise

@@ -23,7 +23,16 @@ struct Queries {
 struct Visible {
     Span keys;
     const Bits* bits;  // one word a key from keys.begin on; null where every query sees every key
+    Span open;         // a run of keys, counted from keys.begin, that every query sees
     bool has_holes;    // some key in between is hidden from all the queries
+
+    // From the first to the last key that one of `members` sees, counted from keys.begin.
+    HW_INLINE Span keys_of(Bits members) const {
+        Span seen{0, keys.size()};
+        while (bits && !seen.empty() && !(bits[seen.end - 1] & members)) --seen.end;
+        while (bits && !seen.empty() && !(bits[seen.begin] & members)) ++seen.begin;
+        return seen;
+    }
 };
 
 class Mask {
@@ -34,9 +43,9 @@ public:
         either,        // two nodes follow
         window,        // keys before and after the position; -1 is unbounded
         key_count,     // the count
-        key_counts,    // array [B, Q]
+        key_counts,    // array [B, Q] or [B]
         query_counts,  // array [B]
-        padding,       // array [B, K]
+        padding,       // array [B, K] of booleans, or of integers that are 0 or 1
         documents,     // array [B, K]
         dense,         // array [B, H, Q, K], and 1 where true hides
     };
@@ -56,7 +65,9 @@ private:
         Index a, b;
         Index right = 0;  // the left child is the next node
         View array{};
-        std::vector<Span> extents{};  // for documents: from the first to the last key with each key's id
+        // From the first to the last key that has each key's id, or that each sample's padding keeps.
+        std::vector<Span> extents{};
+        std::vector<unsigned char> booleans{};  // `array`, for padding that came as integers
     };
 
     Index parse(const std::vector<Index>& program, const std::vector<View>& operands);

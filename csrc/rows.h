@@ -158,6 +158,13 @@ struct Rows {
 // The distance between rows in scratch. It is never a multiple of 256 bytes, or a column would crowd a few cache sets.
 HW_INLINE Index pitch(Index width) { return padded(width) % 64 ? padded(width) : padded(width) + 16; }
 
+// Whether a block of these rows is better copied before it is read down its columns.
+HW_INLINE bool crowds_cache(const View& view) { return view.stride[2] != view.shape[3] || view.shape[3] % 128 == 0; }
+
+HW_INLINE bool is_packed(const View& view) {
+    return view.type == Type::float32 && view.stride[3] == 1 && view.shape[3] % kLanes == 0;
+}
+
 inline void fill(float* to, Index count, float value) {
     for (Index i = 0; i < count; i += kLanes) store(to + i, splat(value));
 }
@@ -190,17 +197,16 @@ inline Rows without_hidden(Rows rows, Index count, Index width, const Bits* bits
     return {to, stride};
 }
 
-// Writes factor(row) times each row. A factor of zero gives zeros whatever the row holds.
+// Writes each row, scaled by factor(row).
 template <class Factor>
 void write_rows(const Slice& slice, Rows rows, Factor factor) {
     const Index count = slice.rows.size(), width = slice.columns.size();
     slice.typed([=](auto* to, Index down, auto across) {
         for (Index row = 0; row < count; ++row) {
             const Vec scale = splat(factor(row));
-            const Ints kept = scale != 0.0f;
             HW_UNROLL_BY(4) for (Index i = 0; i < width; i += kLanes)
                 write(to + row * down + i * across, across, width - i,
-                      Vec(kept & Ints(load(rows.data + row * rows.stride + i) * scale)));
+                      scaled(load(rows.data + row * rows.stride + i), scale));
         }
     });
 }
@@ -216,8 +222,13 @@ void for_each_column(const Slice& slice, Take take) {
                 const Index left = width - column;
                 Vec square[kLanes];
                 if (across == 1 && left >= kLanes) {
-                    HW_UNROLL for (int i = 0; i < kLanes; ++i)
-                        square[i] = row + i < count ? read(corner + i * down) : Vec{};
+                    if (row + kLanes <= count) {
+                        HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                            square[i] = read(corner + i * down);
+                    } else {
+                        HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                            square[i] = row + i < count ? read(corner + i * down) : Vec{};
+                    }
                     transpose(square);
                     HW_UNROLL for (int i = 0; i < kLanes; ++i)
                         take(column + i, row, square[i]);
@@ -235,7 +246,7 @@ void for_each_column(const Slice& slice, Take take) {
 }
 
 // To [columns x kTile], so that the rows lie in the lanes.
-inline void transpose_rows(const Slice& slice, float* to, float factor = 1) {
+__attribute__((noinline)) inline void transpose_rows(const Slice& slice, float* to, float factor = 1) {
     for_each_column(slice, [=](Index column, Index row, Vec values)
                                HW_LAMBDA { store(to + column * kTile + row, values * factor); });
 }

@@ -23,12 +23,13 @@ HW_INLINE Vec distances(float first_lead, Index key, Index lane) {
     return abs(first_lead + to_floats(lane_numbers() + int(lane - key)));
 }
 
-inline void dot_scores(const Problem& p, const Queries& queries, const Staircase& stairs, Index count, const float* q,
-                       Rows k, Prefetcher& ahead, float* scores) {
+// Each key's row times each query of `tile`, which is [width x kTile]. What the staircase skips is zero.
+inline void multiply_tile(const Queries& queries, const Staircase& stairs, Index count, Rows rows, const float* tile,
+                          Index width, Prefetcher& ahead, float* scores) {
     const auto multiply = [&](Span keys, Index lane, Index lanes) {
         if (keys.empty()) return;
         const Store to{scores + keys.begin * kTile + lane, kTile};
-        product(keys.size(), lanes, p.head_dim, ByRows{k.from(keys.begin)}, Rows{q + lane, kTile}, to, ahead);
+        product(keys.size(), lanes, ByRows{rows.from(keys.begin), {tile + lane, kTile}, width}, to, ahead);
     };
     multiply(stairs.shared, 0, queries.count);
     if (stairs.shared.size() == count) return;
@@ -55,28 +56,24 @@ inline void additive_scores(const Problem& p, const Queries& queries, const floa
 }
 
 inline void hide(const Queries& queries, const Visible& visible, float* scores) {
-    const Ints lane_bits = 1 << lane_numbers();
-    const Bits all = queries.all();
-    for (Index key = 0, keys = visible.keys.size(), lanes = queries.count; key < keys; ++key) {
-        const Bits bits = visible.bits[key];
-        if (bits == all) continue;
-        for (Index lane = 0; lane < lanes; lane += kLanes) {
-            float* place = scores + key * kTile + lane;
-            store(place, (lane_bits & std::int32_t(bits >> lane)) == 0 ? splat(-kInfinity) : load(place));
-        }
+    const Bits* bits = visible.bits;
+    const Span edges[] = {{0, visible.open.begin}, {visible.open.end, visible.keys.size()}};
+    for (Index lane = 0, lanes = queries.count; lane < lanes; lane += kLanes) {
+        const Words lane_bits = Words(1 << lane_numbers()) << lane % 32;
+        const char* words = reinterpret_cast<const char*>(bits) + lane / 32 * 4;  // the half that has these lanes
+        for (const Span edge : edges)
+            for (Index key = edge.begin; key < edge.end; ++key) {
+                float* place = scores + key * kTile + lane;
+                const Ints hidden = (lane_bits & load<std::uint32_t>(words + key * sizeof(Bits))) == 0;
+                store(place, hidden ? splat(-kInfinity) : load(place));
+            }
     }
 }
 
-// `q` is [D x kTile], already scaled. `cap_slopes`, if given, gets the derivative of the soft cap.
-// Every pass calls this one copy, so that they all get the same bits.
-__attribute__((noinline)) inline void compute_scores(const Problem& p, const Queries& queries, const Visible& visible,
-                                                     const Staircase& stairs, const float* q, Rows k, Prefetcher& ahead,
-                                                     float* scores, float* cap_slopes = nullptr) {
+// The steps after the product. `cap_slopes`, if given, gets the derivative of the soft cap.
+HW_INLINE void adjust_scores(const Problem& p, const Queries& queries, const Visible& visible, float* scores,
+                             float* cap_slopes = nullptr) {
     const Index keys = visible.keys.size();
-    if (p.weight.given)
-        additive_scores(p, queries, q, k, keys, scores);
-    else
-        dot_scores(p, queries, stairs, keys, q, k, ahead, scores);
     if (const float cap = p.softcap) {
         for_each_vector(queries, keys, [=](Index key, Index lane) HW_LAMBDA {
             const Index at = key * kTile + lane;
@@ -85,7 +82,7 @@ __attribute__((noinline)) inline void compute_scores(const Problem& p, const Que
             if (cap_slopes) store(cap_slopes + at, fma(-t, t, splat(1)));
         });
     }
-    const Add add{scores, kTile};
+    const auto add = [=](Index key, Index lane, Vec term) HW_LAMBDA { add_to(scores + key * kTile + lane, term); };
     if (p.bias.given)
         for_each_column(
             Slice(p.bias, queries.sample, queries.head, {queries.first, queries.first + queries.count}, visible.keys),
@@ -97,6 +94,17 @@ __attribute__((noinline)) inline void compute_scores(const Problem& p, const Que
         });
     }
     if (visible.bits) hide(queries, visible, scores);
+}
+
+// `q` is [D x kTile], already scaled. Every tiled pass calls this one copy, so that they all get the same bits.
+__attribute__((noinline)) inline void compute_scores(const Problem& p, const Queries& queries, const Visible& visible,
+                                                     const Staircase& stairs, const float* q, Rows k, Prefetcher& ahead,
+                                                     float* scores, float* cap_slopes = nullptr) {
+    if (p.weight.given)
+        additive_scores(p, queries, q, k, visible.keys.size(), scores);
+    else
+        multiply_tile(queries, stairs, visible.keys.size(), k, q, p.head_dim, ahead, scores);
+    adjust_scores(p, queries, visible, scores, cap_slopes);
 }
 
 // The largest of `peak` and one vector's scores. NaN is passed over here, and spreads through exp later.
@@ -111,6 +119,15 @@ HW_INLINE Vec column_peak(const float* scores, Index keys, Vec peak) {
     return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
 }
 
+// Turns one vector's scores into exp(score - peak), and gives their sum.
+__attribute__((noinline)) inline Vec exponentiate(float* scores, Index keys, Vec peak) {
+    Vec sum{};
+    for_each_exp(
+        keys, [=](Index key) HW_LAMBDA { return load(scores + key * kTile) - peak; },
+        [&](Index key, Vec term) HW_LAMBDA { store(scores + key * kTile, term), sum += term; });
+    return sum;
+}
+
 // The softmax of a tile's rows so far: the largest score, and the sum of exp(score - peak).
 struct RunningSoftmax {
     float peak[kTile], total[kTile];
@@ -121,16 +138,12 @@ struct RunningSoftmax {
     }
 
     // Turns scores into exp(score - peak), and gives the factor by which each row's earlier terms shrink.
-    void absorb(const Queries& queries, Index keys, float* scores, float* decay) {
+    void absorb(const Queries& queries, Index keys, float* scores, float* decay, bool is_first) {
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
             float* column = scores + lane;
-            const Vec before = load(peak + lane), now = column_peak(column, keys, before), shrink = exp(before - now);
-            Vec sum{};
-            HW_UNROLL_BY(4) for (Index key = 0; key < keys; ++key) {
-                const Vec term = exp(load(column + key * kTile) - now);
-                store(column + key * kTile, term);
-                sum += term;
-            }
+            const Vec before = load(peak + lane), now = column_peak(column, keys, before);
+            const Vec shrink = is_first ? Vec{} : exp(before - now);
+            const Vec sum = exponentiate(column, keys, now);
             store(peak + lane, now);
             store(total + lane, fma(load(total + lane), shrink, sum));
             store(decay + lane, shrink);

@@ -1,5 +1,6 @@
-// Summaries of the weights, from two sweeps: one finds each row's softmax, and one sums under it.
-// An item is one part of one head: it takes every `parts`-th group, and alone writes its copy of the key totals.
+// Summaries of the weights. A tile's terms are kept for all its keys, since a key's total needs each row's final
+// softmax. An item is one part of one head: it takes every `parts`-th tile, and alone writes its copy of the key
+// totals.
 #pragma once
 
 #include "scores.h"
@@ -9,7 +10,7 @@ namespace headwise::HEADWISE_ISA {
 struct StatsPlan {
     const Problem& problem;
     const StatsArrays& arrays;
-    Tiling tiling;
+    Tiling tiling;  // a group is one tile
     Index parts;
 };
 
@@ -19,131 +20,129 @@ public:
         : plan_(plan),
           p_(plan.problem),
           k_(p_.k, scratch_),
-          scores_(scratch_.take(kBlock * kTile)),
-          key_sums_(scratch_.take(kBlock * kLanes)),
-          q_(scratch_.take(plan.tiling.group_tiles * kTile * p_.head_dim)),
-          tiles_(scratch_.take<Tile>(plan.tiling.group_tiles)) {}
+          q_(scratch_.take(kTile * p_.head_dim)),
+          terms_(scratch_.take((p_.keys + kLanes) * kTile)),
+          seen_(scratch_.take<Seen>(ceil_div(p_.keys, kBlock))) {}
 
     void operator()(Index item) {
-        const Index part = item % plan_.parts, sample = item / plan_.parts / p_.heads,
-                    head = item / plan_.parts % p_.heads;
-        const auto total = [&](Index key) -> float& {
-            return *plan_.arrays.key_totals.at<float>(part * p_.batch + sample, head, key);
-        };
-        for (Index key = 0; key < p_.keys; ++key) total(key) = 0;
-        const auto load_keys = [&, kv_head = head / p_.heads_per_kv()](Span keys, Span following) {
-            ahead_.want(0, Slice(p_.k, sample, kv_head, following));
-            ahead_.spread_over(group_.steps_for(keys.size()) / 2);
-            k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
-            first_key_ = keys.begin;
-        };
+        const Index part = item % plan_.parts, unit = item / plan_.parts;
+        const Index sample = unit / p_.heads, head = unit % p_.heads, kv_head = head / p_.heads_per_kv();
+        const View& view = plan_.arrays.key_totals;
+        float* const totals = view.at<float>(part * p_.batch + sample, head);
+        for (Index key = 0; key < p_.keys; ++key) totals[key * view.stride[2]] = 0;
         for (Index index = part; index < plan_.tiling.groups; index += plan_.parts) {
-            plan_.tiling.lay_out(sample, head, index, group_);
-            for (Index i = 0; i < group_.count; ++i) start(i);
+            Group group;
+            plan_.tiling.lay_out(sample, head, index, group);
+            const Queries& queries = group.tiles[0];
+            start(queries);
             sweep(
-                p_, group_, load_keys, [&](Index i, const Visible& visible) { find_softmax(i, visible); }, [](Span) {});
-            for (Index i = 0; i < group_.count; ++i) settle_softmax(i);
-            sweep(
-                p_, group_,
+                p_, group,
                 [&](Span keys, Span following) {
-                    load_keys(keys, following), fill(key_sums_, keys.size() * kLanes, 0);
+                    ahead_.want(0, Slice(p_.k, sample, kv_head, following));
+                    ahead_.spread_over(group.steps_for(keys.size()));
+                    k_.load(sample, kv_head, keys, false);
                 },
-                [&](Index i, const Visible& visible) { sum_weights(i, visible); },
-                [&](Span keys) {
-                    for (Index key = 0; key < keys.size(); ++key)
-                        total(keys.begin + key) += lane_sum(load(key_sums_ + key * kLanes));
-                });
-            for (Index i = 0; i < group_.count; ++i) finish(i);
+                [&](Index, const Visible& visible) { add_block(queries, visible); }, [](Span) {});
+            finish_rows(queries);
+            for (Index i = 0; i < blocks_; ++i) add_to_keys(queries, seen_[i], totals, view.stride[2]);
         }
     }
 
 private:
-    struct Tile {
-        RunningSoftmax softmax;
-        float peak[kTile], share[kTile];
-        float mass[kTile], log_terms[kTile], distance[kTile];  // sums of weight x 1, x (score - peak), x distance
-        float top_score[kTile];
-        Index top_key[kTile];
+    struct Seen {
+        Span keys;
+        float peak[kTile];  // under which these keys' terms were taken
     };
 
-    float* q_of(Index i) const { return q_ + i * kTile * p_.head_dim; }
+    // x - peak, where 0 times it must not be NaN.
+    HW_INLINE static Vec below(Vec x, Vec peak) { return max(splat(-100), x - peak); }
 
-    void start(Index i) {
-        Tile& tile = tiles_[i];
-        transpose_rows(Slice(p_.q, group_.tiles[i]), q_of(i), p_.scale);
-        tile.softmax.reset();
-        fill(tile.mass, kTile, 0), fill(tile.log_terms, kTile, 0), fill(tile.distance, kTile, 0);
-        fill(tile.top_score, kTile, -kInfinity);
-        for (Index& key : tile.top_key) key = -1;
+    void start(const Queries& queries) {
+        transpose_rows(Slice(p_.q, queries), q_, p_.scale);
+        softmax_.reset();
+        fill(log_terms_, kTile, 0), fill(distance_, kTile, 0), fill(top_score_, kTile, -kInfinity);
+        for (Index& key : top_key_) key = -1;
+        blocks_ = 0;
     }
 
-    void find_softmax(Index i, const Visible& visible) {
-        const Queries& queries = group_.tiles[i];
-        Tile& tile = tiles_[i];
+    void add_block(const Queries& queries, const Visible& visible) {
         const Index keys = visible.keys.size();
-        compute_scores(p_, queries, visible, Staircase(queries, visible), q_of(i), k_.rows(visible), ahead_, scores_);
+        float* const scores = terms_ + visible.keys.begin * kTile;
+        compute_scores(p_, queries, visible, Staircase(queries, visible), q_, k_.rows(visible), ahead_, scores);
+        Seen& seen = seen_[blocks_++];
+        seen.keys = visible.keys;
+        const float first_lead = lead(p_, queries, visible.keys.begin);
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const Vec before = load(tile.top_score + lane), top = column_peak(scores_ + lane, keys, before);
-            if (lane_max(top > before ? splat(1) : Vec{}) == 0) continue;
-            Ints place{};
-            for (Index key = keys - 1; key >= 0; --key)
-                place = load(scores_ + key * kTile + lane) == top ? Ints{} + int(key) : place;
-            for (int j = 0; j < kLanes; ++j)
-                if (top[j] > before[j]) tile.top_key[lane + j] = visible.keys.begin + place[j];
-            store(tile.top_score + lane, top);
-        }
-        float decay[kTile];
-        tile.softmax.absorb(queries, keys, scores_, decay);
-    }
-
-    void settle_softmax(Index i) {
-        const Queries& queries = group_.tiles[i];
-        Tile& tile = tiles_[i];
-        for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const Vec total = lane_numbers() < int(queries.count - lane) ? load(tile.softmax.total + lane) : Vec{};
-            const FinalSoftmax softmax(p_, queries.head, load(tile.softmax.peak + lane), total);
-            store(tile.peak + lane, softmax.peak);
-            store(tile.share + lane, softmax.share);
-        }
-    }
-
-    void sum_weights(Index i, const Visible& visible) {
-        const Queries& queries = group_.tiles[i];
-        Tile& tile = tiles_[i];
-        compute_scores(p_, queries, visible, Staircase(queries, visible), q_of(i), k_.rows(visible), ahead_, scores_);
-        const float first_lead = lead(p_, queries, visible.keys.begin), *scores = scores_;
-        const Add add_to_key{key_sums_ + (visible.keys.begin - first_key_) * kLanes, kLanes};
-        for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const Vec peak = load(tile.peak + lane), share = load(tile.share + lane);
-            const Ints counts = share != 0.0f;
-            Vec mass{}, log_terms{}, distance{};
-            for (Index key = 0, keys = visible.keys.size(); key < keys; ++key) {
-                const Vec below = max(splat(-100), load(scores + key * kTile + lane) - peak);  // 0 x -inf would be NaN
-                const Vec weight = Vec(Ints(exp(below) * share) & counts);
-                mass += weight;
-                log_terms = fma(weight, below, log_terms);
-                distance = fma(weight, distances(first_lead, key, lane), distance);
-                add_to_key(key, 0, weight);
-            }
-            Add{tile.mass, 0}(0, lane, mass), Add{tile.log_terms, 0}(0, lane, log_terms),
-                Add{tile.distance, 0}(0, lane, distance);
+            float* const column = scores + lane;
+            const Vec before = load(softmax_.peak + lane), peak = max(find_top(column, visible.keys, lane), before);
+            Vec total{}, log_terms{}, distance{}, gaps = first_lead + to_floats(lane_numbers() + int(lane));
+            for_each_exp(
+                keys, [=](Index key) HW_LAMBDA { return load(column + key * kTile) - peak; },
+                [&](Index key, Vec term) HW_LAMBDA {
+                    total += term;
+                    log_terms = fma(term, below(load(column + key * kTile), peak), log_terms);
+                    distance = fma(term, abs(gaps), distance), gaps -= 1.0f;
+                    store(column + key * kTile, term);
+                });
+            const Vec shrink = exp(before - peak), earlier_total = load(softmax_.total + lane);
+            const Vec earlier_log_terms = fma(earlier_total, below(before, peak), load(log_terms_ + lane));
+            store(softmax_.peak + lane, peak), store(seen.peak + lane, peak);
+            store(softmax_.total + lane, fma(earlier_total, shrink, total));
+            store(log_terms_ + lane, fma(earlier_log_terms, shrink, log_terms));
+            store(distance_ + lane, fma(load(distance_ + lane), shrink, distance));
         }
     }
 
-    void finish(Index i) const {
-        const Queries& queries = group_.tiles[i];
-        const Tile& tile = tiles_[i];
+    // Notes the first key with each row's largest score so far, and gives those scores.
+    Vec find_top(const float* column, Span keys, Index lane) {
+        const Vec before = load(top_score_ + lane), top = column_peak(column, keys.size(), before);
+        if (lane_max(top > before ? splat(1) : Vec{}) == 0) return top;
+        Ints place{}, found{};
+        HW_UNROLL_BY(4) for (Index key = 0; key < keys.size(); ++key)
+            found |= load(column + key * kTile) == top, place += found;  // counts down from the first match on
+        for (int j = 0; j < kLanes; ++j)
+            if (top[j] > before[j]) top_key_[lane + j] = keys.end + place[j];
+        store(top_score_ + lane, top);
+        return top;
+    }
+
+    void finish_rows(const Queries& queries) {
         const float sink = p_.sinks.given ? *p_.sinks.at<float>(queries.head) : -kInfinity;
-        for (Index j = 0; j < queries.count; ++j) {
-            const auto field = [&](Index which) -> float& {
-                return *plan_.arrays.rows.at<float>(queries.sample, queries.head, queries.first + j, which);
-            };
-            const bool empty = tile.share[j] == 0;
-            const float log_total = empty ? 0 : 0 - __builtin_logf(tile.share[j]);
-            field(0) = empty ? sink : tile.peak[j] + log_total;
-            field(1) = empty ? 0 : log_total * tile.mass[j] - tile.log_terms[j];
-            field(2) = tile.distance[j];
-            *plan_.arrays.top_key.at<Index>(queries.sample, queries.head, queries.first + j) = tile.top_key[j];
+        for (Index lane = 0; lane < queries.count; lane += kLanes) {
+            const Vec peak = load(softmax_.peak + lane);
+            const Vec total = lane_numbers() < int(queries.count - lane) ? load(softmax_.total + lane) : Vec{};
+            const FinalSoftmax softmax(p_, queries.head, peak, total);
+            const Vec mass = total * softmax.factor, distance = load(distance_ + lane) * softmax.factor;
+            const Vec log_terms = fma(total, below(peak, softmax.peak), load(log_terms_ + lane)) * softmax.factor;
+            store(factors_ + lane, softmax.factor);
+            for (Index j = 0; j < lesser(kLanes, queries.count - lane); ++j) {
+                const Index query = queries.first + lane + j;
+                const auto field = [&](Index which) -> float& {
+                    return *plan_.arrays.rows.at<float>(queries.sample, queries.head, query, which);
+                };
+                const bool empty = total[j] == 0;
+                const float log_total = empty ? 0 : 0 - __builtin_logf(softmax.share[j]);
+                field(0) = empty ? sink : softmax.peak[j] + log_total;
+                field(1) = empty ? 0 : log_total * mass[j] - log_terms[j];
+                field(2) = distance[j];
+                *plan_.arrays.top_key.at<Index>(queries.sample, queries.head, query) = top_key_[lane + j];
+            }
+        }
+    }
+
+    void add_to_keys(const Queries& queries, const Seen& seen, float* totals, Index step) const {
+        float factors[kTile];
+        for (Index lane = 0; lane < queries.count; lane += kLanes)
+            store(factors + lane,
+                  scaled(exp(load(seen.peak + lane) - load(softmax_.peak + lane)), load(factors_ + lane)));
+        for (Index key = seen.keys.begin; key < seen.keys.end; key += kLanes) {
+            Vec sums[kLanes] = {};
+            for (Index lane = 0; lane < queries.count; lane += kLanes) {
+                HW_UNROLL for (int i = 0; i < kLanes; ++i)
+                    sums[i] += scaled(load(terms_ + (key + i) * kTile + lane), load(factors + lane));
+            }
+            const Index left = seen.keys.end - key;  // the sums of keys past the end are dropped
+            write(totals + key * step, step, left, read(totals + key * step, step, left) + lane_sums(sums));
         }
     }
 
@@ -151,16 +150,19 @@ private:
     const Problem& p_;
     Scratch scratch_;
     Block k_;
-    float *const scores_, *const key_sums_, *const q_;
-    Tile* const tiles_;
-    Group group_;
+    float *const q_, *const terms_;  // [D x kTile] and [K x kTile]
+    Seen* const seen_;
+    Index blocks_ = 0;
+    RunningSoftmax softmax_;
+    float log_terms_[kTile], distance_[kTile];  // sums of term x (score - peak) and of term x distance
+    float top_score_[kTile], factors_[kTile];
+    Index top_key_[kTile];
     Prefetcher ahead_;
-    Index first_key_ = 0;
 };
 
 inline void stats(const Problem& p, const StatsArrays& arrays) {
     const Index parts = arrays.key_totals.shape[0] / p.batch;
-    const StatsPlan plan{p, arrays, Tiling(p.queries, p.head_dim, parts == 1 ? 1 : 8 * parts), parts};
+    const StatsPlan plan{p, arrays, Tiling(p.queries, p.head_dim, p.queries), parts};
     for_each_item<StatsWorker>(plan, p.batch * p.heads * parts, threads_for(work_of(p)));
 }
 

@@ -12,7 +12,8 @@ namespace headwise {
 
 class Queue {
 public:
-    Index items, threads;
+    Index items, grain, threads;
+    Index least = lesser(3, ceil_div(items, 2 * threads));  // fewer would seldom repay fetching what they share
     alignas(64) std::atomic<Index> next{0};
 };
 
@@ -54,14 +55,15 @@ Index threads_for(double work) {
 // Claims shrink as the work runs out: few trips to the shared counter, yet the threads finish together.
 Span claim(Queue& queue) {
     const Index left = queue.items - queue.next.load(std::memory_order_relaxed);
-    const Index count = greater(1, left / (4 * queue.threads));
+    const Index share = queue.threads <= 1 ? left : left / (3 * queue.threads), grain = queue.grain;
+    const Index count = share >= grain ? share / grain * grain : greater(share, lesser(grain, queue.least));
     const Index begin = queue.next.fetch_add(count, std::memory_order_relaxed);
     return {begin, lesser(begin + count, queue.items)};
 }
 
-void run_jobs(Index items, Index threads, void (*job)(const void*, Queue&), const void* context) {
+void run_jobs(Index items, Index grain, Index threads, void (*job)(const void*, Queue&), const void* context) {
     if (items == 0) return;
-    Queue queue{items, lesser(threads, items)};
+    Queue queue{items, grain, lesser(threads, items)};
     if (queue.threads <= 1) return job(context, queue);
 
     std::exception_ptr failure;

@@ -14,7 +14,9 @@ Index threads_for(double work);
 class Queue;
 // The next items to do, or an empty span when none is left.
 Span claim(Queue& queue);
-void run_jobs(Index items, Index threads, void (*job)(const void* context, Queue& queue), const void* context);
+// Items go best in whole runs of `grain`, which are split only as the work runs out.
+void run_jobs(Index items, Index grain, Index threads, void (*job)(const void* context, Queue& queue),
+              const void* context);
 
 // Aligned memory that lasts as long as this object. A thread reuses it from call to call.
 class Scratch {
@@ -33,15 +35,26 @@ private:
     Index taken_ = 0;
 };
 
-// Each thread builds one Worker(plan), and calls it with the items that it claims.
+// Each thread builds one Worker(plan), and calls it with the spans of items that it claims.
 template <class Worker, class Plan>
-void for_each_item(const Plan& plan, Index items, Index threads) {
+void for_each_span(const Plan& plan, Index items, Index grain, Index threads) {
     const auto job = [](const void* context, Queue& queue) {
         Worker worker(*static_cast<const Plan*>(context));
-        for (Span mine; !(mine = claim(queue)).empty();)
-            for (Index item = mine.begin; item < mine.end; ++item) worker(item);
+        for (Span mine; !(mine = claim(queue)).empty();) worker(mine);
     };
-    run_jobs(items, threads, job, &plan);
+    run_jobs(items, grain, threads, job, &plan);
+}
+
+template <class Worker, class Plan>
+void for_each_item(const Plan& plan, Index items, Index threads) {
+    struct OneByOne {
+        Worker worker;
+        explicit OneByOne(const Plan& shared) : worker(shared) {}
+        void operator()(Span mine) {
+            for (Index item = mine.begin; item < mine.end; ++item) worker(item);
+        }
+    };
+    for_each_span<OneByOne>(plan, items, 1, threads);
 }
 
 }  // namespace headwise

@@ -9,7 +9,9 @@
 
 namespace headwise::HEADWISE_ISA {
 
-constexpr Index kMostGroupTiles = 512 / kTile;
+constexpr Index kMostGroupTiles = 768 / kTile;
+
+constexpr Bits kVectorBits = (Bits{1} << kLanes) - 1;
 
 struct Group {
     Index count;
@@ -31,31 +33,34 @@ class Tiling {
 public:
     // Groups are as large as `floats_per_query` of state allows, but a head gets `wanted` of them if it has the tiles.
     Tiling(Index queries, Index floats_per_query, Index wanted) : queries_(queries) {
-        constexpr Index kGroupFloats = 48 * 1024;  // under half of a small second-level cache
+        constexpr Index kGroupFloats = 96 * 1024;  // most of a small second-level cache
         const Index vectors = ceil_div(queries, kLanes);
-        tiles_ = ceil_div(vectors, kTileVectors);
-        narrow_ = vectors / tiles_, wide_tiles_ = vectors % tiles_;
+        tiles = ceil_div(vectors, kTileVectors);
+        narrow_ = vectors / tiles, wide_tiles_ = vectors % tiles;
         const Index most = lesser(kMostGroupTiles, greater(1, kGroupFloats / (floats_per_query * kTile)));
-        group_tiles = ceil_div(tiles_, greater(ceil_div(tiles_, most), wanted));
-        groups = ceil_div(tiles_, group_tiles);
+        group_tiles = ceil_div(tiles, greater(ceil_div(tiles, most), wanted));
+        groups = ceil_div(tiles, group_tiles);
     }
 
     void lay_out(Index sample, Index head, Index index, Group& group) const {
-        const Index first = index * group_tiles;
-        group.count = lesser(group_tiles, tiles_ - first);
+        lay_out(sample, head, {index * group_tiles, lesser((index + 1) * group_tiles, tiles)}, group);
+    }
+    void lay_out(Index sample, Index head, Span which, Group& group) const {
+        const Index first = which.begin;
+        group.count = which.size();
         for (Index i = 0; i < group.count; ++i) {
             const Index begin = start(first + i);
             group.tiles[i] = {sample, head, begin, lesser(start(first + i + 1), queries_) - begin};
         }
     }
 
-    Index groups, group_tiles;
+    Index tiles, groups, group_tiles;
 
 private:
     // Tiles differ by one vector at most, since a very narrow last one would be slow.
     Index start(Index tile) const { return (tile * narrow_ + lesser(tile, wide_tiles_)) * kLanes; }
 
-    Index queries_, tiles_, narrow_, wide_tiles_;
+    Index queries_, narrow_, wide_tiles_;
 };
 
 // Multiply-adds in a call with no mask, plus the cost of starting each head.
@@ -104,11 +109,8 @@ struct Staircase {
         for (Span& step : steps) step = shared;
         if (!visible.bits || shared.end <= 2 * kLanes) return;
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            const Bits members = ((Bits{1} << kLanes) - 1) << lane;
-            Span& step = steps[lane / kLanes];
-            while (!step.empty() && !(visible.bits[step.end - 1] & members)) --step.end;
-            while (!step.empty() && !(visible.bits[step.begin] & members)) ++step.begin;
-            shared = overlap(shared, step);
+            steps[lane / kLanes] = visible.keys_of(kVectorBits << lane);
+            shared = overlap(shared, steps[lane / kLanes]);
         }
         if (shared.empty()) shared = {0, 0};
     }

@@ -23,6 +23,11 @@ def test_few_queries_against_many_keys(backend):
         check_output(random_case(seed, lengths=(1, 1, 2, 4, 7), key_lengths=(255, 256, 257, 600, 1025)))
 
 
+def test_few_queries_against_few_keys(backend):
+    for seed in range(2 * ROUNDS):
+        check_output(random_case(seed, lengths=(2, 3, 5, 8, 9, 10, 13, 16, 19, 24), head_sizes=(16, 32, 48, 112, 144)))
+
+
 def test_long_calls_on_three_threads(backend, threads):
     threads(3)
     for seed in range(ROUNDS // 12):

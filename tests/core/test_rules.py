@@ -12,8 +12,8 @@ from tests.cases import Case, check_gradients, check_output, gradients, random_c
 
 NAN, INF = math.nan, math.inf
 LOWEST = torch.finfo(torch.float32).min
-# One query takes the decode path, in one chunk or several; the others take tiles.
-SIZES = pytest.mark.parametrize(("queries", "keys"), [(1, 9), (1, 700), (37, 37), (70, 300)])
+# One query takes the decode path, in one chunk or several; eight take the brief one; the others take tiles.
+SIZES = pytest.mark.parametrize(("queries", "keys"), [(1, 9), (1, 700), (8, 8), (37, 37), (70, 300)])
 
 
 def tensors(queries, keys, batch=2, heads=4, kv_heads=2, width=16, dtype=torch.float32):
@@ -161,6 +161,16 @@ def test_leading_tokens_plus_a_window_work_from_the_first_step(backend):
         )
 
 
+def test_decoding_in_a_window_ignores_where_the_other_samples_stand(kernels):
+    q, k, v = tensors(1, 3000)
+    offsets, mask = torch.tensor([2900, 700]), masks.window(300)
+    behind = offsets.reshape(2, 1, 1, 1) - torch.arange(3000)
+    case = Case(q, k, v, mask, (behind >= 0) & (behind <= 300), {"offset": offsets})
+    check_output(case)
+    for sample, together in enumerate(case.ours()):
+        assert torch.equal(hw.attention(q[sample], k[sample], v[sample], mask, offset=int(offsets[sample])), together)
+
+
 def test_any_number_of_leading_axes(backend):
     q, k, v = torch.randn(2, 3, 4, 9, 8), torch.randn(2, 1, 2, 7, 8), torch.randn(1, 3, 2, 7, 5)
     bias, allowed = torch.randn(1, 3, 4, 1, 7), torch.rand(2, 1, 1, 9, 7) < 0.7
@@ -186,7 +196,7 @@ def test_half_precision_is_read_and_rounded_exactly(kernels, dtype):
     torch.testing.assert_close(hw.attention(zeros[:, :, :1], zeros, neighbours), expected, **exactly)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (200, 200), (700, 300)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (7, 7), (200, 200), (700, 300)])
 def test_bits_depend_on_neither_threads_nor_other_samples(kernels, threads, queries, keys):
     q, k, v = tensors(queries, keys, batch=3, heads=2, kv_heads=1)
     counts = [keys, keys // 2, 5]
