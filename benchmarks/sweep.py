@@ -31,7 +31,7 @@ def draw(seed):
         for heads, length in ((kv_heads * group, queries), (kv_heads, keys), (kv_heads, keys))
     ]
     tensors = tensors if strided else [tensor.contiguous() for tensor in tensors]
-    kind = rng.choice(("none", "none", "causal", "padding", "dense", "bias"))
+    kind = rng.choice(("none", "none", "causal", "window", "lengths", "padding", "dense", "bias"))
     label = (
         f"{batch} x {kv_heads * group}/{kv_heads} x {queries}/{keys} x {width}, {kind}, {dtype}{', strided' * strided}"
     )
@@ -39,9 +39,19 @@ def draw(seed):
     theirs = partial(peers.scaled_dot_product_attention, *tensors, enable_gqa=group > 1)
     if kind == "causal":
         return label, partial(theirs, is_causal=True), partial(ours, masks.causal(), offset=0)
-    if kind == "padding":
-        keep = torch.arange(keys) < torch.randint(keys // 2 + 1, keys + 1, (batch, 1))
-        return label, partial(theirs, keep[:, None, None]), partial(ours, masks.padding(keep))
+    if kind == "window":
+        behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        reach = max(1, keys // 4, queries - keys)
+        return label, partial(theirs, behind.abs() <= reach), partial(ours, masks.window(reach, reach))
+    if kind in ("lengths", "padding"):
+        counts = torch.randint(keys // 2 + 1, keys + 1, (batch,))
+        keep = torch.arange(keys) < counts[:, None]
+        mask = (
+            masks.lengths(counts)
+            if kind == "lengths"
+            else masks.padding(keep.to(rng.choice((torch.bool, torch.int64))))
+        )
+        return label, partial(theirs, keep[:, None, None]), partial(ours, mask)
     if kind == "dense":
         allowed = (torch.rand(queries, keys) < 0.8) | (torch.arange(keys) == 0)
         return label, partial(theirs, allowed), partial(ours, masks.allow(allowed))

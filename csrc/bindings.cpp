@@ -1,7 +1,7 @@
-// The Python module headwise._core. Tensors arrive as DLPack capsules, so it does not link against PyTorch.
+// The Python module headwise._core. It reads tensors through DLPack's C interface, and so does not link against
+// PyTorch.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -15,7 +15,22 @@ using namespace headwise;
 
 namespace {
 
-using Arrays = std::vector<std::optional<nb::ndarray<nb::device::cpu>>>;
+// The start of DLPackExchangeAPI, whose layout is fixed for version 1.
+struct Exchange {
+    std::uint32_t major, minor;
+    const void* unused[4];
+    int (*describe)(void* tensor, nb::dlpack::dltensor* description);
+};
+
+PyTypeObject* tensor_type = nullptr;
+const Exchange* exchange = nullptr;
+
+void use_tensor_type(nb::type_object type) {
+    const auto* found =
+        static_cast<const Exchange*>(nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__")).data());
+    if (found->major != 1 || !found->describe) throw nb::import_error("this PyTorch has no DLPack 1 interface");
+    tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr()), exchange = found;
+}
 
 Type type_of(nb::dlpack::dtype dtype) {
     using Code = nb::dlpack::dtype_code;
@@ -30,24 +45,34 @@ Type type_of(nb::dlpack::dtype dtype) {
     return Type::boolean;
 }
 
-std::vector<View> views(const Arrays& arrays) {
-    std::vector<View> result(arrays.size());
-    for (std::size_t i = 0; i < arrays.size(); ++i) {
-        if (!arrays[i]) continue;
-        const auto& array = *arrays[i];
-        require(array.ndim() <= 4, "an array has more than four axes");
-        require(array.data() || array.size() == 0, "a tensor has no memory behind it");
-        View& view = result[i] = {array.data(), true, type_of(array.dtype()), int(array.ndim())};
-        for (int axis = 0; axis < view.rank; ++axis) {
-            view.shape[axis] = Index(array.shape(axis));
-            view.stride[axis] = view.shape[axis] == 1 ? 0 : array.stride(axis);
-        }
+View view_of(PyObject* tensor) {
+    require(tensor_type && PyObject_TypeCheck(tensor, tensor_type), "expected a tensor or None");
+    nb::dlpack::dltensor array;
+    if (exchange->describe(tensor, &array) != 0) throw nb::python_error();
+    require(array.device.device_type == nb::device::cpu::value, "a tensor is not on the CPU");
+    require(array.ndim <= 4, "an array has more than four axes");
+    View view{array.data ? static_cast<char*>(array.data) + array.byte_offset : nullptr, true, type_of(array.dtype),
+              array.ndim};
+    bool is_empty = false;
+    for (int axis = 0; axis < view.rank; ++axis) {
+        view.shape[axis] = array.shape[axis];
+        view.stride[axis] = view.shape[axis] == 1 ? 0 : array.strides[axis];
+        is_empty |= view.shape[axis] == 0;
     }
+    require(view.data || is_empty, "a tensor has no memory behind it");
+    return view;
+}
+
+// A tuple cannot lose a tensor while the core reads it.
+std::vector<View> views(const nb::tuple& tensors) {
+    std::vector<View> result;
+    result.reserve(tensors.size());
+    for (const nb::handle tensor : tensors) result.push_back(tensor.is_none() ? View{} : view_of(tensor.ptr()));
     return result;
 }
 
-void run(int task, const Arrays& inputs, std::vector<Index> mask_program, const Arrays& mask_operands, Index offset,
-         double scale, double softcap, double dropout, std::uint64_t seed, const Arrays& arrays) {
+void run(int task, const nb::tuple& inputs, std::vector<Index> mask_program, const nb::tuple& mask_operands,
+         Index offset, double scale, double softcap, double dropout, std::uint64_t seed, const nb::tuple& arrays) {
     const Request request{
         Task(task), views(inputs), std::move(mask_program), views(mask_operands), offset, scale, softcap, dropout,
         seed,       views(arrays)};
@@ -58,9 +83,8 @@ void run(int task, const Arrays& inputs, std::vector<Index> mask_program, const 
 }  // namespace
 
 NB_MODULE(_core, module) {
-    module.def("run", run, nb::arg("task"), nb::arg("inputs").noconvert(), nb::arg("mask_program"),
-               nb::arg("mask_operands").noconvert(), nb::arg("offset"), nb::arg("scale"), nb::arg("softcap"),
-               nb::arg("dropout"), nb::arg("seed"), nb::arg("arrays").noconvert());
+    module.def("run", run);
+    module.def("use_tensor_type", use_tensor_type);
     module.def("borrow_threads", borrow_threads);
     module.def("instruction_sets", instruction_sets);
     module.def("select_instruction_set", select_instruction_set);

@@ -74,9 +74,6 @@ class Driver:
         return data
 
     def run(self, task, inputs, program, operands, offset, scale, softcap, dropout, seed, arrays):
-        inputs, operands, arrays = (
-            [capsule and torch.from_dlpack(capsule) for capsule in group] for group in (inputs, operands, arrays)
-        )
         header = integers([torch.get_num_threads(), task, offset, seed]) + struct.pack("<3d", scale, softcap, dropout)
         self.process.stdin.write(
             header + integers([len(program), *program]) + pack(inputs) + pack(operands) + pack(arrays)

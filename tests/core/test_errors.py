@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.dlpack import to_dlpack
 
 import headwise as hw
 from headwise import masks
@@ -112,8 +111,7 @@ def test_the_bindings_refuse_or_survive_anything(kernels):
         h, f, i = 2 * g, torch.float32, torch.int64
 
         def arrays(*layouts, rng=rng):
-            made = [layout and random_array(rng, *layout) for layout in layouts]
-            return [array if array is None else to_dlpack(array) for array in made]
+            return tuple(layout and random_array(rng, *layout) for layout in layouts)
 
         rows, keys, pairs, two = ((b, h, n, d), f), ((b, g, k, d), f), (b, h, n, k), ((b, h, n, 2), f)
         extras = [rng.choice((None, layout)) for layout in ((pairs, f), ((h,), f), ((h,), f), ((h, d), f), ((b,), i))]
@@ -147,11 +145,40 @@ def test_calls_that_skip_the_python_checks_are_refused_alike():
         {"mask": masks.padding(torch.ones(2, 1).bool())},
         {"mask": masks.padding(torch.ones(3, 5).bool())},
         {"mask": masks.padding(torch.ones(2, 5, device="meta").bool())},
+        {"mask": masks.padding(torch.full((2, 5), 256))},
+        {"mask": masks.padding(torch.full((2, 5), -1))},
+        {"mask": masks.padding(torch.ones(5).long())},
+        {"mask": masks.padding(torch.ones(2, 5, 5).long())},
+        {"mask": masks.documents(torch.ones(2, 1).long())},
+        {"mask": masks.lengths(torch.tensor([5, 6]))},
+        {"mask": masks.lengths(torch.tensor([5, 5, 5]))},
+        {"mask": masks.lengths(torch.tensor([5, 5]), torch.tensor([3, 4]))},
+        {"mask": masks.causal() | masks.lengths(torch.tensor([-1, 5]))},
         {"mask": masks.allow(torch.ones(2, 2, 3, 5).bool())},
         {"score_bias": torch.ones(2, 4, 3, 4)},
         {"score_bias": torch.ones(2, 4, 3, 5).double()},
         {"score_bias": torch.ones(2, 4, 3, 5).long()},
         {"offset": True},
     ):
-        with pytest.raises((ValueError, TypeError), match=r"padding|allow|score_bias|offset"):
+        with pytest.raises((ValueError, TypeError), match=r"padding|documents|lengths|allow|score_bias|offset"):
             hw.attention(Q, k, k, **changes)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: "text",
+        lambda: np.ones((2, 2, 5, 8), np.float32),
+        lambda: K.to("meta"),
+        lambda: K.to_sparse(),
+        lambda: K.to_mkldnn(),
+        lambda: K.cfloat(),
+        lambda: K[None],
+        lambda: torch._efficientzerotensor(K.shape),
+        lambda: torch.nested.as_nested_tensor(list(K)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_bindings_refuse_what_they_cannot_read(needs_core, make):
+    with pytest.raises((ValueError, RuntimeError, BufferError)):
+        core.native.run(0, (Q, make(), K, *[None] * 5), [], (), 0, 1.0, 0.0, 0.0, 0, (torch.empty_like(Q), None))

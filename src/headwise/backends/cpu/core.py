@@ -19,6 +19,7 @@ def _load() -> tuple[Any, str | None]:
         library = next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"), None)
         symbols = ctypes.CDLL(None if library is None else str(library))
         functions = symbols.torch_parallel_for, symbols.torch_get_num_threads
+        module.use_tensor_type(torch.Tensor)
     except ModuleNotFoundError:
         return None, "the C++ core was not built (install GCC or Clang, then reinstall headwise)"
     except (ImportError, OSError, AttributeError) as error:

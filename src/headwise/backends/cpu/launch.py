@@ -1,12 +1,10 @@
 """Allocates what the core writes, runs it, and adds up what its threads kept apart."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from headwise.backends.cpu import core
 
@@ -109,19 +107,19 @@ def dropout_mask(job: Job) -> Tensor:
     return keep
 
 
-def _run(task: int, job: Job, arrays: Sequence[Tensor | None]) -> None:
+def _run(task: int, job: Job, arrays: tuple[Tensor | None, ...]) -> None:
     core.native.run(
         task,
         # The core reads raw memory, and would miss a negation that torch has put off.
-        [t if t is None else to_dlpack(t.resolve_neg() if t.is_neg() else t) for t in job[:8]],
+        tuple([t.resolve_neg() if t is not None and t.is_neg() else t for t in job[:8]]),
         job.mask_program,
-        [to_dlpack(operand) for operand in job.mask_operands],
+        tuple(job.mask_operands),
         job.offset,
         job.scale,
         job.softcap,
         job.dropout,
         0 if job.seed is None else int(job.seed),
-        [t if t is None else to_dlpack(t) for t in arrays],
+        arrays,
     )
 
 
