@@ -143,6 +143,19 @@ def test_offsets_are_64_bit(backend, queries, keys, far):
         assert hw.attention(q, k, v, offset=form(far), alibi=[1.0] * 4).isfinite().all()
 
 
+@pytest.mark.slow
+def test_a_dense_mask_of_more_than_2_to_the_31_elements(needs_core):
+    length = 46_400
+    q, k, v = tensors(length, length, batch=1, heads=1, kv_heads=1, width=8)
+    chosen = torch.randperm(length)
+    allowed = torch.zeros(length, length, dtype=torch.bool)
+    allowed[torch.arange(length), chosen] = True
+    output, _, _, d_v = with_gradients(q, k, v, masks.allow(allowed))
+    assert torch.equal(output, v[:, :, chosen])
+    assert torch.equal(d_v, torch.ones_like(v))
+    assert torch.equal(hw.attention_stats(q, k, masks.allow(allowed)).top_key[0, 0], chosen)
+
+
 def test_one_new_query_sees_the_whole_cache(backend):
     q, k, v = tensors(1, 4, kv_heads=4)
     torch.testing.assert_close(hw.attention(q, k, v, masks.causal()), formula.attention_of(q, k, v))

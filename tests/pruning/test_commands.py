@@ -151,7 +151,6 @@ def test_a_pruned_model_keeps_its_narrow_dtype_and_its_pooling(saved, data, run,
         ({"pooling_mode": "cls"}, "first"),
         ({"pooling_mode": "lasttoken"}, "last"),
         ({"pooling_mode": "mean"}, "mean"),
-        ([], "mean"),
     ],
 )
 def test_an_embedders_pooling_is_read_from_its_folder(settings, pooling, saved):
@@ -160,6 +159,10 @@ def test_an_embedders_pooling_is_read_from_its_folder(settings, pooling, saved):
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps(settings))
     assert pooling_of(model) == pooling
+    for damaged in ("", '{"pooling_mode": "cls",}', "[]"):
+        (folder / "1_Pooling/config.json").write_text(damaged)
+        with pytest.raises(ValueError, match=r"1_Pooling.config\.json"):
+            pooling_of(model)
 
 
 @pytest.mark.parametrize(

@@ -88,9 +88,15 @@ def pooling_settings(model: Any) -> dict[str, Any]:
         return {}
     try:
         file = require("transformers.utils", "transformers").cached_file(model.name_or_path, POOLING_FILE)
-        return dict(json.loads(Path(file).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError):  # it has none, or was made in memory
         return {}
+    try:
+        settings = json.loads(Path(file).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON ({error}); mend it, or delete it to pool by the mean") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file} must hold a JSON object; got {type(settings).__name__}")
+    return settings
 
 
 def _hide_tokens(batch: dict[str, Tensor], tokenizer: Any) -> None:

@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.utils.output_capturing import _active_collector
 
 from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
 from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.observers import Pass, is_observed, report
+
+try:
+    from transformers.utils.output_capturing import _active_collector
+except ImportError as error:  # a private name, for which there is no public one
+    raise ImportError(
+        "headwise does not support this release of transformers: pip install 'transformers==5.27.*'"
+    ) from error
 
 NAME = "headwise"
 
