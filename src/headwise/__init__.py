@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from headwise.functional import additive_attention, attention, attention_stats, attention_weights, explain
     from headwise.models.checkpoints import load, save
     from headwise.models.gates import gate_heads
-    from headwise.models.heads import Head, list_heads
+    from headwise.models.heads import list_heads
+    from headwise.models.names import Head
     from headwise.models.patching import patch, unpatch
     from headwise.models.removal import remove_heads
     from headwise.models.stub import PrunedModel
@@ -53,7 +54,7 @@ __all__ = [
 
 # Names load on first use, so that `headwise --help` and `headwise.mlx` start without torch.
 _HOMES = {
-    "Head": "models.heads",
+    "Head": "models.names",
     "KVCache": "nn.cache",
     "MultiHeadAttention": "nn.layer",
     "PrunedModel": "models.stub",

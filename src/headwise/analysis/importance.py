@@ -16,7 +16,8 @@ from headwise.analysis.ranks import Ranks
 from headwise.data.batches import IGNORED
 from headwise.models.copies import frozen_copy
 from headwise.models.gates import gating, intercepting
-from headwise.models.heads import Head, Site, unwrapped
+from headwise.models.heads import Site, unwrapped
+from headwise.models.names import Head
 
 Method = Literal["sensitivity", "gradient", "ablation"]
 Loss = Callable[[Any, Batch], Tensor]

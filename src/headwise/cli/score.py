@@ -12,7 +12,7 @@ from headwise.cli.scoring import Data, MaxLength, Pooling, chosen_pooling, is_fi
 from headwise.files import check_output_file
 
 if TYPE_CHECKING:
-    from headwise.models.heads import Head
+    from headwise.models.names import Head
 
 # Examples, and tokens of running text. Ablation takes a pass a head.
 _AMOUNTS = {"sensitivity": (512, 8192), "gradient": (512, 8192), "ablation": (64, 1024)}

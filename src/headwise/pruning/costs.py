@@ -9,7 +9,8 @@ from headwise.analysis.inputs import Batch
 from headwise.analysis.predictions import Predictor, torch_fast_path
 from headwise.analysis.ranks import Ranks
 from headwise.models.copies import frozen_copy
-from headwise.models.heads import Head, attention_sites
+from headwise.models.heads import attention_sites
+from headwise.models.names import Head
 from headwise.models.removal import kv_head_count, remove_heads
 from headwise.nn.layer import MultiHeadAttention
 from headwise.timing import best_times

@@ -15,7 +15,8 @@ from headwise.analysis.progress import Progress
 from headwise.analysis.ranks import Ranks
 from headwise.models.copies import frozen_copy
 from headwise.models.gates import gate_heads
-from headwise.models.heads import Head, attention_sites, list_heads, unwrapped
+from headwise.models.heads import attention_sites, list_heads, unwrapped
+from headwise.models.names import Head
 from headwise.models.removal import check_removable, remove_heads
 from headwise.models.torch_layers import swap_in
 from headwise.pruning import costs

@@ -28,7 +28,7 @@ class _Reference(NamedTuple):
     marks: Tensor
 
 
-def measure_of(predictor: Predictor, prediction: Prediction) -> str:
+def _measure_of(predictor: Predictor, prediction: Prediction) -> str:
     if prediction.kind != "logits":
         return "cosine similarity" if prediction.kind == "embedding" else "variance explained"
     if prediction.targets is None:
@@ -42,7 +42,7 @@ class Judge:
     def __init__(self, original: Predictor, batches: list[Batch], ranks: Ranks, progress: Progress) -> None:
         self.ranks, self.progress = ranks, progress
         first = original(original.prepare(batches[0]))
-        self.measure = measure_of(original, first)
+        self.measure = _measure_of(original, first)
         self.batches = [original.prepare(batch) for batch in ranks.share(batches)]
         self.references = []
         sums = torch.zeros(6, dtype=torch.float64)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from headwise.extras import require
-from headwise.models.heads import Head
+from headwise.models.names import Head
 
 Number = TypeVar("Number", int, float)
 

@@ -10,7 +10,7 @@ from headwise.analysis.inputs import Batch
 from headwise.analysis.predictions import Predictor
 from headwise.analysis.progress import Progress
 from headwise.analysis.ranks import Ranks
-from headwise.models.heads import Head
+from headwise.models.names import Head
 from headwise.pruning.projection import Projection
 from headwise.pruning.tracing import gradients
 

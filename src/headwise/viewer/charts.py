@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _INCHES_A_HEAD = 0.28
 
 
-def score_map(scores: Mapping[Any, float], *, label: str = "importance", title: str | None = None) -> "Figure":
+def score_map(scores: Mapping[Any, float], *, label: str = "importance") -> "Figure":
     """A layer-by-head heat map, one panel a stack. Heads with no score, such as removed ones, are grey."""
     if not scores:
         raise ValueError("there are no scores to draw")
@@ -41,6 +41,4 @@ def score_map(scores: Mapping[Any, float], *, label: str = "importance", title: 
         panel.tick_params(length=0, labelsize=8)
         panel.spines[:].set_visible(False)
     figure.colorbar(image, ax=panels, shrink=0.8).set_label(label, parse_math=False)
-    if title:
-        figure.suptitle(title, fontsize=11, parse_math=False, wrap=True)
     return figure

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from headwise.analysis.predictions import evaluating
@@ -55,7 +54,7 @@ def run_model(
     watch = _Watch(chosen)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
-    with evaluating(model), torch.no_grad(), watching(model, watch.see, chosen):
+    with evaluating(model), watching(model, watch.see, chosen):
         if has_decoder and not {"decoder_input_ids", "decoder_inputs_embeds"} & batch.keys():
             batch |= feed.decoder_inputs(batch, target)
             batch.pop("labels", None)
