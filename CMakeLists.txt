@@ -3,7 +3,7 @@ project(headwise LANGUAGES NONE)
 
 option(HEADWISE_DRIVER "Build the tests' driver program in place of the Python module" OFF)
 option(HEADWISE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
-option(HEADWISE_WIDE "Give the baseline kernels the vector and tile sizes of AVX-512" OFF)
+option(HEADWISE_WIDE "Build only the baseline kernels, with the vector and tile sizes of AVX-512" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -37,11 +37,13 @@ function(add_kernels name)
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_kernels(baseline $<$<BOOL:${HEADWISE_WIDE}>:-DHEADWISE_WIDE>)
+add_kernels(baseline)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" targets_x86)
 check_cxx_symbol_exists(__aarch64__ "" targets_arm)
-if(targets_x86)
+if(HEADWISE_WIDE)
+  add_compile_definitions(HEADWISE_WIDE)
+elseif(targets_x86)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512
               $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized) # GCC 12 warns of its own headers

@@ -127,24 +127,27 @@ private:
     void sum_over_queries(Index copy, Index kv_head, Span keys) {
         const bool is_fresh = written_ <= keys.begin;
         clear(copy, kv_head, is_fresh ? keys.begin : keys.end);
-        const auto put = [&](const View& view, const OverTiles::Layer* layers) {
-            const Index width = view.shape[3], stride = pitch(width);
-            const OverTiles operands{layers, layers + layers_};
-            float* const first = view.at<float>(copy, kv_head, keys.begin);
-            if (layers && is_packed(view))
-                return is_fresh
-                           ? product<kTileVectors>(keys.size(), width, operands, Store{first, view.stride[2]}, ahead_)
-                           : product<kTileVectors>(keys.size(), width, operands, Add{first, view.stride[2]}, ahead_);
-            if (layers) product<kTileVectors>(keys.size(), width, operands, Store{key_sums_, stride}, ahead_);
-            for (Index key = 0, step = view.stride[3]; key < keys.size(); ++key)
+        const auto add_scratch = [&](const View& view) {
+            const Index width = view.shape[3], stride = pitch(width), step = view.stride[3];
+            for (Index key = 0; key < keys.size(); ++key)
                 for (Index d = 0; d < width; d += kLanes) {
-                    float* place = first + key * view.stride[2] + d * step;
+                    float* place = view.at<float>(copy, kv_head, keys.begin + key, d);
                     const Vec sum = load(key_sums_ + key * stride + d);
                     write(place, step, width - d, is_fresh ? sum : read(place, step, width - d) + sum);
                 }
         };
-        put(a_.d_k, p_.weight.given ? nullptr : d_k_layers_);  // additive scores have summed theirs already
-        put(a_.d_v, d_v_layers_);
+        const auto add_product = [&](const View& view, const OverTiles::Layer* layers) {
+            const auto multiply = [&](auto finish) {
+                product<kTileVectors>(keys.size(), view.shape[3], OverTiles{layers, layers + layers_}, finish, ahead_);
+            };
+            float* const first = view.at<float>(copy, kv_head, keys.begin);
+            if (!is_packed(view))
+                multiply(Store{key_sums_, pitch(view.shape[3])}), add_scratch(view);
+            else
+                is_fresh ? multiply(Store{first, view.stride[2]}) : multiply(Add{first, view.stride[2]});
+        };
+        p_.weight.given ? add_scratch(a_.d_k) : add_product(a_.d_k, d_k_layers_);  // see through_tanh
+        add_product(a_.d_v, d_v_layers_);
         written_ = greater(written_, keys.end);
     }
 

@@ -25,7 +25,9 @@ namespace {
 
 std::vector<const Kernels*> runnable() {
     std::vector<const Kernels*> found;
-#if defined(__x86_64__)
+#if defined(HEADWISE_WIDE)
+    // That build has the baseline alone.
+#elif defined(__x86_64__)
     __builtin_cpu_init();
     // Every processor with AVX2 and FMA has F16C too.
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
