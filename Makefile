@@ -36,6 +36,7 @@ bench: $(VENV)/.dev
 	$(INSTALL) openvino
 	$(BIN)/python -m benchmarks.kernel
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.models
 
 clean:
