@@ -59,7 +59,12 @@ View view_of(PyObject* tensor) {
         view.stride[axis] = view.shape[axis] == 1 ? 0 : array.strides[axis];
         is_empty |= view.shape[axis] == 0;
     }
-    require(view.data || is_empty, "a tensor has no memory behind it");
+    // A view of freed storage, as FSDP leaves them, points at its own offset. Only low addresses need the question.
+    const auto address = std::uintptr_t(view.data);
+    const bool is_freed =
+        address < std::uintptr_t{1} << 40 &&
+        address == nb::cast<std::uintptr_t>(nb::handle(tensor).attr("storage_offset")()) * (array.dtype.bits / 8);
+    require((view.data && !is_freed) || is_empty, "a tensor has no memory behind it");
     return view;
 }
 

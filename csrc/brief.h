@@ -6,6 +6,8 @@
 
 namespace headwise::HEADWISE_ISA {
 
+static_assert(kBrief <= kTile && kBrief <= kBlock);
+
 inline bool is_brief(const Problem& p) {
     return p.queries <= kBrief && p.keys <= kBrief && p.head_dim % kLanes == 0 && p.value_dim % kLanes == 0;
 }
@@ -76,17 +78,17 @@ private:
         HW_UNROLL for (int i = 0; i < height; ++i)
             row[i] = opaque(q.from(lesser(i, rows - 1)).data);
         const Index width = p_.head_dim;
-        const float scale = p_.scale;
+        const Vec scale = splat(p_.scale);  // before the sum, which might overflow without it
         for (Index key = keys.begin; key < keys.end; ++key) {
             Vec sums[height];
             const float* column = k.from(key).data;
             HW_UNROLL for (int i = 0; i < height; ++i)
-                sums[i] = load(row[i]) * load(column);
+                sums[i] = load(row[i]) * (load(column) * scale);
             HW_UNROLL_BY(1) for (Index d = kLanes; d < width; d += kLanes) {
                 HW_UNROLL for (int i = 0; i < height; ++i)
-                    sums[i] = fma(load(row[i] + d), load(column + d), sums[i]);
+                    sums[i] = fma(load(row[i] + d), load(column + d) * scale, sums[i]);
             }
-            store(scores + key * kTile, lane_sums<height>(sums) * scale);
+            store(scores + key * kTile, lane_sums<height>(sums));
         }
     }
 

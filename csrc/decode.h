@@ -155,7 +155,7 @@ private:
         }
     }
 
-    // The steps of compute_scores after the product, along one row.
+    // The steps of adjust_scores, along one row.
     void adjust(Index member, Index query, Span keys, float* scores) const {
         const Queries queries = queries_of(member);
         const Index count = keys.size();

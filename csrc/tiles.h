@@ -9,6 +9,8 @@
 
 namespace headwise::HEADWISE_ISA {
 
+static_assert(kTile <= 8 * sizeof(Bits) && kBlock <= kMostKeysAtOnce);
+
 constexpr Index kMostGroupTiles = 768 / kTile;
 
 constexpr Bits kVectorBits = (Bits{1} << kLanes) - 1;

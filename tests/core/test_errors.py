@@ -182,3 +182,13 @@ def test_calls_that_skip_the_python_checks_are_refused_alike():
 def test_the_bindings_refuse_what_they_cannot_read(needs_core, make):
     with pytest.raises((ValueError, RuntimeError, BufferError)):
         core.native.run(0, (Q, make(), K, *[None] * 5), [], (), 0, 1.0, 0.0, 0.0, 0, (torch.empty_like(Q), None))
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("softcap", [None, 1.0])
+def test_a_view_of_freed_storage_is_refused(needs_core, place, softcap):
+    whole = torch.zeros(2, *K.shape)
+    k = whole[place]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"memory|allocated|storage"):
+        call(k=k, softcap=softcap)

@@ -59,6 +59,12 @@ def test_extreme_logits(backend, queries, keys, size):
 
 
 @SIZES
+def test_scores_that_only_the_scale_keeps_finite(backend, queries, keys):
+    q, k, v = (t.fill_(3e18) for t in tensors(queries, keys, width=64))
+    torch.testing.assert_close(hw.attention(q, k, v), q, atol=0, rtol=1e-5)
+
+
+@SIZES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_nan_that_is_seen_reaches_the_output(backend, queries, keys, dtype):
     for poisoned in ("q", "k", "v", "score_bias", "alibi", "sink_logits"):
@@ -235,3 +241,7 @@ def test_gradients_repeat_when_threads_share_one_head_and_one_bias(kernels, thre
 def test_a_pending_negation_is_honoured(backend):
     case = random_case(3, dtypes=(torch.float32,))
     torch.testing.assert_close(case.ours(v=torch._neg_view(case.v)), -case.ours())
+    q, k, v = tensors(3, 5)
+    counts = torch.tensor([2, 4])
+    found = hw.attention(q, k, v, masks.lengths(torch._neg_view(-counts)))
+    assert torch.equal(found, hw.attention(q, k, v, masks.lengths(counts)))

@@ -43,8 +43,6 @@ def task_batches(
         )
     if task == "embedding" and config.is_encoder_decoder:
         raise ValueError(f"{type(model).__name__} predicts nothing: give a model with a task head, or an encoder")
-    if tokenizer is None:
-        raise ValueError(f"{model.name_or_path} has no tokenizer: save the model's tokenizer in that folder")
     check_tokenizer(model, tokenizer)
     longest = longest_input(model, tokenizer, max_length or 512)
     if task == "causal-lm" or (task == "masked-lm" and examples.plain):

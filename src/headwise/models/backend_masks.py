@@ -81,7 +81,7 @@ def make_mask(
     if isinstance(attention_mask, ModelMask):  # generation with a static cache prepares the mask, and feeds it back
         return attention_mask
     if isinstance(q_offset, Tensor):  # a static cache's counter, which its first layer is about to advance
-        q_offset = int(q_offset) if _is_readable(q_offset) and q_offset.is_cpu else q_offset.clone()
+        q_offset = int(q_offset) if _has_values(q_offset) and q_offset.is_cpu else q_offset.clone()
     request: dict[str, Any] = {
         "batch_size": batch_size,
         "q_length": q_length,
@@ -106,14 +106,14 @@ def make_mask(
             parts = []
         if (keep := stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)) is not None:
             keep = keep[:, kv_offset : kv_offset + kv_length]
-            if not (_is_readable(keep) and keep[:, :reach].all()):
+            if not (_has_values(keep) and keep[:, :reach].all()):
                 parts.append(masks.padding(keep))
         if not parts and allow_is_bidirectional_skip:
             return None
     return ModelMask(reduce(operator.and_, parts) if parts else None, offset, kv_offset, request)
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def _has_values(tensor: Tensor) -> bool:
     return is_eager(tensor) and not tensor.is_meta and not is_transformed()
 
 

@@ -22,7 +22,7 @@ def _load() -> tuple[Any, str | None]:
         module.use_tensor_type(torch.Tensor)
     except ModuleNotFoundError:
         return None, "the C++ core was not built (install GCC or Clang, then reinstall headwise)"
-    except (ImportError, OSError, AttributeError) as error:
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
         return None, f"the C++ core does not load ({error})"
     module.borrow_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
     if wanted := os.environ.get("HEADWISE_ISA"):

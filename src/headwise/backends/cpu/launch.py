@@ -1,6 +1,7 @@
 """Allocates what the core writes, runs it, and adds up what its threads kept apart."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -110,10 +111,9 @@ def dropout_mask(job: Job) -> Tensor:
 def _run(task: int, job: Job, arrays: tuple[Tensor | None, ...]) -> None:
     core.native.run(
         task,
-        # The core reads raw memory, and would miss a negation that torch has put off.
-        tuple([t.resolve_neg() if t is not None and t.is_neg() else t for t in job[:8]]),
+        _readable(job[:8]),
         job.mask_program,
-        tuple(job.mask_operands),
+        _readable(job.mask_operands),
         job.offset,
         job.scale,
         job.softcap,
@@ -121,6 +121,11 @@ def _run(task: int, job: Job, arrays: tuple[Tensor | None, ...]) -> None:
         0 if job.seed is None else int(job.seed),
         arrays,
     )
+
+
+def _readable(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The core reads raw memory, and would miss a negation that torch has put off."""
+    return tuple([t.resolve_neg() if t is not None and t.is_neg() else t for t in tensors])
 
 
 def empty_like(model: Tensor, batch: int, heads: int, length: int, width: int, dtype: torch.dtype) -> Tensor:

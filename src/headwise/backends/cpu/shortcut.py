@@ -42,8 +42,10 @@ def attend(q: Any, k: Any, v: Any, mask: Any, offset: Any, scale: Any, bias: Any
             if not _is_ready(mask, queries, keys):
                 return None
             program.encode(mask, words, operands)
+            if operands and any(map(Tensor.is_neg, operands)):
+                return None
         per_sample, per_head, per_query, step = q.stride()
-        if value_width == width and step == 1 and per_sample >= per_head > 0 and per_sample >= per_query > 0:
+        if step == 1 and value_width == width <= per_head <= per_sample and width <= per_query <= per_sample:
             output = torch.empty_like(q)  # the same layout as below, in half the time
         else:
             output = launch.empty_like(q, batch, heads, queries, value_width, dtype)
