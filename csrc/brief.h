@@ -33,6 +33,7 @@ public:
         const Index kv_head = queries.head / p_.heads_per_kv();
         k_.load(queries.sample, kv_head, visible_.keys, false);
         v_.load(queries.sample, kv_head, visible_.keys, copies_values_);
+        if (p_.k.stride[2] != p_.head_dim) look_ahead(item + 2);
         multiply_keys(queries);
         adjust_scores(p_, queries, visible_, scores_);
         float factors[kTile];
@@ -61,6 +62,14 @@ private:
         copies_values_ = p_.v.stride[2] % 512 == 0 && pairs > 8 * queries.count;
         for (Index lane = 0; lane < queries.count; lane += kLanes)
             vector_keys_[lane / kLanes] = visible_.keys_of(kVectorBits << lane);
+    }
+
+    // The hardware follows compact heads by itself.
+    void look_ahead(Index item) {
+        const Index sample = item / p_.heads, head = item % p_.heads, kv_head = head / p_.heads_per_kv();
+        if (sample >= p_.batch) return;
+        prefetch(Slice(p_.q, sample, head, {0, p_.queries})), prefetch(Slice(out_, sample, head, {0, p_.queries}));
+        prefetch(Slice(p_.k, sample, kv_head, visible_.keys)), prefetch(Slice(p_.v, sample, kv_head, visible_.keys));
     }
 
     void multiply_keys(const Queries& queries) {
@@ -127,7 +136,7 @@ private:
 };
 
 inline void forward_briefly(const Problem& p, const View& out) {
-    for_each_item<BriefWorker>(BriefPlan{p, out}, p.batch * p.heads, threads_for(work_of(p)));
+    for_each_item<BriefWorker>(BriefPlan{p, out}, p.batch * p.heads, threads_for(work_of(p)), p.heads);
 }
 
 }  // namespace headwise::HEADWISE_ISA

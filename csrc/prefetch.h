@@ -6,6 +6,14 @@
 
 namespace headwise::HEADWISE_ISA {
 
+// Asks for a few short rows all at once, and leaves the nearest cache to the rows in use.
+HW_INLINE void prefetch(const Slice& slice) {
+    slice.typed([&](const auto* row, Index down, auto across) HW_LAMBDA {
+        for (Index i = 0, rows = slice.rows.size(), width = slice.columns.size(); i < rows; ++i, row += down)
+            for (Index d = 0; d < width; d += 64 / sizeof *row) __builtin_prefetch(row + d * across, 0, 1);
+    });
+}
+
 class Prefetcher {
 public:
     static constexpr int kSlots = 10;

@@ -46,7 +46,7 @@ void for_each_span(const Plan& plan, Index items, Index grain, Index threads) {
 }
 
 template <class Worker, class Plan>
-void for_each_item(const Plan& plan, Index items, Index threads) {
+void for_each_item(const Plan& plan, Index items, Index threads, Index grain = 1) {
     struct OneByOne {
         Worker worker;
         explicit OneByOne(const Plan& shared) : worker(shared) {}
@@ -54,7 +54,7 @@ void for_each_item(const Plan& plan, Index items, Index threads) {
             for (Index item = mine.begin; item < mine.end; ++item) worker(item);
         }
     };
-    for_each_span<OneByOne>(plan, items, 1, threads);
+    for_each_span<OneByOne>(plan, items, grain, threads);
 }
 
 }  // namespace headwise
