@@ -1,4 +1,4 @@
-"""The CPU core beside its peers: python -m benchmarks.kernel [TABLE ...] [--only WORD] [--chart FILE]."""
+"""The CPU core beside its peers: python -m benchmarks.kernel [TABLE ...] [--only WORD] [--rounds N]."""
 
 import argparse
 import subprocess
@@ -15,8 +15,8 @@ from headwise.backends.cpu import core
 from headwise.machine import processor_name
 from headwise.timing import best_times
 
-PAUSE = 0.1  # ONNX Runtime's threads spin for longer than PyTorch's
 PEAK_ROUNDS = 2_000_000
+timed = partial(best_times, pause=0.1)  # ONNX Runtime's threads spin for longer than PyTorch's
 
 
 def race(contenders, reference=None, tolerance=1e-4, **extras):
@@ -26,7 +26,7 @@ def race(contenders, reference=None, tolerance=1e-4, **extras):
         found = call()
         found = torch.from_numpy(found.copy()) if isinstance(found, np.ndarray) else found
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, msg=lambda m, n=name: f"{n}: {m}")
-    return best_times(contenders | extras, pause=PAUSE)
+    return timed(contenders | extras)
 
 
 def all_peers(problem):
@@ -145,7 +145,7 @@ def training(shape, dropout):
         "SDPA": with_gradients(peers.sdpa(problem, dropout), inputs),
         "headwise": with_gradients(partial(hw.attention, *inputs, mask, dropout=dropout), inputs),
     }
-    return best_times(contenders, pause=PAUSE) if dropout else race(contenders)  # two dropouts draw different masks
+    return timed(contenders) if dropout else race(contenders)  # two dropouts draw different masks
 
 
 def additive(trains):
@@ -177,7 +177,7 @@ def statistics():
         return stats.logsumexp, stats.entropy, stats.distance, stats.key_totals, stats.top_key
 
     torch.testing.assert_close(ours()[:4], from_weights()[:4], atol=1e-3, rtol=1e-3)
-    return best_times({"weights": from_weights, "headwise": ours}, pause=PAUSE)
+    return timed({"weights": from_weights, "headwise": ours})
 
 
 @torch.no_grad()
@@ -210,7 +210,9 @@ if __name__ == "__main__":
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}")
     parser.add_argument("--only", default="", help="only the rows whose label has this word")
     parser.add_argument("--chart", help="draw the forward table in this file")
+    parser.add_argument("--rounds", type=int, default=9, help="more give steadier figures on a shared machine")
     arguments = parser.parse_args()
+    timed = partial(timed, rounds=arguments.rounds)
     print(f"{machine()}; torch {torch.__version__}")
     for table_name in arguments.tables or TABLES:
         TABLES[table_name](arguments)
