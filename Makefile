@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := $(INSTALL) --no-build-isolation --editable
-CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 DEMO_MODEL := sentence-transformers/all-MiniLM-L6-v2
 NO_NETWORK := 3
 
@@ -29,7 +29,7 @@ test-slow: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror csrc/* tests/core/*.cpp
+	$(BIN)/clang-format --dry-run --Werror csrc/*/* tests/backends/*.cpp
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev

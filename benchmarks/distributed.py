@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import headwise as hw
 from headwise import masks
 from headwise.distributed import sequence_parallel_attention, shard_heads
-from headwise.timing import best_times
+from headwise.support.timing import best_times
 
 RANKS = 2
 

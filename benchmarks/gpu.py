@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import headwise as hw
 from headwise import masks
-from headwise.timing import best_times
+from headwise.support.timing import best_times
 
 BATCH, HEADS, HEAD_SIZE = 4, 16, 64
 

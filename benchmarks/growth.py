@@ -10,7 +10,7 @@ import headwise as hw
 from benchmarks.kernel import header, row
 from benchmarks.memory import peak_megabytes
 from headwise import masks
-from headwise.timing import best_times
+from headwise.support.timing import best_times
 
 BATCH, HEADS, LENGTH, WIDTH = 2, 4, 1024, 64
 

@@ -12,8 +12,8 @@ import headwise as hw
 from benchmarks import chart, peers, shapes
 from headwise import masks
 from headwise.backends.cpu import core
-from headwise.machine import processor_name
-from headwise.timing import best_times
+from headwise.support.machine import processor_name
+from headwise.support.timing import best_times
 
 PEAK_ROUNDS = 2_000_000
 timed = partial(best_times, pause=0.1)  # ONNX Runtime's threads spin for longer than PyTorch's

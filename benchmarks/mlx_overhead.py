@@ -6,7 +6,7 @@ import mlx.core as mx
 
 import headwise as hw
 from headwise import masks
-from headwise.timing import best_times
+from headwise.support.timing import best_times
 
 
 def rows():

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headwise.analysis.comparison import Timing, compare_models, stock_twin, time_pair
+from headwise.bench.comparison import Timing, compare_models, stock_twin, time_pair
+from headwise.checkpoints.loading import load_pretrained
 from headwise.data.sample_inputs import sample_inputs
 from headwise.data.samples import SENTENCE
-from headwise.models.loading import load_pretrained
 
 MODELS = {
     "DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",

@@ -19,10 +19,10 @@ import torch
 import transformers
 
 import headwise as hw
+from headwise.checkpoints.loading import load_pretrained
 from headwise.data.batches import make_batches, make_windows
 from headwise.data.examples import read_examples
-from headwise.models.loading import load_pretrained
-from headwise.timing import best_times
+from headwise.support.timing import best_times
 
 
 @dataclass(frozen=True)

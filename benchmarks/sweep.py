@@ -10,7 +10,7 @@ import torch
 import headwise as hw
 from benchmarks import peers
 from headwise import masks
-from headwise.timing import best_times
+from headwise.support.timing import best_times
 
 MOST_MULTIPLY_ADDS = 1e9
 

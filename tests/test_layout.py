@@ -20,18 +20,20 @@ SOURCE = ROOT / "src" / "headwise"
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["viewer"],
+    ["viewer", "bench"],
     ["pruning"],
     ["analysis"],
+    ["checkpoints"],
+    ["acceleration"],
+    ["running"],
     ["data"],
     ["models"],
     ["distributed", "mlx", "compat"],
     ["nn"],
-    ["functional", "observers", "layer_settings"],
+    ["functional"],
     ["backends"],
-    ["mask_terms"],
     ["masks"],
-    ["shapes", "extras", "files", "machine", "timing"],
+    ["support"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from headwise.analysis.recording import record
     from headwise.analysis.roles import find_roles
     from headwise.backends.routing import use_backend
+    from headwise.checkpoints.saving import load, save
+    from headwise.checkpoints.stub import PrunedModel
     from headwise.functional import additive_attention, attention, attention_stats, attention_weights, explain
-    from headwise.models.checkpoints import load, save
     from headwise.models.gates import gate_heads
     from headwise.models.heads import list_heads
     from headwise.models.names import Head
     from headwise.models.patching import patch, unpatch
     from headwise.models.removal import remove_heads
-    from headwise.models.stub import PrunedModel
     from headwise.nn.cache import KVCache
     from headwise.nn.layer import MultiHeadAttention
     from headwise.nn.rotary import Rotary
@@ -57,7 +57,7 @@ _HOMES = {
     "Head": "models.names",
     "KVCache": "nn.cache",
     "MultiHeadAttention": "nn.layer",
-    "PrunedModel": "models.stub",
+    "PrunedModel": "checkpoints.stub",
     "Rotary": "nn.rotary",
     "additive_attention": "functional",
     "attention": "functional",
@@ -67,12 +67,12 @@ _HOMES = {
     "find_roles": "analysis.roles",
     "gate_heads": "models.gates",
     "list_heads": "models.heads",
-    "load": "models.checkpoints",
+    "load": "checkpoints.saving",
     "patch": "models.patching",
     "prune": "pruning.prune",
     "record": "analysis.recording",
     "remove_heads": "models.removal",
-    "save": "models.checkpoints",
+    "save": "checkpoints.saving",
     "score_heads": "analysis.importance",
     "unpatch": "models.patching",
     "use_backend": "backends.routing",

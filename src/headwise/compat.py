@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, pad
 
-from headwise import masks, shapes
+from headwise import masks
 from headwise.backends.call import TorchFramework, is_readable
 from headwise.functional import attention, attention_weights
-from headwise.layer_settings import check_count
-from headwise.masks import Dense, Mask, Padding
+from headwise.masks import Dense, Mask, Padding, shapes
+from headwise.masks.layer_settings import check_count
+from headwise.nn.observers import Pass, is_observed, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
-from headwise.observers import Pass, is_observed, report
 
 __all__ = ["MultiheadAttention", "scaled_dot_product_attention"]
 

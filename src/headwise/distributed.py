@@ -13,10 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from headwise import shapes
 from headwise.backends.call import TorchFramework, check_call
 from headwise.functional import attention
-from headwise.masks import Both, Dense, Either, Mask
+from headwise.masks import Both, Dense, Either, Mask, shapes
 from headwise.nn.layer import MultiHeadAttention
 from headwise.nn.projections import check_tokens, merge_heads, project, split_heads
 

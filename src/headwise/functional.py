@@ -14,7 +14,7 @@ from headwise.backends.call import Call, Stats, check_call
 from headwise.backends.cpu import shortcut
 from headwise.backends.routing import allows_core, route
 from headwise.masks import Mask
-from headwise.shapes import check_selection
+from headwise.masks.shapes import check_selection
 
 
 class Explanation(NamedTuple):

@@ -5,12 +5,12 @@ import torch
 from torch.testing import assert_close
 
 import headwise as hw
-from headwise.analysis.predictions import Predictor, evaluating
 from headwise.models.heads import attention_sites
 from headwise.pruning import projection
 from headwise.pruning.calibration import calibrate
 from headwise.pruning.selection import schedule
 from headwise.pruning.tracing import Replay, streams
+from headwise.running.predictions import Predictor, evaluating
 from tests.pruning.helpers import Classifier, family_batches, seeded, torch_encoder, vectors
 from tests.tiny_models import FAMILIES, tiny_inputs, tiny_model
 

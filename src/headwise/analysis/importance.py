@@ -9,15 +9,15 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.inputs import LABELS, Batch, checked_batches
-from headwise.analysis.predictions import Output, Predictor, evaluating
-from headwise.analysis.progress import Progress
-from headwise.analysis.ranks import Ranks
 from headwise.data.batches import IGNORED
 from headwise.models.copies import frozen_copy
 from headwise.models.gates import gating, intercepting
 from headwise.models.heads import Site, unwrapped
 from headwise.models.names import Head
+from headwise.running.inputs import LABELS, Batch, checked_batches
+from headwise.running.predictions import Output, Predictor, evaluating
+from headwise.running.ranks import Ranks
+from headwise.support.progress import Progress
 
 Method = Literal["sensitivity", "gradient", "ablation"]
 Loss = Callable[[Any, Batch], Tensor]

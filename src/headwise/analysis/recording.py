@@ -14,7 +14,7 @@ from headwise.models.heads import Site, attention_sites, resolve_heads
 from headwise.models.names import Head, HeadLike, Heads, stack_kind
 from headwise.models.patching import patched
 from headwise.models.torch_layers import keeping_padded_length
-from headwise.observers import Pass, observing
+from headwise.nn.observers import Pass, observing
 
 
 class Maps(Mapping[Head, Tensor]):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from headwise.observers import Pass
+from headwise.nn.observers import Pass
 
 _KEYS_COMPARED = 16
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headwise import shapes
-from headwise.masks import Mask, check_mask
+from headwise.masks import Mask, check_mask, shapes
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -13,7 +13,7 @@ from headwise.backends import flex_blocks, reference
 from headwise.backends.call import Call, is_eager, is_transformed
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
 from headwise.masks import Both, Either, KeyLengths, Mask, Place, Window, _pick
-from headwise.shapes import is_integer
+from headwise.masks.shapes import is_integer
 
 NAME = "flex"
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headwise.masks import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
-from headwise.shapes import is_integer
+from headwise.masks.shapes import is_integer
 
 BLOCK = 128
 

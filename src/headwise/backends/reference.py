@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from headwise import mask_terms
 from headwise.backends.call import Call, Stats, is_eager, is_readable, sum_dtype
 from headwise.masks import Place
+from headwise.masks import terms as mask_terms
 
 NAME = "reference"
 

@@ -11,11 +11,11 @@ from types import ModuleType
 
 import torch
 
-from headwise import mask_terms
 from headwise.backends import cpu, flex, reference, sdpa
 from headwise.backends.call import Call
 from headwise.backends.cpu import core
 from headwise.backends.torch_kernels import surely
+from headwise.masks import terms as mask_terms
 
 _BACKENDS = {backend.NAME: backend for backend in (cpu, sdpa, flex, reference)}
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from headwise import mask_terms
 from headwise.backends import reference
 from headwise.backends.call import Call, is_eager, is_readable, is_transformed, sum_dtype
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
 from headwise.masks import Mask
+from headwise.masks import terms as mask_terms
 
 NAME = "sdpa"
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from headwise.cli.options import Device, Dtype, Json, print_json, progress, results
 
 if TYPE_CHECKING:
-    from headwise.analysis.comparison import Comparison, Timing
+    from headwise.bench.comparison import Comparison, Timing
 
 NO_NETWORK = 3  # an exit status of its own, so that a script can fall back on the layer comparison
 
@@ -46,8 +46,8 @@ def bench(
 def _time_layers(batch: int | None, length: int | None, rounds: int, device: str, dtype: str) -> dict[str, Any]:
     import torch
 
-    from headwise.analysis.comparison import LAYER_CASES, compare_layers
-    from headwise.models.loading import parse_device, parse_dtype
+    from headwise.bench.comparison import LAYER_CASES, compare_layers
+    from headwise.checkpoints.loading import parse_device, parse_dtype
 
     placement: tuple[Any, Any] = parse_device(device), parse_dtype(dtype)
     resized = (case._replace(batch=batch or case.batch, length=length or case.length) for case in LAYER_CASES)
@@ -62,9 +62,9 @@ def _time_layers(batch: int | None, length: int | None, rounds: int, device: str
 def _time_model(
     name: str, batch: int | None, length: int | None, seconds: float | None, rounds: int, device: str, dtype: str
 ) -> dict[str, Any]:
-    from headwise.analysis.comparison import compare_models, stock_twin
+    from headwise.bench.comparison import compare_models, stock_twin
+    from headwise.checkpoints.loading import load_pretrained
     from headwise.data.sample_inputs import sample_inputs
-    from headwise.models.loading import load_pretrained
     from headwise.models.tasks import task_of
 
     try:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from headwise.cli.options import Device, Dtype, Json, Model, print_json, progress, results
-from headwise.files import check_output_file
+from headwise.support.files import check_output_file
 
 
 def export(
@@ -21,8 +21,8 @@ def export(
     if target.suffix.lower() != ".onnx":  # so that no slip replaces a model's or a user's own files
         raise ValueError(f"{target.name!r} is not the name of an ONNX file: end it in .onnx")
 
-    from headwise.models.export import export_onnx
-    from headwise.models.loading import load_model, load_processor
+    from headwise.checkpoints.export import export_onnx
+    from headwise.checkpoints.loading import load_model, load_processor
 
     loaded = load_model(model, device, dtype)
     tokenizer = load_processor(loaded) if loaded.main_input_name == "input_ids" else None

@@ -22,7 +22,7 @@ def info(as_json: Json = False) -> None:
     import torch
 
     from headwise.backends.cpu import core
-    from headwise.machine import processor_name
+    from headwise.support.machine import processor_name
 
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     facts = {

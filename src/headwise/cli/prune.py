@@ -55,9 +55,9 @@ def prune(
     files = [data] if evaluation is None else [data, evaluation]
     examples, *eval_examples = (read_examples(file, text, pair, label) for file in files)
 
+    from headwise.checkpoints.loading import load_pretrained, narrowest_dtype
+    from headwise.checkpoints.saving import check_checkpoint_folder, check_savable, checkpoint_folder, write_checkpoint
     from headwise.data.for_task import POOLING_FILE, pooling_settings, task_batches
-    from headwise.models.checkpoints import check_checkpoint_folder, check_savable, checkpoint_folder, write_checkpoint
-    from headwise.models.loading import load_pretrained, narrowest_dtype
     from headwise.pruning.prune import prune as prune_model
     from headwise.viewer.paper import save_figure
 

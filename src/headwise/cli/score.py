@@ -9,7 +9,7 @@ import typer
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, Pooling, chosen_pooling, is_first_process, processes, tell
-from headwise.files import check_output_file
+from headwise.support.files import check_output_file
 
 if TYPE_CHECKING:
     from headwise.models.names import Head
@@ -50,8 +50,8 @@ def score(
     examples = read_examples(data, text, pair, label)
 
     from headwise.analysis.importance import score_heads
+    from headwise.checkpoints.loading import load_pretrained
     from headwise.data.for_task import task_batches
-    from headwise.models.loading import load_pretrained
 
     with processes(device) as ranks:
         network, tokenizer = load_pretrained(model, ranks.device, dtype)

@@ -15,7 +15,7 @@ import typer
 from headwise.cli.options import progress
 
 if TYPE_CHECKING:
-    from headwise.analysis.ranks import Ranks
+    from headwise.running.ranks import Ranks
 
 Data = Annotated[Path, typer.Option(help="Examples as text, CSV, TSV, JSON Lines or Parquet.", show_default=False)]
 MaxLength = Annotated[
@@ -51,8 +51,8 @@ def processes(device: str) -> Iterator["Ranks"]:
     import torch
     import torch.distributed as dist
 
-    from headwise.analysis.ranks import Ranks
-    from headwise.models.loading import parse_device
+    from headwise.checkpoints.loading import parse_device
+    from headwise.running.ranks import Ranks
 
     # torchrun and job schedulers stop a process by this signal. As an exception, it clears away any draft output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli.options import Device, Dtype, HeadNames, Model, progress, results
-from headwise.extras import require
-from headwise.files import check_output_file
+from headwise.support.extras import require
+from headwise.support.files import check_output_file
 
 
 def view(
@@ -33,7 +33,7 @@ def view(
     is_figure(output)
     names = None if heads is None else split_names(heads)
 
-    from headwise.models.loading import load_pretrained
+    from headwise.checkpoints.loading import load_pretrained
     from headwise.models.tasks import task_of
 
     network, processor = load_pretrained(model, device, dtype)

@@ -14,7 +14,7 @@ from headwise.data.columns import NO_COLUMN, Columns, choose_columns, simplify
 from headwise.data.records import Rows, json_rows, parquet_label_names, parquet_rows
 from headwise.data.tables import looks_like_table, open_table
 from headwise.data.text import TextFile, existing_file, mistake, quote
-from headwise.files import PathLike
+from headwise.support.files import PathLike
 
 Item = TypeVar("Item")
 Value = str | tuple[str, ...]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from headwise.data.batches import IGNORED, Batches, check_tokenizer, longest_input, make_batches, make_windows
 from headwise.data.examples import Examples
-from headwise.extras import require
 from headwise.models.tasks import task_of
+from headwise.support.extras import require
 
 _WINDOW = 256
 _MASKED_ONE_IN = 7  # about the 15% of BERT's training

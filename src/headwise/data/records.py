@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headwise.data.text import TextFile, mistake, quote, without_fences
-from headwise.extras import require
+from headwise.support.extras import require
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 

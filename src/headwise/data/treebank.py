@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headwise.data.text import TextFile, existing_file, mistake, quote
-from headwise.files import PathLike
+from headwise.support.files import PathLike
 
 _COLUMNS = 10
 _NUMBER = re.compile(r"[0-9]{1,9}")

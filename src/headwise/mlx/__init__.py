@@ -1,6 +1,6 @@
 """The same attention, masks and layer on MLX arrays. It does not import torch."""
 
-from headwise.extras import require
+from headwise.support.extras import require
 
 require("mlx.core", "mlx")
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from headwise import shapes
-from headwise.masks import Mask, check_mask
+from headwise.masks import Mask, check_mask, shapes
 
 _DTYPES = (mx.float32, mx.bfloat16, mx.float16, mx.float64)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from headwise import mask_terms, shapes
-from headwise.masks import Both, Mask, Window
+from headwise.masks import Both, Mask, Window, shapes
+from headwise.masks import terms as mask_terms
 from headwise.mlx import formula
 from headwise.mlx.call import Call, on_cpu
 

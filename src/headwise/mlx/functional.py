@@ -5,9 +5,9 @@ from typing import Any
 import mlx.core as mx
 
 from headwise.masks import Mask
+from headwise.masks.shapes import check_selection
 from headwise.mlx import fast, formula
 from headwise.mlx.call import check_call
-from headwise.shapes import check_selection
 
 
 def attention(

@@ -5,8 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from headwise import layer_settings, shapes
-from headwise.masks import Mask
+from headwise.masks import Mask, layer_settings, shapes
 from headwise.mlx import functional
 from headwise.mlx.formula import dropped
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
-from headwise.observers import is_observed
+from headwise.nn.observers import is_observed
 
 _NAME = "headwise_pruned"
 _FEW_QUERIES = 32

@@ -10,7 +10,7 @@ from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
 from headwise.models.backend_masks import ModelMask, make_mask
-from headwise.observers import Pass, is_observed, report
+from headwise.nn.observers import Pass, is_observed, report
 
 try:
     from transformers.utils.output_capturing import _active_collector

@@ -20,7 +20,7 @@ from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads
 from headwise.models.torch_layers import swap_in
 from headwise.nn.layer import MultiHeadAttention
-from headwise.observers import is_observed
+from headwise.nn.observers import is_observed
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from headwise.extras import require
+from headwise.support.extras import require
 
 Task = Literal[
     "sequence-classification",

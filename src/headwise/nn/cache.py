@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headwise.backends.call import TorchFramework, is_eager, is_transformed
-from headwise.shapes import element_kind
+from headwise.masks.shapes import element_kind
 
 _FIRST_CAPACITY = 16
 

@@ -5,14 +5,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from headwise import functional, shapes
+from headwise import functional
 from headwise.backends.call import TorchFramework
-from headwise.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
-from headwise.masks import Mask
+from headwise.masks import Mask, shapes
+from headwise.masks.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
 from headwise.nn.cache import KVCache
+from headwise.nn.observers import Pass, is_observed, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
 from headwise.nn.rotary import Rotary, turned_width
-from headwise.observers import Pass, is_observed, report
 
 
 class MultiHeadAttention(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.layer_settings import not_an_array
+from headwise.masks.layer_settings import not_an_array
 
 
 def split_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:

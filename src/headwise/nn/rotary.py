@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from headwise.backends.call import TorchFramework, is_readable, sum_dtype
-from headwise.layer_settings import check_count
-from headwise.shapes import check_number, element_kind
+from headwise.masks.layer_settings import check_count
+from headwise.masks.shapes import check_number, element_kind
 
 _MOST_REMEMBERED = 64  # positions
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from headwise.analysis.inputs import Batch, checked_batches, main_input
-from headwise.analysis.predictions import Predictor
 from headwise.data.batches import IGNORED
 from headwise.models.gates import intercepting
 from headwise.pruning.targets import DEFAULT_TOKENS
+from headwise.running.inputs import Batch, checked_batches, main_input
+from headwise.running.predictions import Predictor
 
 _PARTS = 4  # rounds take turns with these, and the last repair uses all
 _BATCH_TOKENS = 512

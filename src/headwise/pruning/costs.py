@@ -5,15 +5,15 @@ from functools import partial
 
 from torch import nn
 
-from headwise.analysis.inputs import Batch
-from headwise.analysis.predictions import Predictor, torch_fast_path
-from headwise.analysis.ranks import Ranks
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites
 from headwise.models.names import Head
 from headwise.models.removal import kv_head_count, remove_heads
 from headwise.nn.layer import MultiHeadAttention
-from headwise.timing import best_times
+from headwise.running.inputs import Batch
+from headwise.running.predictions import Predictor, torch_fast_path
+from headwise.running.ranks import Ranks
+from headwise.support.timing import best_times
 
 
 def parameter_count(model: nn.Module) -> int:

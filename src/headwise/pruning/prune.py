@@ -9,10 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from headwise.analysis.inputs import Batch, checked_batches, main_input
-from headwise.analysis.predictions import Output, Predictor, evaluating
-from headwise.analysis.progress import Progress
-from headwise.analysis.ranks import Ranks
 from headwise.models.copies import frozen_copy
 from headwise.models.gates import gate_heads
 from headwise.models.heads import attention_sites, list_heads, unwrapped
@@ -26,6 +22,10 @@ from headwise.pruning.repair import repair as repair_in_order
 from headwise.pruning.report import Change, Report
 from headwise.pruning.selection import Selection, schedule
 from headwise.pruning.targets import check_target
+from headwise.running.inputs import Batch, checked_batches, main_input
+from headwise.running.predictions import Output, Predictor, evaluating
+from headwise.running.ranks import Ranks
+from headwise.support.progress import Progress
 
 _RANDOM_POINTS = 4
 _STEADY = 1.05  # the most that timings of one speed-up may differ without a warning

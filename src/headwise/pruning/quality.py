@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.analysis.inputs import Batch
-from headwise.analysis.predictions import Prediction, Predictor
-from headwise.analysis.progress import Progress
-from headwise.analysis.ranks import Ranks
 from headwise.data.batches import IGNORED
+from headwise.running.inputs import Batch
+from headwise.running.predictions import Prediction, Predictor
+from headwise.running.ranks import Ranks
+from headwise.support.progress import Progress
 
 _TOP_CLASSES = 8  # of the original's logits are remembered
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.analysis.inputs import Batch
-from headwise.analysis.predictions import Predictor
 from headwise.pruning.projection import Projection
 from headwise.pruning.selection import Selection, token_weights
 from headwise.pruning.tracing import Replay, gradients, streams
+from headwise.running.inputs import Batch
+from headwise.running.predictions import Predictor
 
 _RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from headwise.extras import require
 from headwise.models.names import Head
+from headwise.support.extras import require
 
 Number = TypeVar("Number", int, float)
 

@@ -6,13 +6,13 @@ from itertools import cycle
 
 from torch import Tensor
 
-from headwise.analysis.inputs import Batch
-from headwise.analysis.predictions import Predictor
-from headwise.analysis.progress import Progress
-from headwise.analysis.ranks import Ranks
 from headwise.models.names import Head
 from headwise.pruning.projection import Projection
 from headwise.pruning.tracing import gradients
+from headwise.running.inputs import Batch
+from headwise.running.predictions import Predictor
+from headwise.running.ranks import Ranks
+from headwise.support.progress import Progress
 
 _ROUND_KEEPS = 0.8
 _CARRIED = 0.6  # of earlier rounds' sums: stale, but on other examples

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from headwise.analysis.inputs import Batch
-from headwise.analysis.predictions import Predictor
 from headwise.models.heads import Site
+from headwise.running.inputs import Batch
+from headwise.running.predictions import Predictor
 
 # A classifier is often so sure of its own data that, unsoftened, a few examples would carry all the weight.
 _TEMPERATURE = 4.0

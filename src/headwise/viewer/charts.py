@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headwise.extras import require
 from headwise.models.names import parse_head
+from headwise.support.extras import require
 from headwise.viewer.paper import new_figure
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headwise.checkpoints.loading import quiet_transformers
 from headwise.data.batches import check_tokenizer, collate, decoder_start, encode, longest_input
-from headwise.models.loading import quiet_transformers
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import read_images
 

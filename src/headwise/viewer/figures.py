@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headwise.extras import require
+from headwise.support.extras import require
 from headwise.viewer.axes import Axis
 from headwise.viewer.paper import new_figure
 from headwise.viewer.scene import Map, Scene

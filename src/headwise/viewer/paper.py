@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from headwise.extras import require
-from headwise.files import PathLike, atomic_file
+from headwise.support.extras import require
+from headwise.support.files import PathLike, atomic_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from headwise.analysis.predictions import evaluating
 from headwise.analysis.recording import record, watching, without_task_head
 from headwise.analysis.roles import Roles, find_roles
 from headwise.analysis.roles.tallies import key_positions
+from headwise.checkpoints.loading import load_processor
 from headwise.models.heads import Site, list_heads
-from headwise.models.loading import load_processor
 from headwise.models.names import Head, stack_kind
-from headwise.observers import Pass
+from headwise.nn.observers import Pass
+from headwise.running.predictions import evaluating
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Side, side_of
 from headwise.viewer.feeding import Feed

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headwise.files import PathLike, atomic_file
 from headwise.models.names import stack_kind
+from headwise.support.files import PathLike, atomic_file
 from headwise.viewer.arrays import split_heads
 from headwise.viewer.axes import Side, read_images, read_tokens, side_of
 from headwise.viewer.figures import draw_figure
@@ -104,7 +104,7 @@ def view(
     """
     labelled = {} if isinstance(roles, bool | None) else read_roles(roles)
     if isinstance(source, str | os.PathLike):
-        from headwise.models.loading import load_model
+        from headwise.checkpoints.loading import load_model
 
         source = load_model(source, dtype="float32")
 

@@ -7,21 +7,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from headwise.analysis.inputs import checked_batches
-from headwise.analysis.predictions import evaluating
-from headwise.analysis.progress import Progress
 from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SEMANTIC, TOPICAL
 from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
+from headwise.checkpoints.loading import load_processor
 from headwise.data.batches import check_tokenizer, longest_input, token_embedding, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
-from headwise.files import PathLike
 from headwise.models.heads import resolve_heads
-from headwise.models.loading import load_processor
 from headwise.models.names import Heads
+from headwise.running.inputs import checked_batches
+from headwise.running.predictions import evaluating
+from headwise.support.files import PathLike
+from headwise.support.progress import Progress
 
 _PASSAGES_MIXED = 4
 

@@ -17,7 +17,7 @@ from headwise.analysis.roles.tallies import Tally, key_positions, widened
 from headwise.data.batches import decoder_start
 from headwise.models.heads import Site, attention_sites
 from headwise.models.names import Head, stack_kind
-from headwise.observers import Pass
+from headwise.nn.observers import Pass
 
 _TOKENS_AT_ONCE = 512
 _MOST_WAITING = 1 << 15  # tokens held back until others of their length arrive

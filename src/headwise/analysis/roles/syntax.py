@@ -9,7 +9,7 @@ from torch import Tensor
 from headwise.analysis.roles.detectors import Marks
 from headwise.analysis.roles.tallies import STANDARD_ERRORS, Finding, evenly, weights_of
 from headwise.data.treebank import Sentence
-from headwise.observers import Pass
+from headwise.nn.observers import Pass
 
 _MARGIN = 0.1
 _TIE = 1e-5

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headwise.analysis.roles.detectors import Detector, Marks
 from headwise.functional import attention_stats, attention_weights
-from headwise.observers import Pass
+from headwise.nn.observers import Pass
 
 STANDARD_ERRORS = 4  # with thousands of scores, fewer would label some heads by luck
 

@@ -1,4 +1,4 @@
-"""Masks as the core reads them (csrc/mask.h): a tree in prefix order, three integers a node, and its arrays."""
+"""Masks as csrc/attention/mask.h reads them: a tree in prefix order, three integers a node, and its arrays."""
 
 from collections.abc import Iterator, Sequence
 

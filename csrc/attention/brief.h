@@ -1,0 +1,142 @@
+// The forward pass for heads of a few queries and a few keys, where setting up a tiled product would cost more than its
+// sums. An item is one head. The heads of a sample share one walk of the mask, and each row reads its own keys only.
+#pragma once
+
+#include "attention/scores.h"
+
+namespace headwise::HEADWISE_ISA {
+
+static_assert(kBrief <= kTile && kBrief <= kBlock);
+
+inline bool is_brief(const Problem& p) {
+    return p.queries <= kBrief && p.keys <= kBrief && p.head_dim % kLanes == 0 && p.value_dim % kLanes == 0;
+}
+
+struct BriefPlan {
+    const Problem& problem;
+    const View& out;
+};
+
+class BriefWorker {
+public:
+    explicit BriefWorker(const BriefPlan& plan)
+        : p_(plan.problem),
+          out_(plan.out),
+          varies_by_head_(p_.mask->varies_by_head()),
+          k_(p_.k, scratch_),
+          v_(p_.v, scratch_),
+          q_(scratch_.take(kBrief * pitch(p_.head_dim))) {}
+
+    void operator()(Index item) {
+        const Queries queries{item / p_.heads, item % p_.heads, 0, p_.queries};
+        if (queries.sample != masked_sample_ || varies_by_head_) walk_mask(queries);
+        const Index kv_head = queries.head / p_.heads_per_kv();
+        k_.load(queries.sample, kv_head, visible_.keys, false);
+        v_.load(queries.sample, kv_head, visible_.keys, copies_values_);
+        if (p_.k.stride[2] != p_.head_dim) look_ahead(item + 2);
+        multiply_keys(queries);
+        adjust_scores(p_, queries, visible_, scores_);
+        float factors[kTile];
+        for (Index lane = 0; lane < queries.count; lane += kLanes) {
+            const Span keys = vector_keys_[lane / kLanes];
+            float* column = scores_ + keys.begin * kTile + lane;
+            const Vec peak = column_peak(column, keys.size(), splat(-FLT_MAX));
+            store(factors + lane, FinalSoftmax(p_, queries.head, peak, exponentiate(column, keys.size(), peak)).factor);
+        }
+        const Rows v = v_.clean_rows(visible_);
+        Slice(out_, queries).typed([&](auto* out, Index down, auto across) HW_LAMBDA {
+            add_values<8>(v, factors, out, down, across, 0);
+        });
+    }
+
+private:
+    void walk_mask(const Queries& queries) {
+        masked_sample_ = queries.sample;
+        visible_ = p_.mask->visible(queries, {0, p_.keys}, bits_);
+        Index pairs = 0;
+        for (Index row = 0; row < queries.count; ++row) {
+            row_keys_[row] = visible_.keys_of(Bits{1} << row);
+            pairs += row_keys_[row].size();
+        }
+        // Rows that are a multiple of 2 KB apart share their cache sets, each of which holds eight.
+        copies_values_ = p_.v.stride[2] % 512 == 0 && pairs > 8 * queries.count;
+        for (Index lane = 0; lane < queries.count; lane += kLanes)
+            vector_keys_[lane / kLanes] = visible_.keys_of(kVectorBits << lane);
+    }
+
+    // The hardware follows compact heads by itself.
+    void look_ahead(Index item) {
+        const Index sample = item / p_.heads, head = item % p_.heads, kv_head = head / p_.heads_per_kv();
+        if (sample >= p_.batch) return;
+        prefetch(Slice(p_.q, sample, head, {0, p_.queries})), prefetch(Slice(out_, sample, head, {0, p_.queries}));
+        prefetch(Slice(p_.k, sample, kv_head, visible_.keys)), prefetch(Slice(p_.v, sample, kv_head, visible_.keys));
+    }
+
+    void multiply_keys(const Queries& queries) {
+        const Rows q = borrow_rows(Slice(p_.q, queries), q_), k = k_.rows(visible_);
+        for (Index lane = 0; lane < queries.count; lane += kLanes)
+            multiply<kLanes>(q.from(lane), queries.count - lane, k, vector_keys_[lane / kLanes], scores_ + lane);
+    }
+
+    // Plain dot products, which need no transposed queries and waste little on a vector that is mostly empty.
+    template <int height>
+    HW_INLINE void multiply(Rows q, Index rows, Rows k, Span keys, float* scores) const {
+        if constexpr (height > 2)
+            if (rows <= height / 2) return multiply<height / 2>(q, rows, k, keys, scores);
+        const float* row[height];
+        HW_UNROLL for (int i = 0; i < height; ++i)
+            row[i] = opaque(q.from(lesser(i, rows - 1)).data);
+        const Index width = p_.head_dim;
+        const Vec scale = splat(p_.scale);  // before the sum, which might overflow without it
+        for (Index key = keys.begin; key < keys.end; ++key) {
+            Vec sums[height];
+            const float* column = k.from(key).data;
+            HW_UNROLL for (int i = 0; i < height; ++i)
+                sums[i] = load(row[i]) * (load(column) * scale);
+            HW_UNROLL_BY(1) for (Index d = kLanes; d < width; d += kLanes) {
+                HW_UNROLL for (int i = 0; i < height; ++i)
+                    sums[i] = fma(load(row[i] + d), load(column + d) * scale, sums[i]);
+            }
+            store(scores + key * kTile, lane_sums<height>(sums));
+        }
+    }
+
+    // Does the columns from `first` on in panels of `vectors`, and what is left in narrower ones.
+    template <int vectors, class T, class Step>
+    HW_INLINE void add_values(Rows v, const float* factors, T* out, Index down, Step across, Index first) const {
+        const Index width = p_.value_dim, rows = p_.queries;
+        for (; first + vectors * kLanes <= width; first += vectors * kLanes)
+            for (Index row = 0; row < rows; ++row) {
+                Vec sums[vectors] = {};
+                const Span keys = row_keys_[row];
+                HW_UNROLL_BY(1) for (Index key = keys.begin; key < keys.end; ++key) {
+                    const Vec weight = splat(scores_[key * kTile + row]);
+                    HW_UNROLL for (int c = 0; c < vectors; ++c)
+                        sums[c] = fma(load(v.from(key).data + first + c * kLanes), weight, sums[c]);
+                }
+                const Vec factor = splat(factors[row]);
+                HW_UNROLL for (int c = 0; c < vectors; ++c)
+                    write(out + row * down + (first + c * kLanes) * across, across, kLanes, scaled(sums[c], factor));
+            }
+        if constexpr (vectors > 1) add_values<vectors / 2>(v, factors, out, down, across, first);
+    }
+
+    const Problem& p_;
+    const View& out_;
+    const bool varies_by_head_;
+    Scratch scratch_;
+    Block k_, v_;
+    float* const q_;
+    alignas(64) float scores_[kBrief * kTile] = {};
+    Index masked_sample_ = -1;
+    bool copies_values_ = false;
+    Visible visible_{};
+    Bits bits_[kBrief];
+    Span row_keys_[kBrief], vector_keys_[kTileVectors];
+};
+
+inline void forward_briefly(const Problem& p, const View& out) {
+    for_each_item<BriefWorker>(BriefPlan{p, out}, p.batch * p.heads, threads_for(work_of(p)), p.heads);
+}
+
+}  // namespace headwise::HEADWISE_ISA

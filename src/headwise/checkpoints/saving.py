@@ -1,0 +1,166 @@
+"""Save a transformers model, pruned or not, and load it again."""
+
+import copy
+import json
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from headwise.checkpoints.checksums import WEIGHT_FILES, add_checksums
+from headwise.checkpoints.loading import load_model, load_processor, quiet_transformers
+from headwise.checkpoints.stub import STUB, cut_to_config, write_stub
+from headwise.models.heads import attention_sites, unwrapped
+from headwise.models.manifest import layer_name, manifest_entry, read_manifest
+from headwise.support.extras import require
+from headwise.support.files import PathLike, atomic_folder, check_output_folder
+
+# What a save may write. Anything else in a folder that is saved over is the user's, and stays.
+_MODEL_FILES = ("config.json", "generation_config.json", *WEIGHT_FILES, "model.safetensors.index.json", f"{STUB}.py")
+_PROCESSOR_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "normalizer.json",
+    "chat_template.jinja",
+    "*processor_config.json",
+)
+
+
+def save(model: nn.Module, folder: PathLike, *, tokenizer: Any = None) -> None:
+    """Write a transformers model to `folder`, which must be new, empty or an earlier checkpoint of headwise's.
+
+    `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. If this raises,
+    the folder is as it was.
+    """
+    model = unwrapped(model)
+    check_savable(model)  # before any folder is made
+    Path(folder).expanduser().parent.mkdir(parents=True, exist_ok=True)
+    with checkpoint_folder(folder) as draft:
+        write_checkpoint(model, draft, tokenizer)
+
+
+def load(folder: PathLike, *, device: Any = "cpu", dtype: Any = None) -> Any:
+    """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
+
+    It also opens ordinary checkpoints, and those that transformers 4 pruned. It runs no code from the folder.
+    """
+    return load_model(folder, device, dtype)
+
+
+def check_checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
+    """Raise now, before any long work, unless a checkpoint can be saved as `folder` without harm."""
+    target = check_output_folder(folder, inputs)
+    if target.exists() and any(target.iterdir()) and not _is_checkpoint(target):
+        raise FileExistsError(f"{target} holds other files and is not a headwise checkpoint: choose a new folder")
+    return target
+
+
+@contextmanager
+def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
+    """Yield a draft for `write_checkpoint` and any other files. It becomes `folder` if the block finishes."""
+    target = check_checkpoint_folder(folder, inputs)
+    with atomic_folder(target) as draft:
+        yield draft
+        has_processor = any(_matches(entry, _PROCESSOR_FILES) for entry in draft.iterdir())
+        outdated = _MODEL_FILES + _PROCESSOR_FILES * has_processor
+        for entry in check_checkpoint_folder(target).iterdir() if target.exists() else ():
+            if not (draft / entry.name).exists() and not _matches(entry, outdated):
+                _carry_over(entry, draft / entry.name)
+
+
+def check_savable(model: Any) -> dict[str, Any]:
+    """Raise unless `load` could rebuild this model from its class and its config. Returns the config's new entry."""
+    transformers = require("transformers", "transformers")
+    name = type(model).__name__
+    if hasattr(model, "peft_config"):
+        raise TypeError(f"cannot save {name} with its adapters: call merge_and_unload() first")
+    native = getattr(transformers, name, None) if isinstance(model, transformers.PreTrainedModel) else None
+    if native is None or not isinstance(model, native):
+        raise TypeError(
+            f"save takes a model of one of transformers' own classes, got {name}. Save its state_dict, and reload it "
+            "by remove_heads on a fresh model and then load_state_dict"
+        )
+    with torch.device("meta"), quiet_transformers():
+        rebuilt = native(copy.deepcopy(model.config))
+        unbiased = {layer_name(site) for site in attention_sites(rebuilt) if site.output_bias is None}
+        biased = [layer_name(site) for site in attention_sites(model, emptied=True) if site.output_bias is not None]
+        entry = rebuilt.config.headwise = manifest_entry(model, [layer for layer in biased if layer in unbiased])
+        cut_to_config(rebuilt)
+    ours, theirs = ({(key, value.shape) for key, value in m.state_dict().items()} for m in (model, rebuilt))
+    if ours != theirs:
+        raise ValueError(
+            f"cannot save {name}: {min(ours ^ theirs)[0]} is not as its config describes, so it would not load again. "
+            "Bring the config up to date, or save the state_dict"
+        )
+    return entry
+
+
+def write_checkpoint(model: Any, draft: Path, tokenizer: Any = None) -> None:
+    entry = check_savable(model)
+    if tokenizer is None:
+        tokenizer = _original_processor(model)
+    elif not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer or processor, got {type(tokenizer).__name__}")
+    try:
+        with quiet_transformers():
+            model.save_pretrained(draft)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft)
+    except Exception as error:
+        if "os error" not in str(error):  # how safetensors and tokenizers, which are in Rust, report a full disk
+            raise
+        raise OSError(f"cannot write the checkpoint: {error}") from error
+    add_checksums(draft, read_manifest(entry))
+
+    config = json.loads((draft / "config.json").read_text(encoding="utf-8"))
+    config["headwise"] = entry
+    config.pop("auto_map", None)
+    if entry["kept_heads"] or entry["added_biases"]:
+        config["auto_map"] = write_stub(draft, model.config)
+    (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _original_processor(model: nn.Module) -> Any:
+    try:
+        return load_processor(model)
+    except (OSError, ValueError, ImportError) as error:
+        warnings.warn(f"saving no tokenizer; pass one as tokenizer=. {error}", stacklevel=4)
+        return None
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(config, dict) and isinstance(config.get("headwise"), dict) and "format" in config["headwise"]
+
+
+def _matches(entry: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(entry.name, pattern) for pattern in patterns)
+
+
+def _carry_over(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True, copy_function=lambda old, new: _carry_over(Path(old), Path(new)))
+        return
+    try:
+        if source.is_symlink():
+            target.symlink_to(source.readlink())
+        else:
+            target.hardlink_to(source)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)

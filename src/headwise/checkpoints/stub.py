@@ -1,0 +1,105 @@
+"""Rebuild a pruned model from its config, for `load` and for the few lines of code in a saved folder."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from headwise.checkpoints.checksums import verify_checksums
+from headwise.models.heads import Site, attention_sites
+from headwise.models.manifest import Manifest, is_index_list, layer_name, manifest_entry, read_manifest
+from headwise.models.removal import check_removable, cut_sites, size_static_cache
+from headwise.models.tasks import auto_classes
+
+STUB = "modeling_headwise"
+
+_STUB_START = '''"""With headwise installed, this lets transformers load a pruned model."""
+
+import transformers
+
+from headwise import PrunedModel
+'''
+
+
+class PrunedModel:
+    """Put before a transformers class, this cuts each new model to the heads that its config records.
+
+    The code in every saved folder derives from it: `class BertModel(PrunedModel, transformers.BertModel)`.
+    """
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        cut_to_config(self)
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        """Else transformers skips its renaming of stored weights, and ViT and DINOv2 would lose theirs."""
+        return False
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
+        """As in transformers, but damaged weights, and missing attention weights, are errors."""
+        source = pretrained_model_name_or_path
+        folder = Path(source or "", kwargs.get("subfolder") or "")
+        if source and folder.is_dir() and hasattr(kwargs.get("config"), "headwise"):
+            verify_checksums(folder, read_manifest(kwargs["config"].headwise))
+        model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
+        paths = tuple(f"{site.path}." for site in attention_sites(model))
+        if missing := sorted(name for name in info["missing_keys"] if name.startswith(paths)):
+            raise ValueError(f"{source} is damaged, or is not a {cls.__name__}: it lacks the weight {missing[0]}")
+        return (model, info) if output_loading_info else model
+
+
+def write_stub(folder: Path, config: Any) -> dict[str, str]:
+    """Write a class for each task of the family, so that a pruned model can take a new head. Returns the auto_map."""
+    names = {auto: kind.__name__ for auto, kind in auto_classes(config).items()}
+    classes = [f"\n\nclass {name}(PrunedModel, transformers.{name}):\n    pass\n" for name in sorted({*names.values()})]
+    (folder / f"{STUB}.py").write_text(_STUB_START + "".join(classes), encoding="utf-8")
+    return {auto: f"{STUB}.{name}" for auto, name in names.items()}
+
+
+def cut_to_config(model: Any) -> None:
+    """Give a newly built model the shapes that its config records."""
+    config = model.config
+    if not hasattr(config, "headwise") and not getattr(config, "pruned_heads", None):
+        return
+    sites = {layer_name(site): site for site in attention_sites(model)}
+    manifest = (
+        read_manifest(config.headwise) if hasattr(config, "headwise") else _from_version_4(config.pruned_heads, sites)
+    )
+    for name in (*manifest.kept_heads, *manifest.added_biases):
+        if name not in sites or any(index >= len(sites[name].heads) for index in manifest.kept_heads.get(name, ())):
+            raise ValueError(
+                f"config.json is damaged, or is not for a {type(model).__name__}: it lists heads of layer {name!r} "
+                "that the model does not have"
+            )
+    cut = [sites[name] for name in manifest.kept_heads]
+    check_removable(model, cut)
+    cut_sites(
+        cut, {head for site in cut for head in site.heads if head.index not in manifest.kept_heads[layer_name(site)]}
+    )
+    for site in (sites[name] for name in manifest.added_biases):
+        if site.output_bias is None:
+            site.output.bias = nn.Parameter(site.output_weight.new_zeros(len(site.output_weight)))
+    if cut:
+        size_static_cache(model)
+    vars(config).pop("pruned_heads", None)
+    config.headwise = manifest_entry(model, manifest.added_biases)
+
+
+def _from_version_4(pruned: Any, sites: dict[str, Site]) -> Manifest:
+    """transformers 4 listed the removed heads, by the number of a layer in the first stack."""
+    if not isinstance(pruned, dict) or not all(map(is_index_list, pruned.values())):
+        raise ValueError('config.json is damaged: "pruned_heads" must give each layer a list of heads')
+    stack = next(iter(sites.values())).stack
+    kept = {}
+    for layer, removed in pruned.items():
+        name = f"{stack}.{layer}" if stack else str(layer)
+        whole = set(range(len(sites[name].heads) if name in sites else 0))
+        if not whole.issuperset(removed):
+            raise ValueError(f'config.json is damaged: "pruned_heads" lists heads that layer {layer!r} does not have')
+        if removed:
+            kept[name] = sorted(whole - set(removed))
+    return Manifest(kept, [])

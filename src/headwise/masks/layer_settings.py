@@ -1,0 +1,87 @@
+"""Checks on the settings and inputs of `MultiHeadAttention`, shared by every framework."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from headwise.masks import Mask
+from headwise.masks.shapes import check_number, is_integer
+
+
+class Widths(NamedTuple):
+    dim: int
+    num_heads: int
+    query_dim: int
+    key_dim: int
+    value_dim: int
+    head_dim: int
+    value_head_dim: int
+    num_kv_heads: int
+
+
+def check_widths(
+    dim: Any,
+    num_heads: Any,
+    query_dim: Any,
+    key_dim: Any,
+    value_dim: Any,
+    head_dim: Any,
+    value_head_dim: Any,
+    num_kv_heads: Any,
+) -> Widths:
+    """The layer's sizes, with each None replaced by its default."""
+    dim, num_heads = check_count(dim, "dim"), check_count(num_heads, "num_heads")
+    if head_dim is None and dim % num_heads:
+        raise ValueError(f"dim {dim} does not divide into {num_heads} heads: pass head_dim to set their size")
+    query_dim = _count_or(query_dim, "query_dim", dim)
+    key_dim = _count_or(key_dim, "key_dim", query_dim)
+    value_dim = _count_or(value_dim, "value_dim", key_dim)
+    head_dim = _count_or(head_dim, "head_dim", dim // num_heads)
+    value_head_dim = _count_or(value_head_dim, "value_head_dim", head_dim)
+    num_kv_heads = _count_or(num_kv_heads, "num_kv_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise ValueError(f"num_heads must be a multiple of num_kv_heads; got {num_heads} and {num_kv_heads}")
+    return Widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
+
+
+def check_scoring(scoring: Any, scale: Any, softcap: Any, alibi: Any) -> str:
+    if scoring not in ("dot", "additive"):
+        raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
+    if scoring == "additive" and not (scale is None and softcap is None and alibi is None):
+        raise ValueError('scale, softcap and alibi need scoring="dot": additive scores take none of them')
+    return scoring
+
+
+def check_slopes(alibi: Any, heads: int) -> tuple[float, ...]:
+    """Constant slopes stay Python numbers, which no cast rounds and no trip through the meta device loses."""
+    slopes = alibi.tolist() if hasattr(alibi, "tolist") else alibi
+    if not isinstance(slopes, list | tuple):
+        raise TypeError(f"alibi takes a slope for each head, such as 2 ** (-8 * (h + 1) / num_heads); got {alibi!r}")
+    if len(slopes) != heads:
+        raise ValueError(f"expected {heads} alibi slopes, one for each head; got {len(slopes)}")
+    return tuple(check_number(slope, "an alibi slope") for slope in slopes)
+
+
+def check_inputs_agree(query: Sequence[int], key: Sequence[int], value: Sequence[int]) -> None:
+    """Check the shapes of a layer's inputs against each other, so that an error shows those and not the heads'."""
+    if not len(query) == len(key) == len(value) or key[-2] != value[-2]:
+        raise ValueError(
+            "expected query, key and value with the same batch axes, and as many values as keys; "
+            f"got {list(query)}, {list(key)} and {list(value)}"
+        )
+
+
+def not_an_array(value: Any, name: str, expected: str) -> TypeError:
+    cure = ". Pass a mask by keyword, as mask=" if isinstance(value, Mask) else ""
+    return TypeError(f"{name} must be {expected}; got {'a mask' if cure else type(value).__name__}{cure}")
+
+
+def check_count(value: Any, name: str) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an int; got {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1; got {value}")
+    return int(value)
+
+
+def _count_or(value: Any, name: str, default: int) -> int:
+    return default if value is None else check_count(value, name)

@@ -1,0 +1,68 @@
+"""What a bound mask's form says about it, without reading any array. It picks the cheapest way to tell a kernel."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from headwise.masks import Both, Dense, Either, KeyLengths, Mask, Padding, Place, QueryLengths, Window
+from headwise.masks.shapes import Array, is_integer
+
+
+def terms_of(
+    mask: Mask | None, offset: Any, queries: int, keys: int, surely: Callable[[Any], bool] = bool
+) -> list[Mask]:
+    """The `&`-ed parts of `mask`, less those that hide nothing. `surely` decides comparisons of symbolic sizes."""
+    if mask is None:
+        return []
+    if isinstance(mask, Both):
+        return [term for side in (mask.left, mask.right) for term in terms_of(side, offset, queries, keys, surely)]
+    if isinstance(mask, KeyLengths) and is_integer(mask.counts) and surely(mask.counts >= keys):
+        return []
+    if isinstance(mask, Window) and is_integer(offset):
+        before = None if mask.before is None or surely(mask.before >= offset + queries - 1) else mask.before
+        after = None if mask.after is None or surely(mask.after + offset >= keys - 1) else mask.after
+        return [] if before is None and after is None else [Window(before, after)]
+    return [mask]
+
+
+def joined(terms: list[Mask]) -> Mask | None:
+    return reduce(Both, terms) if terms else None
+
+
+def diagonal_of(terms: list[Mask], offset: Any) -> Any:
+    """The d for which the terms say just that key <= query + d, or None."""
+    if len(terms) != 1 or not is_integer(offset):
+        return None
+    term = terms[0]
+    if isinstance(term, Window) and term.before is None and term.after is not None:
+        return offset + term.after
+    return None
+
+
+def booleans(mask: Mask, at: Place) -> Array:
+    """`mask._sees` over all the scores, broadcasting its arrays where it can, which is faster than indexing."""
+    if isinstance(mask, Both):
+        return booleans(mask.left, at) & booleans(mask.right, at)
+    if isinstance(mask, Dense):
+        return ~mask.flags if mask.true_blocks else mask.flags
+    if isinstance(mask, KeyLengths) and not is_integer(mask.counts):
+        return at.key < mask.counts[:, None, :, None]
+    return mask.keep[:, None, None] if isinstance(mask, Padding) else mask._sees(at)
+
+
+def varies_by_query(mask: Mask) -> bool:
+    if isinstance(mask, Both | Either):
+        return varies_by_query(mask.left) or varies_by_query(mask.right)
+    if isinstance(mask, KeyLengths):
+        return not is_integer(mask.counts) and mask.counts.shape[1] != 1
+    if isinstance(mask, Dense):
+        return mask.flags.shape[2] != 1
+    return not isinstance(mask, Padding)
+
+
+def split_query_lengths(terms: list[Mask]) -> tuple[list[Mask], list[Mask]]:
+    """The terms that blank whole rows, which need not reach a kernel, and the others."""
+    return (
+        [term for term in terms if isinstance(term, QueryLengths)],
+        [term for term in terms if not isinstance(term, QueryLengths)],
+    )

@@ -1,0 +1,298 @@
+"""Any model's output as rows of numbers, one for each prediction that it makes."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from headwise.data.batches import IGNORED
+from headwise.masks import Mask
+from headwise.models.gates import intercepting
+from headwise.models.heads import attention_sites
+from headwise.models.tasks import task_of
+from headwise.running.inputs import LABELS, Batch, fingerprints, main_input, real_positions
+
+Output = Literal["logits", "values", "mean", "first", "last"]
+Kind = Literal["logits", "values", "embedding"]
+
+_GENERATED_TOKENS = 32
+_NOISE_WINDOWS = 65_521  # a prime, so that stepping through them repeats late
+_IMPOSSIBLE = -1e4  # a logit that softmax takes to 0, and that can still be subtracted
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A classifier gives a row an example, and a language model a row a token. Padding gives none."""
+
+    kind: Kind
+    rows: Tensor  # [N, C] in float32 or wider; embeddings have length 1
+    real: Tensor  # [B, T] booleans, True N times
+    seeds: Tensor  # [B]
+    targets: Tensor | None  # [N] labels, which may be IGNORED
+
+    def per_example(self, values: Tensor, counted: Tensor | None = None) -> Tensor:
+        """[N] to [B]: the mean over each example's rows, or over those that are `counted`."""
+        owners = self.real.nonzero()[:, 0]
+        weights = torch.ones_like(values) if counted is None else counted.to(values)
+        zeros = values.new_zeros(len(self.real))
+        return zeros.index_add(0, owners, values * weights) / zeros.index_add(0, owners, weights).clamp(min=1)
+
+    def divergence(self, original: "Prediction") -> Tensor:
+        """[N]: KL divergence for logits, 1 - cosine for embeddings, and half the squared distance for values."""
+        if self.kind != "logits":
+            return (self.rows - original.rows).square().sum(-1) / 2
+        theirs = original.rows.log_softmax(-1)
+        return (theirs.exp() * (theirs - self.rows.log_softmax(-1))).sum(-1)
+
+    def label_losses(self) -> Tensor:
+        """[N]: cross-entropy, or squared error for values; 0 where there is no label."""
+        assert self.targets is not None
+        if self.kind == "logits":
+            return nn.functional.cross_entropy(self.rows, self.targets, reduction="none")
+        return (self.rows - self.targets).square().mean(-1)
+
+    def probe(self, temperature: float = 1.0) -> Tensor:
+        """A random direction v for each row, such that (v . change)^2 / 2 estimates that change's divergence.
+
+        One backward pass along it stands in for one a class. With two classes it is exact.
+        """
+        owners = self.real.nonzero()[:, 0]
+        places = (self.real.cumsum(1) - 1)[self.real]
+        starts = (self.seeds.to(owners.device)[owners] + 7919 * places) % _NOISE_WINDOWS
+        width = self.rows.shape[1]
+        noise = _noise(width).to(self.rows).unfold(0, width, 1)[starts]
+        if self.kind != "logits":
+            return nn.functional.normalize(noise, dim=-1) * width**0.5
+        chances = (self.rows.detach() / temperature).softmax(-1)
+        noise *= chances.sqrt()
+        noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1)
+        # The likeliest class's entry, and 1 - p, would be lost to rounding when the model is sure of it.
+        top, place = chances.max(-1, keepdim=True)
+        noise.scatter_(1, place, 0.0)
+        noise.scatter_(1, place, -noise.sum(-1, keepdim=True))
+        rest = chances.scatter_(1, place, 0.0).sum(-1, keepdim=True)
+        length = (rest * (1 + top) - chances.square_().sum(-1, keepdim=True)).clamp(min=0).sqrt()
+        return noise.mul_(length / noise.norm(dim=-1, keepdim=True).clamp(min=1e-30))
+
+
+class Predictor:
+    """Runs a model on batches and reads its output."""
+
+    def __init__(self, model: nn.Module, output: Output | None = None) -> None:
+        if output is not None and output not in get_args(Output):
+            raise ValueError(f"output must be one of {', '.join(get_args(Output))}; got {output!r}")
+        self.model: Any = model
+        self.output = output
+        self.sites = attention_sites(model)
+        if not self.sites:
+            raise ValueError(f"{type(model).__name__} has no heads left")
+        self.task = task_of(model)
+        self.config: Any = getattr(model, "config", None)
+        self.is_transformers = hasattr(self.config, "model_type")
+        self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
+        self.is_language_model = self.task in ("causal-lm", "masked-lm", "seq2seq", "speech-seq2seq")
+        self.batch_first = getattr(self.sites[0].module, "batch_first", True)
+        self.device = self.sites[0].output_weight.device
+        inner = getattr(model, "get_base_model", lambda: model)()  # inside a PEFT wrapper
+        self._arguments = inspect.signature(inner.forward).parameters
+
+    def prepare(self, batch: Batch) -> Batch:
+        """The batch on the model's device. A decoder that has nothing to read gets the model's own greedy output."""
+        batch = {name: _usable(value, self.device) for name, value in batch.items()}
+        if self.is_transformers:
+            batch = {name: value for name, value in batch.items() if value is not None}
+            if isinstance(ids := batch.get("input_ids"), Tensor) and ids.ndim < 2:
+                raise ValueError(
+                    f"input_ids must be [examples, tokens], got shape {tuple(ids.shape)}: batch the examples, as a "
+                    "DataLoader does"
+                )
+        if self.has_decoder and self.is_language_model and not {"labels", "decoder_input_ids"} & batch.keys():
+            batch["labels"] = self._generate(batch)
+        return batch
+
+    def call(self, batch: Batch, *, with_labels: bool = False) -> tuple[Any, int]:
+        """The model's output for a prepared batch, and the number of examples."""
+        sizes: list[int] = []
+        with intercepting(self.sites[0], lambda outputs: sizes.append(len(outputs))):
+            result = self.model(**self.arguments(batch, with_labels=with_labels))
+        return result, len(main_input(batch)) if self.is_transformers or not sizes else sizes[0]
+
+    def arguments(self, batch: Batch, *, with_labels: bool = False) -> Batch:
+        """A transformers model needs labels only for its own loss, so it gets them only `with_labels`."""
+        unwanted = LABELS if self.is_transformers and not with_labels else set(LABELS) - self._arguments.keys()
+        inputs = {name: value for name, value in batch.items() if name not in unwanted}
+        if not self.is_transformers:
+            return inputs
+        if not getattr(self.config, "return_dict", True):  # a tuple would not say what its parts are
+            inputs["return_dict"] = True
+        if "use_cache" in self._arguments:
+            inputs["use_cache"] = False
+        if self.has_decoder and self.is_language_model and "decoder_input_ids" not in inputs:
+            shifted = batch["labels"].clamp(min=0).roll(1, 1)
+            shifted[:, 0] = self.config.decoder_start_token_id
+            shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", lambda _: shifted)
+            inputs["decoder_input_ids"] = shift(batch["labels"])
+        mask = inputs.get("attention_mask")
+        if self.task == "causal-lm" and "position_ids" in self._arguments and mask is not None and mask.ndim == 2:
+            inputs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp(min=0))  # as `generate` does
+        return inputs
+
+    def __call__(self, batch: Batch) -> Prediction:
+        result, examples = self.call(batch)
+        values, output = self._values(result, batch, examples)
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        if not self.batch_first and values.ndim > 2 and values.shape[1] == examples:
+            values = values.transpose(0, 1)
+        if examples == 1 and values.shape[:1] != (1,):
+            values = values[None]
+        if values.shape[:1] != (examples,):
+            raise ValueError(f"expected an output for each of {examples} examples, got shape {tuple(values.shape)}")
+        values = values.reshape(examples, -1, values.shape[-1] if values.ndim > 1 else 1)
+        real = self._real(batch, values)
+        kind: Kind = "embedding"
+        if output == "logits" or output == "values":
+            kind = output
+        else:
+            values, real = _pool(values, real, output), real.any(1, keepdim=True)
+        targets = self._targets(batch, kind, values, real)
+        rows = values.flatten(0, 1) if real.all() else values[real]
+        seeds = fingerprints(batch, examples, batch_first=self.batch_first)
+        return Prediction(kind, rows, real, seeds, None if targets is None else targets[real])
+
+    def _values(self, result: Any, batch: Batch, examples: int) -> tuple[Tensor, Output]:
+        """The tensor to read, and how."""
+        named = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
+        if "start_logits" in named:
+            ends = torch.stack([named["start_logits"], named["end_logits"]], 1)
+            real = real_positions(batch, named["start_logits"].shape)
+            return ends if real is None else ends.masked_fill(~real[:, None], _IMPOSSIBLE), "logits"
+        if "logits" in named:
+            scored = self.task.endswith("classification") and (
+                named["logits"].shape[-1] == 1
+                or self.config.problem_type in ("regression", "multi_label_classification")
+            )
+            return named["logits"], self.output or ("values" if scored else "logits")
+        if "last_hidden_state" in named:
+            return named["last_hidden_state"], self.output or ("first" if "pixel_values" in batch else "mean")
+        parts = (
+            result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else [result]
+        )
+        values = next(
+            (part for part in parts if isinstance(part, Tensor) and part.is_floating_point() and part.ndim), None
+        )
+        if values is None:
+            raise TypeError(f"the model must return a float tensor with a row an example, got {type(result).__name__}")
+        classes = isinstance(batch.get("labels"), Tensor) and not batch["labels"].is_floating_point()
+        axes = values.ndim - (examples > 1 or len(values) == 1)  # of one example's output
+        chooses = axes > 0 and values.shape[-1] > 1 and (axes == 1 or classes or self.is_language_model)
+        return values, self.output or ("logits" if chooses else "values")
+
+    def _real(self, batch: Batch, values: Tensor) -> Tensor:
+        shape, labels = values.shape[:2], batch.get("labels")
+        if labels is not None and (self.task == "masked-lm" or (self.has_decoder and self.is_language_model)):
+            return labels != IGNORED
+        if self.task == "ctc" and "attention_mask" in batch:
+            return self.model._get_feature_vector_attention_mask(shape[1], batch["attention_mask"])
+        # A source's padding says nothing of a target, even one of the same length.
+        of_source = ("attention_mask",) if self.has_decoder else ("src", "memory") if "tgt" in batch else ()
+        masks = {name: mask for name, mask in batch.items() if not name.startswith(of_source)}
+        real = None if self.task == "question-answering" else real_positions(masks, shape)
+        return values.new_ones(shape, dtype=torch.bool) if real is None else real.to(values.device)
+
+    def _targets(self, batch: Batch, kind: Kind, values: Tensor, real: Tensor) -> Tensor | None:
+        labels = batch.get("labels")
+        if kind == "embedding" or self.task == "ctc":
+            return None
+        if "start_positions" in batch and "end_positions" in batch:
+            labels = torch.stack([batch["start_positions"], batch["end_positions"]], 1)
+        if self.task == "causal-lm" or (labels is None and self.has_decoder and self.is_language_model):
+            tokens = batch.get("decoder_input_ids", batch.get("input_ids")) if labels is None else labels
+            if tokens is None:
+                return None
+            labels = nn.functional.pad(tokens.masked_fill(~real, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+        if labels is None:
+            return None
+        labels = torch.as_tensor(labels, device=values.device)
+        if not self.batch_first and labels.ndim > 1 and labels.shape[:2] == real.shape[::-1]:
+            labels = labels.transpose(0, 1)
+        if kind == "values":
+            return labels.reshape(values.shape).to(values) if labels.numel() == values.numel() else None
+        wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= values.shape[-1]))]
+        if labels.is_floating_point() or labels.numel() != real.numel() or len(wrong):
+            cure = '. For a regression, pass output="values"' if labels.is_floating_point() else ""
+            raise ValueError(
+                f"labels must be {real.numel()} class ids from 0 to {values.shape[-1] - 1}, one a prediction; got "
+                f"{tuple(labels.shape)} {labels.dtype}" + (f" with {wrong[0].item()}" if len(wrong) else "") + cure
+            )
+        return labels.reshape(real.shape).long()
+
+    def _generate(self, batch: Batch) -> Tensor:
+        from transformers import GenerationConfig, GenerationMixin
+
+        known = self.model.generation_config
+        ids = {name: getattr(known, name) for name in ("decoder_start_token_id", "eos_token_id", "pad_token_id")}
+        greedy = GenerationConfig(max_new_tokens=_GENERATED_TOKENS, num_beams=1, do_sample=False, min_length=0, **ids)
+        # Not the model's own method: Whisper's strips the tokens that its decoder needs to start.
+        tokens = GenerationMixin.generate(self.model, **batch, generation_config=greedy)[:, 1:]
+        ends = torch.isin(tokens, torch.tensor(known.eos_token_id or [], device=tokens.device)).long()
+        return tokens.masked_fill(ends.cumsum(1) > ends, IGNORED)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, frozen weights and no autograd, whatever the caller had; then everything as it was."""
+    training = [module for module in model.modules() if module.training]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        model.eval()
+        for parameter in trained:
+            parameter.requires_grad_(False)
+        with torch.inference_mode(False), torch.no_grad(), torch_fast_path(False):
+            yield
+    finally:
+        for module in training:
+            module.training = True
+        with torch.inference_mode():  # the only place where a weight that was made in it can be unfrozen
+            for parameter in trained:
+                parameter.requires_grad = True
+
+
+@contextmanager
+def torch_fast_path(enabled: bool) -> Iterator[None]:
+    """torch's encoder may switch to nested tensors, which lay out tokens differently from pass to pass."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(enabled)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _usable(value: Any, device: torch.device) -> Any:
+    """Autograd refuses tensors that were made in inference mode, and a mask may hold some, so those are copied."""
+    if isinstance(value, Tensor):
+        return value.to(device, copy=value.is_inference())
+    return copy.deepcopy(value) if isinstance(value, Mask) else value
+
+
+def _pool(states: Tensor, real: Tensor, how: Output) -> Tensor:
+    counts = real.cumsum(1)
+    chosen = real if how == "mean" else real & (counts == (1 if how == "first" else counts[:, -1:]))
+    return nn.functional.normalize(states.where(chosen[..., None], 0.0).sum(1, keepdim=True), dim=-1)
+
+
+@cache
+def _noise_table(size: int) -> Tensor:
+    return torch.randn(size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+
+
+def _noise(width: int) -> Tensor:
+    """Overlapping windows of one table cost far less than drawing a vocabulary's worth of numbers a token."""
+    # Whole blocks, because torch draws the end of a tensor differently and padding must not change the start.
+    return _noise_table(_NOISE_WINDOWS + (width // 4096 + 2) * 4096)
