@@ -1,8 +1,8 @@
 // Built once for each instruction set, with HEADWISE_ISA naming its namespace.
 #include "attention/backward.h"
-#include "attention/brief.h"
 #include "attention/decode.h"
 #include "attention/forward.h"
+#include "attention/short.h"
 #include "attention/stats.h"
 
 #define HW_QUOTED(name) #name
@@ -14,7 +14,7 @@ namespace {
 void forward(const Problem& p, const ForwardArrays& arrays) {
     // A backward pass must get the very same scores again, so a call that it may follow stays in tiles.
     if (arrays.softmax.given || p.dropout || p.weight.given) return forward_in_tiles(p, arrays);
-    if (p.queries > 1 && is_brief(p)) return forward_briefly(p, arrays.out);
+    if (p.queries > 1 && is_short(p)) return forward_short(p, arrays.out);
     p.queries <= kMostDecodeQueries ? decode(p, arrays.out) : forward_in_tiles(p, arrays);
 }
 

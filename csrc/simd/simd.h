@@ -24,16 +24,16 @@
 namespace headwise::HEADWISE_ISA {
 
 // Lanes in a vector; vectors of queries in a tile; registers that a product sums in, and how many of them lie side by
-// side; keys in a block; the most queries and keys of a brief head.
+// side; keys in a block; the most queries and keys of a short head.
 // HEADWISE_WIDE gives any processor the sizes of AVX-512, so that they can be tested without it.
 #if defined(__AVX512F__) || defined(HEADWISE_WIDE)
-constexpr int kLanes = 16, kTileVectors = 4, kAccumulators = 24, kPanel = 4, kBlock = 48, kBrief = 16;
+constexpr int kLanes = 16, kTileVectors = 4, kAccumulators = 24, kPanel = 4, kBlock = 48, kShort = 16;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileVectors = 3, kAccumulators = 12, kPanel = 2, kBlock = 128, kBrief = 24;
+constexpr int kLanes = 8, kTileVectors = 3, kAccumulators = 12, kPanel = 2, kBlock = 128, kShort = 24;
 #elif defined(HEADWISE_NEON)
-constexpr int kLanes = 4, kTileVectors = 4, kAccumulators = 20, kPanel = 4, kBlock = 128, kBrief = 16;
+constexpr int kLanes = 4, kTileVectors = 4, kAccumulators = 20, kPanel = 4, kBlock = 128, kShort = 16;
 #else
-constexpr int kLanes = 4, kTileVectors = 2, kAccumulators = 8, kPanel = 2, kBlock = 128, kBrief = 8;
+constexpr int kLanes = 4, kTileVectors = 2, kAccumulators = 8, kPanel = 2, kBlock = 128, kShort = 8;
 #endif
 constexpr int kTile = kTileVectors * kLanes;
 

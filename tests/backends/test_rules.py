@@ -12,7 +12,7 @@ from tests.cases import Case, check_gradients, check_output, gradients, random_c
 
 NAN, INF = math.nan, math.inf
 LOWEST = torch.finfo(torch.float32).min
-# One query takes the decode path, in one chunk or several; eight take the brief one; the others take tiles.
+# One query takes the decode path, in one chunk or several; eight take the short one; the others take tiles.
 SIZES = pytest.mark.parametrize(("queries", "keys"), [(1, 9), (1, 700), (8, 8), (37, 37), (70, 300)])
 
 

@@ -6,26 +6,26 @@
 
 namespace headwise::HEADWISE_ISA {
 
-static_assert(kBrief <= kTile && kBrief <= kBlock);
+static_assert(kShort <= kTile && kShort <= kBlock);
 
-inline bool is_brief(const Problem& p) {
-    return p.queries <= kBrief && p.keys <= kBrief && p.head_dim % kLanes == 0 && p.value_dim % kLanes == 0;
+inline bool is_short(const Problem& p) {
+    return p.queries <= kShort && p.keys <= kShort && p.head_dim % kLanes == 0 && p.value_dim % kLanes == 0;
 }
 
-struct BriefPlan {
+struct ShortPlan {
     const Problem& problem;
     const View& out;
 };
 
-class BriefWorker {
+class ShortWorker {
 public:
-    explicit BriefWorker(const BriefPlan& plan)
+    explicit ShortWorker(const ShortPlan& plan)
         : p_(plan.problem),
           out_(plan.out),
           varies_by_head_(p_.mask->varies_by_head()),
           k_(p_.k, scratch_),
           v_(p_.v, scratch_),
-          q_(scratch_.take(kBrief * pitch(p_.head_dim))) {}
+          q_(scratch_.take(kShort * pitch(p_.head_dim))) {}
 
     void operator()(Index item) {
         const Queries queries{item / p_.heads, item % p_.heads, 0, p_.queries};
@@ -127,16 +127,16 @@ private:
     Scratch scratch_;
     Block k_, v_;
     float* const q_;
-    alignas(64) float scores_[kBrief * kTile] = {};
+    alignas(64) float scores_[kShort * kTile] = {};
     Index masked_sample_ = -1;
     bool copies_values_ = false;
     Visible visible_{};
-    Bits bits_[kBrief];
-    Span row_keys_[kBrief], vector_keys_[kTileVectors];
+    Bits bits_[kShort];
+    Span row_keys_[kShort], vector_keys_[kTileVectors];
 };
 
-inline void forward_briefly(const Problem& p, const View& out) {
-    for_each_item<BriefWorker>(BriefPlan{p, out}, p.batch * p.heads, threads_for(work_of(p)), p.heads);
+inline void forward_short(const Problem& p, const View& out) {
+    for_each_item<ShortWorker>(ShortPlan{p, out}, p.batch * p.heads, threads_for(work_of(p)), p.heads);
 }
 
 }  // namespace headwise::HEADWISE_ISA
