@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from headwise.support.moved import keep_old_names as _keep_old_names
+
 if TYPE_CHECKING:
     from headwise import masks
     from headwise.analysis.importance import score_heads
@@ -79,6 +81,8 @@ _HOMES = {
     "view": "viewer.view",
 }
 _SUBMODULES = ("masks", "compat", "mlx", "distributed")
+
+_keep_old_names()
 
 
 def __getattr__(name: str) -> Any:

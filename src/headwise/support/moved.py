@@ -1,0 +1,47 @@
+"""Keep the names that earlier releases wrote into pickles importable, wherever their code lives now."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+# The name in a pickle, and what now stands for it. Rows are never removed. Each leads straight to today's name.
+MOVED = {
+    "headwise.models.checkpoints.load": "headwise.checkpoints.saving.load",
+    "headwise.models.checkpoints.save": "headwise.checkpoints.saving.save",
+    "headwise.models.stub.PrunedModel": "headwise.checkpoints.stub.PrunedModel",
+}
+
+_OLD_MODULES = {name.rpartition(".")[0] for name in MOVED}
+
+
+class MovedNames:
+    """An import hook. It gives each module in the table its former names, and stands in for one that is gone."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _OLD_MODULES:
+            return None
+        spec = PathFinder.find_spec(name, path) or ModuleSpec(name, self)  # type: ignore[arg-type]
+        spec.loader.create_module = self.create_module  # type: ignore[union-attr, method-assign]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        module = ModuleType(spec.name)
+        vars(module)["__getattr__"] = partial(_find, spec.name)
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """A module that is gone has no code."""
+
+
+def _find(module: str, name: str) -> object:
+    if (new := MOVED.get(f"{module}.{name}")) is None:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home, _, name = new.rpartition(".")
+    return getattr(import_module(home), name)
+
+
+def keep_old_names() -> None:
+    sys.meta_path.insert(0, MovedNames())
