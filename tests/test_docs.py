@@ -25,11 +25,21 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert run.returncode == 0, run.stderr[-3000:]
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:
-        prose = re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose):
-            if not (page.parent / target).exists():
-                broken.append(f"{page.name}: {target}")
+        prose = re.sub(r"`[^`\n]*`", "code", prose_of(page))
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
     assert not broken
