@@ -10,9 +10,9 @@ import torch
 
 import headwise as hw
 from benchmarks import chart, peers, shapes
+from benchmarks.tables import header, machine, row
 from headwise import masks
 from headwise.backends.cpu import core
-from headwise.support.machine import processor_name
 from headwise.support.timing import best_times
 
 PEAK_ROUNDS = 2_000_000
@@ -31,16 +31,6 @@ def race(contenders, reference=None, tolerance=1e-4, **extras):
 
 def all_peers(problem):
     return {name: call for name, make in peers.PEERS.items() if (call := make(problem))}
-
-
-def row(*cells):
-    print("| " + " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
-
-
-def header(title, *cells):
-    print(f"\n### {title}\n")
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def chosen(candidates, options):
@@ -197,10 +187,6 @@ def layer(batch, length, dim, heads):
 def memory(options):
     print(flush=True)
     subprocess.run([sys.executable, "-m", "benchmarks.memory"], check=True)
-
-
-def machine():
-    return f"{processor_name()}, {torch.get_num_threads()} threads, {core.native.instruction_set()}"
 
 
 TABLES = {table.__name__: table for table in (forward, decode, beyond, memory)}

@@ -1,120 +1,126 @@
-"""Whole models, stock against patched, as a Markdown table: python -m benchmarks.models [WORD ...]
+"""Language models, ViT, our layer and one projection, accelerated: python -m benchmarks.models --data FOLDER
 
-Words keep only the rows that contain them all, as in `python -m benchmarks.models gpt-2 generate`.
+One row alone, say: --models GPT-2 --rows generate --precisions int8 --only headwise llama.cpp
 """
 
-import argparse
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
+from matplotlib import cbook
+from PIL import Image
+from transformers import AutoModelForImageClassification
 
-from headwise.bench.comparison import Timing, compare_models, stock_twin, time_pair
-from headwise.checkpoints.loading import load_pretrained
-from headwise.data.sample_inputs import sample_inputs
-from headwise.data.samples import SENTENCE
+import headwise as hw
+from benchmarks import decoders
+from benchmarks.corpus import Corpus
+from benchmarks.race import Race, flags, forward_flops
+from benchmarks.runtimes import Conversions, arrays
+from headwise.backends.cpu.packed import Projection, Quantized
 
-MODELS = {
-    "DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "MiniLM-L6": "sentence-transformers/all-MiniLM-L6-v2",
-    "GPT-2": "openai-community/gpt2",
-    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "T5-small": "google-t5/t5-small",
-    "ViT-base": "google/vit-base-patch16-224",
-    "Whisper-tiny": "openai/whisper-tiny",
-}
-NEW_TOKENS = 16
-
-
-class Pair(NamedTuple):
-    stock: Any
-    patched: Any
-    processor: Any
+PEERS = ("ONNX Runtime", "OpenVINO", "llama.cpp", "oneDNN")
+MODELS = (*decoders.MODELS, "ViT-base", "layer", "projection")
+ROWS = ("generate", "prompt", "perplexity")
+_LAYERS = ((32, 10, 512, 16), (8, 128, 768, 12), (2, 512, 768, 12))  # batch, length, width, heads
+_PROJECTIONS = ((1, 768, 3072), (24, 768, 3072), (1024, 768, 3072))  # rows, inputs, outputs
 
 
-class Result(NamedTuple):
-    whole: Timing
-    attention: Timing | None
-    agreement: str
+class ImageClassifier(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values):
+        return self.model(pixel_values=pixel_values).logits
 
 
-@lru_cache(maxsize=1)
-def load(name: str) -> Pair:
-    patched, processor = load_pretrained(MODELS[name])
-    return Pair(stock_twin(patched), patched, processor)
+def vit(race):
+    stock = ImageClassifier(AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")).eval()
+    batch, *calibration = ({"pixel_values": image} for image in _photographs(9))
+    conversions = Conversions(stock, calibration, race.options.cache / "ViT-base")
+    makers = {
+        "stock": lambda _: partial(stock, **batch),
+        "ONNX Runtime": lambda precision: partial(conversions.onnx_runtime(precision), arrays(batch)),
+        "OpenVINO": lambda precision: partial(conversions.openvino(precision), arrays(batch)),
+        "headwise": lambda precision: partial(race.accelerated(stock, precision, calibration), **batch),
+    }
+    race.time("ViT-base", "one image", makers, forward_flops(stock.model, [197]))
 
 
-def forward(pair: Pair, rounds: int, batch: int, length: int | None = None, **options: Any) -> Result:
-    return compare(pair, rounds, {**sample_inputs(pair.patched, pair.processor, batch, length).inputs, **options})
+def _photographs(count):
+    """Ever closer crops of the photograph that comes with matplotlib, scaled as ViT expects."""
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photograph = Image.open(file).convert("RGB")
+    for margin in range(0, 20 * count, 20):
+        crop = photograph.resize((224, 224), box=(margin, margin, 512 - margin, 512 - margin))
+        pixels = torch.frombuffer(bytearray(crop.tobytes()), dtype=torch.uint8).view(1, 224, 224, 3)
+        yield pixels.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
-def sentence(pair: Pair, rounds: int) -> Result:
-    return compare(pair, rounds, pair.processor(SENTENCE, return_tensors="pt"))
+def layer(race, batch, length, width, heads):
+    theirs = torch.nn.MultiheadAttention(width, heads, batch_first=True).eval()
+    ours, x = hw.MultiHeadAttention.from_torch(theirs).eval(), torch.randn(batch, length, width)
+
+    def stock(keys):
+        return theirs(x, keys, keys, need_weights=False)[0]
+
+    makers = {
+        "stock": lambda _: [partial(stock, x), partial(stock, x.clone())],  # other keys turn the fast path off
+        "headwise": lambda precision: partial(race.accelerated(ours, precision), x),
+    }
+    flops = batch * length * width * (8 * width + 4 * length)
+    race.time("The layer", f"{batch} x {length} x {width}, {heads} heads", makers, flops)
 
 
-def compare(pair: Pair, rounds: int, inputs: dict[str, Any]) -> Result:
-    found = compare_models(pair.stock, pair.patched, inputs, rounds)
-    if not found.largest_difference < 1e-3 * found.largest_output:
-        raise SystemExit(f"the outputs differ by {found.largest_difference}")
-    return Result(found.whole, found.attention, f"{found.largest_difference:.0e}")
+def projection(race, rows, inputs, outputs):
+    linear, x = torch.nn.Linear(inputs, outputs), torch.randn(rows, inputs)
+    weight, bias = linear.weight.detach(), linear.bias.detach()
+    scale = weight.abs().amax(1) / 127
+    integers = (weight / scale[:, None]).round().to(torch.int8)
+    weights = {"float32": weight, "int8": Quantized(integers, scale, None)}
+    makers = {
+        "stock": lambda _: partial(linear, x),
+        "oneDNN": lambda precision: {"float32": _onednn, "int8": _onednn_int8}[precision](x, weight, bias),
+        "headwise": lambda precision: partial(Projection(weights[precision], bias), x),
+    }
+    race.time("One projection", f"{rows} x {inputs} by {inputs} x {outputs}", makers, 2 * rows * inputs * outputs)
 
 
-def generate(pair: Pair, rounds: int) -> Result:
-    inputs = pair.processor(SENTENCE, return_tensors="pt")
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    stock, patched = (partial(model.generate, **inputs, **options) for model in pair[:2])
-    if not torch.equal(stock(), patched()):
-        raise SystemExit("the generated tokens differ")
-    return Result(time_pair(stock, patched, rounds=rounds), None, "same tokens")
+def _onednn(x, weight, bias):
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
+    return partial(torch.ops.mkldnn._linear_pointwise, x, packed, bias, "none", [], "")
 
 
-def train(pair: Pair, rounds: int, batch: int, length: int) -> Result:
-    """Forward, backward and AdamW, with the checkpoint's dropout. A rate of 0 leaves the shared weights alone."""
-    inputs = {**sample_inputs(pair.patched, pair.processor, batch, length).inputs, "labels": torch.arange(batch) % 2}
-    optimiser = torch.optim.AdamW(pair.patched.parameters(), lr=0.0, fused=True)
-
-    def step(model: Any) -> None:
-        model.train()(**inputs).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-        model.eval()
-
-    return Result(time_pair(partial(step, pair.stock), partial(step, pair.patched), rounds=rounds), None, "")
+def _onednn_int8(x, weight, bias):
+    """Its input is rounded beforehand, where ours is rounded within the call. 7-bit inputs cannot overflow."""
+    step, scale = float(x.abs().max()) / 63, weight.abs().amax(1) / 127
+    rounded = (x / step + 64).round().to(torch.uint8)
+    packed = torch.ops.onednn.qlinear_prepack((weight / scale[:, None]).round().to(torch.int8), list(x.shape))
+    weights = (packed, scale, torch.zeros(len(weight), dtype=torch.int64), bias)
+    return partial(torch.ops.onednn.qlinear_pointwise, rounded, step, 64, *weights, 1.0, 0, torch.float32, "none", [], "")
 
 
-GENERATE = f"generate {NEW_TOKENS} tokens"
-# Model, task, rounds and how to measure. Passes of a second or more get fewer rounds.
-ROWS: list[tuple[str, str, int, Callable[[Pair, int], Result]]] = [
-    ("DistilBERT", "16 x 128", 7, partial(forward, batch=16, length=128)),
-    ("DistilBERT", "one sentence", 15, sentence),
-    ("DistilBERT", "training step, 2 x 512, dropout 0.1", 4, partial(train, batch=2, length=512)),
-    ("MiniLM-L6", "8 x 512", 7, partial(forward, batch=8, length=512)),
-    ("MiniLM-L6", "one sentence", 15, sentence),
-    ("GPT-2", "prefill 1 x 1024", 5, partial(forward, batch=1, length=1024, logits_to_keep=1)),
-    ("GPT-2", GENERATE, 9, generate),
-    ("SmolLM2-135M", "prefill 1 x 2048", 9, partial(forward, batch=1, length=2048, logits_to_keep=1)),
-    ("SmolLM2-135M", GENERATE, 9, generate),
-    ("T5-small", GENERATE, 9, generate),
-    ("ViT-base", "one image", 9, partial(forward, batch=1)),
-    ("Whisper-tiny", "30 s of sound", 9, partial(forward, batch=1)),
-]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--rounds", type=int, help="for every row")
-    arguments = parser.parse_args()
-    print(f"float32, threads: {torch.get_num_threads()}, torch {torch.__version__}\n")
-    print("| Model | Task | Stock, ms | Patched, ms | Speed | Attention: share | Attention: speed | Difference |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
-    for name, task, rounds, measure in ROWS:
-        if all(word.lower() in f"{name} {task}".lower() for word in arguments.words):
-            whole, attention, agreement = measure(load(name), arguments.rounds or rounds)
-            cells = [name, task, f"{whole.stock * 1e3:,.1f}", f"{whole.headwise * 1e3:,.1f}", f"{whole.speedup:.2f}"]
-            cells += [f"{attention.stock / whole.stock:.0%}", f"{attention.speedup:.2f}"] if attention else ["", ""]
-            print("| " + " | ".join([*cells, agreement]) + " |", flush=True)
+@torch.no_grad()
+def main():
+    parser = flags(__doc__, MODELS, ROWS, PEERS)
+    parser.add_argument("--tokens", type=int, default=16, help="to generate")
+    parser.add_argument("--windows", type=int, default=16, help=f"of {decoders.WINDOW} tokens, for the perplexity")
+    options = parser.parse_args()
+    corpus, race = Corpus(options.data), Race(options, PEERS)
+    torch.manual_seed(0)
+    language_models = [decoders.Decoder(name, corpus, race) for name in options.models if name in decoders.MODELS]
+    for model in language_models:
+        if "generate" in options.rows:
+            model.generate()
+        if "prompt" in options.rows:
+            model.prompt()
+    if "ViT-base" in options.models:
+        vit(race)
+    for name, measure, shapes in (("layer", layer, _LAYERS), ("projection", projection, _PROJECTIONS)):
+        for shape in shapes if name in options.models else ():
+            measure(race, *shape)
+    if "perplexity" in options.rows and "int8" in options.precisions:
+        for model in language_models:
+            model.perplexity()
 
 
 if __name__ == "__main__":

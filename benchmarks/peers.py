@@ -1,6 +1,5 @@
 """The four peers, each given a call in the form that it runs fastest, with everything prepared outside the timing."""
 
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-sys.modules["openvino_telemetry"] = None  # OpenVINO then sends no usage data
+from benchmarks.runtimes import onnx_session, openvino_request
 
 
 class Problem(NamedTuple):
@@ -47,7 +46,6 @@ def flex(problem):
 
 
 def onnx_runtime(problem):
-    import onnxruntime
     from onnx import TensorProto, helper
 
     q, k, v = problem[:3]
@@ -73,9 +71,7 @@ def onnx_runtime(problem):
         graph, opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     )
     model.ir_version = 10
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+    session = onnx_session(model.SerializeToString())
     return lambda: session.run(None, feeds)[0].reshape(batch, queries, heads, -1).transpose(0, 2, 1, 3)
 
 
@@ -89,12 +85,7 @@ def openvino(problem):
         arrays[0] = arrays[0].reshape(batch, problem.k.shape[1], -1, width)
     inputs = [opset13.parameter(array.shape, np.float32) for array in arrays]
     model = ov.Model([opset13.scaled_dot_product_attention(*inputs, causal=problem.causal)], inputs)
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
+    request = openvino_request(model)
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0].reshape(batch, heads, queries, -1)
 
 

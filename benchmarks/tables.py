@@ -1,0 +1,20 @@
+"""Markdown tables, printed a row at a time."""
+
+import torch
+
+from headwise.backends.cpu import core
+from headwise.support.machine import processor_name
+
+
+def row(*cells):
+    print("| " + " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+
+
+def header(title, *cells):
+    print(f"\n### {title}\n")
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def machine():
+    return f"{processor_name()}, {torch.get_num_threads()} threads, {core.native.instruction_set()}"
