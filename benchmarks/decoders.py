@@ -35,7 +35,7 @@ class Decoder:
             return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, _SHORT_PROMPT:]
 
         def shortfall(found, _):
-            """How far each chosen token's logit lies under the best, as stock sees them. One flip changes all that follow."""
+            """How far each chosen token's logit lies under stock's best: one near tie changes all later tokens."""
             tokens = torch.as_tensor(found).view(1, count)
             logits = self.stock(torch.cat([prompt, tokens[:, :-1]], 1), logits_to_keep=count).logits
             return float((logits.amax(-1) - logits.gather(-1, tokens[..., None])[..., 0]).mean())

@@ -10,13 +10,12 @@ import torch
 
 import headwise as hw
 from benchmarks import chart, peers, shapes
-from benchmarks.tables import header, machine, row
+from benchmarks.tables import PAUSE, PEAK_ROUNDS, header, machine, row
 from headwise import masks
 from headwise.backends.cpu import core
 from headwise.support.timing import best_times
 
-PEAK_ROUNDS = 2_000_000
-timed = partial(best_times, pause=0.1)  # ONNX Runtime's threads spin for longer than PyTorch's
+timed = partial(best_times, pause=PAUSE)
 
 
 def race(contenders, reference=None, tolerance=1e-4, **extras):
@@ -39,7 +38,7 @@ def chosen(candidates, options):
 
 @torch.no_grad()
 def forward(options):
-    columns = ("Ratio", "Fused", "Power of two", "Floor", "Goal", "GFLOP/s", "Of peak")
+    columns = ("Ratio", "Fused", "Power of two", "GFLOP/s", "Of peak")
     header("Forward, ms", "Case, B x H x length x D", *peers.PEERS, "headwise", *columns)
     peak_flops, results, peaks = 2 * core.native.multiply_adds(PEAK_ROUNDS), {}, []
     for shape in chosen(shapes.FORWARD, options):
@@ -58,7 +57,7 @@ def forward(options):
             shape.label,
             *(1e3 * times[name] for name in (*peers.PEERS, "headwise")),
             *(times[fastest] / times[name] for name in layouts),
-            *(f"{shape.floor:g}", f"{shape.goal:g}", f"{rate / 1e9:.0f}", f"{rate / peaks[-1]:.0%}"),
+            *(f"{rate / 1e9:.0f}", f"{rate / peaks[-1]:.0%}"),
         )
         results[shape.name] = (times[fastest] / times["headwise"], fastest)
     if peaks:
@@ -69,12 +68,9 @@ def forward(options):
 
 @torch.no_grad()
 def decode(options):
-    columns = ("headwise", "Ratio", "Floor", "Goal", "GB/s", "Of read bandwidth")
+    columns = ("headwise", "Ratio", "GB/s", "Of read bandwidth")
     header("One query, ms", "Case", *peers.PEERS, *columns)
-    for heads, kv_heads, keys, width, floor, goal in (
-        (32, 8, 8192, 128, "3", "90%"),
-        (12, 12, 1024, 64, "0.95", "1.1"),
-    ):
+    for heads, kv_heads, keys, width in ((32, 8, 8192, 128), (12, 12, 1024, 64)):
         q, both = torch.randn(1, heads, 1, width), torch.randn(2, 1, kv_heads, keys, width)
         others = all_peers(peers.Problem(q, *both))
         times = race(others | {"headwise": partial(hw.attention, q, *both, masks.causal())}, read=both.sum)
@@ -82,7 +78,7 @@ def decode(options):
         row(
             f"{heads} query and {kv_heads} KV heads, {keys:,} keys, D {width}",
             *(f"{1e3 * times[name]:.3f}" if name in times else "n/a" for name in (*peers.PEERS, "headwise")),
-            *(min(times[name] for name in others) / ours, floor, goal),
+            min(times[name] for name in others) / ours,
             *(f"{both.nbytes / ours / 1e9:.0f}", f"{times['read'] / ours:.0%}"),
         )
     q = torch.randn(1, 1, 1, 8)
@@ -95,26 +91,26 @@ def decode(options):
 
 
 def beyond(options):
-    header("Beyond float32 inference, ms", "Case", "PyTorch", "headwise", "Ratio", "Floor", "Goal")
-    for label, floor, goal, measure in comparisons():
+    header("Beyond float32 inference, ms", "Case", "PyTorch", "headwise", "Ratio")
+    for label, measure in comparisons():
         if options.only.lower() in label.lower():
             *theirs, ours = measure().values()
-            row(label, 1e3 * min(theirs), 1e3 * ours, min(theirs) / ours, f"{floor:g}", f"{goal:g}")
+            row(label, 1e3 * min(theirs), 1e3 * ours, min(theirs) / ours)
 
 
 def comparisons():
     for dtype in ("bfloat16", "float16"):
         for shape in shapes.TRAINING:
-            yield f"{dtype} forward, {shape.name}", 1.3, 2, partial(half_precision, shape, getattr(torch, dtype))
+            yield f"{dtype} forward, {shape.name}", partial(half_precision, shape, getattr(torch, dtype))
     for shape in shapes.TRAINING:
-        yield f"forward and backward, {shape.name}", 1.4, 2.2, partial(training, shape, 0.0)
+        yield f"forward and backward, {shape.name}", partial(training, shape, 0.0)
     for shape in shapes.TRAINING:
-        yield f"forward and backward with dropout 0.1, {shape.name}", 3, 6, partial(training, shape, 0.1)
-    yield "additive scoring, 4 x 8 x 256 x 32", 4, 10, partial(additive, False)
-    yield "additive scoring, forward and backward", 4, 10, partial(additive, True)
-    yield "statistics, 1 x 12 x 4096 x 64", 3, 6, statistics
+        yield f"forward and backward with dropout 0.1, {shape.name}", partial(training, shape, 0.1)
+    yield "additive scoring, 4 x 8 x 256 x 32", partial(additive, False)
+    yield "additive scoring, forward and backward", partial(additive, True)
+    yield "statistics, 1 x 12 x 4096 x 64", statistics
     for batch, length, dim, heads in ((32, 10, 512, 16), (8, 128, 768, 12), (2, 512, 768, 12)):
-        yield f"the layer, {batch} x {length} x {dim}, {heads} heads", 1, 1.2, partial(layer, batch, length, dim, heads)
+        yield f"the layer, {batch} x {length} x {dim}, {heads} heads", partial(layer, batch, length, dim, heads)
 
 
 def half_precision(shape, dtype):

@@ -6,6 +6,7 @@ One row alone, say: --models GPT-2 --rows generate --precisions int8 --only head
 from functools import partial
 
 import torch
+from headwise.backends.cpu.packed import Projection, Quantized
 from matplotlib import cbook
 from PIL import Image
 from transformers import AutoModelForImageClassification
@@ -15,7 +16,6 @@ from benchmarks import decoders
 from benchmarks.corpus import Corpus
 from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import Conversions, arrays
-from headwise.backends.cpu.packed import Projection, Quantized
 
 PEERS = ("ONNX Runtime", "OpenVINO", "llama.cpp", "oneDNN")
 MODELS = (*decoders.MODELS, "ViT-base", "layer", "projection")
@@ -96,7 +96,9 @@ def _onednn_int8(x, weight, bias):
     rounded = (x / step + 64).round().to(torch.uint8)
     packed = torch.ops.onednn.qlinear_prepack((weight / scale[:, None]).round().to(torch.int8), list(x.shape))
     weights = (packed, scale, torch.zeros(len(weight), dtype=torch.int64), bias)
-    return partial(torch.ops.onednn.qlinear_pointwise, rounded, step, 64, *weights, 1.0, 0, torch.float32, "none", [], "")
+    return partial(
+        torch.ops.onednn.qlinear_pointwise, rounded, step, 64, *weights, 1.0, 0, torch.float32, "none", [], ""
+    )
 
 
 @torch.no_grad()

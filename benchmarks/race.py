@@ -1,7 +1,6 @@
 """What the whole-model benchmarks share: their flags, the check and timing of a row, and the figures."""
 
 import argparse
-import copy
 import json
 import math
 from collections import defaultdict
@@ -13,15 +12,14 @@ import torch
 import transformers
 
 import headwise as hw
-from benchmarks.tables import header, machine, row
+from benchmarks.tables import PAUSE, PEAK_ROUNDS, header, machine, row
 from headwise.backends.cpu import core
+from headwise.models.copies import weight_sharing_copy
 from headwise.support.timing import best_times
 
 PRECISIONS = ("float32", "int8")
-PEAK_ROUNDS = 2_000_000
 # These catch a contender that computes something else. How well int8 does has tables of its own.
 _MOST_ERROR = {"float32": 5e-3, "int8": 0.4}
-_PAUSE = 0.1  # ONNX Runtime's threads spin for longer than PyTorch's
 _PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "llama.cpp": "llama-cpp-python"}
 
 
@@ -60,7 +58,7 @@ class Race:
     def accelerated(self, model, precision, calibration=None):
         """An accelerated copy."""
         batches = calibration if precision == "int8" and not self.options.uncalibrated else None
-        return hw.accelerate(copy.deepcopy(model), precision=precision, batches=batches)
+        return hw.accelerate(weight_sharing_copy(model), precision=precision, batches=batches)
 
     def time(self, model, work, makers, flops, error=relative_error):
         """`makers[runner](precision)` gives a call, or a list of them of which the fastest counts.
@@ -78,11 +76,13 @@ class Race:
                 raise SystemExit(f"{model}, {work}: {runner} in {precision} is off by {found}")
         contenders = {(key, way): call for key, ways in calls.items() for way, call in enumerate(ways)}
         contenders["peak"] = partial(core.native.multiply_adds, PEAK_ROUNDS)
-        best = best_times(contenders, options.rounds, pause=_PAUSE)
+        best = best_times(contenders, options.rounds, pause=PAUSE)
         times = {key: min(best[key, way] for way in range(len(ways))) for key, ways in calls.items()}
         peak = 2 * contenders["peak"]() / best["peak"]
         for precision in options.precisions:
-            ms = {runner: 1e3 * time for (runner, used), time in times.items() if used == precision or runner == "stock"}
+            ms = {
+                runner: 1e3 * time for (runner, used), time in times.items() if used == precision or runner == "stock"
+            }
             off = {runner: max(found) for (runner, used), found in errors.items() if used == precision}
             self._add_speed({"model": model, "work": work, "precision": precision, "ms": ms, "error": off}, flops, peak)
 

@@ -55,8 +55,12 @@ class Served:
 
         def peer(runner, precision):
             run, ordered = self.peers[runner](precision), groups([texts[index] for index in order], 32)
-            outputs = lambda: [torch.from_numpy(run(encoder.tokenize(group, "np"))) for group in ordered]  # noqa: E731
-            return lambda: finish(torch.cat(outputs()))[order.argsort()]
+
+            def results():
+                outputs = [torch.from_numpy(run(encoder.tokenize(group, "np"))) for group in ordered]
+                return finish(torch.cat(outputs))[order.argsort()]
+
+            return results
 
         makers = {runner: partial(peer, runner) for runner in PEERS}
         makers["stock"] = lambda _: entry(encoder, encoder.stock.model, texts)

@@ -15,8 +15,6 @@ class Shape(NamedTuple):
     length: int
     width: int
     masking: str | None
-    floor: float
-    goal: float
 
     @property
     def sizes(self):
@@ -45,16 +43,16 @@ class Shape(NamedTuple):
 
 
 FORWARD = [
-    Shape("short, causal", 32, 16, 10, 32, "causal", 3, 6),
-    Shape("BERT 128", 8, 12, 128, 64, None, 1.25, 1.9),
-    Shape("ViT", 8, 12, 197, 64, None, 1.3, 2),
-    Shape("BERT 512", 2, 12, 512, 64, None, 1.2, 1.7),
-    Shape("Whisper encoder", 1, 6, 1500, 64, None, 1.25, 1.7),
-    Shape("GPT-2, causal", 1, 12, 1024, 64, "causal", 1.6, 2.5),
-    Shape("Llama, causal", 1, 8, 2048, 128, "causal", 1.3, 2),
-    Shape("key lengths 16 to 256", 16, 12, 256, 64, "lengths", 2.1, 3),
-    Shape("causal window of 256", 1, 8, 4096, 64, "window", 4, 6),
-    Shape("causal documents of 300", 1, 8, 4096, 64, "documents", 4.5, 7),
+    Shape("short, causal", 32, 16, 10, 32, "causal"),
+    Shape("BERT 128", 8, 12, 128, 64, None),
+    Shape("ViT", 8, 12, 197, 64, None),
+    Shape("BERT 512", 2, 12, 512, 64, None),
+    Shape("Whisper encoder", 1, 6, 1500, 64, None),
+    Shape("GPT-2, causal", 1, 12, 1024, 64, "causal"),
+    Shape("Llama, causal", 1, 8, 2048, 128, "causal"),
+    Shape("key lengths 16 to 256", 16, 12, 256, 64, "lengths"),
+    Shape("causal window of 256", 1, 8, 4096, 64, "window"),
+    Shape("causal documents of 300", 1, 8, 4096, 64, "documents"),
 ]
 TRAINING = [shape for shape in FORWARD if shape.name.startswith(("BERT", "GPT-2"))]
 

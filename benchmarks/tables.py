@@ -1,9 +1,12 @@
-"""Markdown tables, printed a row at a time."""
+"""Markdown tables, printed a row at a time, and the conditions that all their figures share."""
 
 import torch
 
 from headwise.backends.cpu import core
 from headwise.support.machine import processor_name
+
+PAUSE = 0.1  # seconds between contenders: ONNX Runtime's threads spin for longer than PyTorch's
+PEAK_ROUNDS = 2_000_000  # of the loop of multiply-adds that measures the peak
 
 
 def row(*cells):
