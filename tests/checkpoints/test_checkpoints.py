@@ -135,7 +135,7 @@ def test_an_unpruned_model_saves_with_no_code(tmp_path):
 def test_repairs_dtypes_and_the_static_cache_survive(tmp_path):
     model = pruned("llama").double()
     for site in attention_sites(model, emptied=True):
-        site.output.bias = nn.Parameter(torch.linspace(-1, 1, 48, dtype=torch.float64))
+        site.output.module.bias = nn.Parameter(torch.linspace(-1, 1, 48, dtype=torch.float64))
     hw.save(model, tmp_path)
     loaded = hw.load(tmp_path)
     assert loaded.dtype == torch.float64

@@ -27,7 +27,7 @@ def zeroed(model, heads):
         for site in attention_sites(twin):
             for position, head in enumerate(site.heads):
                 if head in heads:
-                    site.output_weight[:, position * site.head_size : (position + 1) * site.head_size] = 0
+                    site.output.weight[:, position * site.head_size : (position + 1) * site.head_size] = 0
     return twin
 
 

@@ -54,7 +54,9 @@ def test_other_families_are_listed_gated_and_recorded(model_type):
     assert (gated - eager[0]).abs().max() > 1e-2
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("mpnet", "MPNetSelfAttention"), ("bitnet", "BitNetAttention")])
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("deberta", "DisentangledSelfAttention"), ("bitnet", "BitNetAttention")]
+)
 def test_attention_that_cannot_be_read_reliably_is_refused_by_name(model_type, name):
     with pytest.raises(ValueError, match=name):
         hw.list_heads(other_model(model_type))

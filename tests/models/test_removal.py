@@ -230,7 +230,6 @@ def test_torchs_layer_with_every_option():
 def test_refusals_change_nothing():
     with pytest.raises(TypeError, match=r"compat\.MultiheadAttention"):
         hw.remove_heads(nn.MultiheadAttention(8, 2), ["0.0"])
-    electra = transformers.ElectraModel(transformers.ElectraConfig(vocab_size=9, num_hidden_layers=1))
     tied, shared, masked = tiny_model("bert"), tiny_model("bert"), tiny_model("bert")
     first, second = (layer.attention.self for layer in tied.bert.encoder.layer)
     second.key.weight = first.key.weight
@@ -238,7 +237,6 @@ def test_refusals_change_nothing():
     second.key = first.key
     nn.utils.parametrizations.weight_norm(masked.bert.encoder.layer[1].attention.self.value)
     for model, heads, message in [
-        (electra, ["0.0"], "ElectraSelfAttention"),
         (tiny_model("bert"), ["0.0", "1.4"], "no head '1.4'"),
         (tied, ["0.0"], "Untie"),
         (shared, ["0.0"], "Untie"),

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from headwise.data.batches import IGNORED
 from headwise.models.copies import frozen_copy
 from headwise.models.gates import gating, intercepting
-from headwise.models.heads import Site, unwrapped
+from headwise.models.heads import unwrapped
 from headwise.models.names import Head
+from headwise.models.structure import Site
 from headwise.running.inputs import LABELS, Batch, checked_batches
 from headwise.running.predictions import Output, Predictor, evaluating
 from headwise.running.ranks import Ranks

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from headwise.analysis.stitching import SampleOrder, Tape, following_beams
 from headwise.functional import attention_weights
-from headwise.models.heads import Site, attention_sites, resolve_heads
+from headwise.models.heads import attention_sites, resolve_heads
 from headwise.models.names import Head, HeadLike, Heads, stack_kind
 from headwise.models.patching import patched
+from headwise.models.structure import Site
 from headwise.models.torch_layers import keeping_padded_length
 from headwise.nn.observers import Pass, observing
 
@@ -117,7 +118,7 @@ class _Recorder:
         self.heads = None if len(columns) == len(site.heads) else columns
         self.tape = tape
         # transformers' caches may be preallocated, or cut back, so a pass says where its queries stand.
-        self.is_positioned = site.layout is not None and getattr(site.module, "is_causal", False)
+        self.is_positioned = site.causal
         self.order = SampleOrder()
         self.led: tuple[int, bool] | None = None  # the row, and whether the cache was reordered
 
@@ -149,6 +150,6 @@ def _position(seen: Pass) -> int:
 
 def _self_attention_of(site: Site, earlier: list[Site], later: list[Site]) -> Site | None:
     """In transformers, cross attention cannot tell where its queries stand, and the decoder's self attention can."""
-    if site.layout is None or stack_kind(site.stack) != "cross":
+    if not site.family or stack_kind(site.stack) != "cross":
         return None
-    return next((other for other in (*earlier[::-1], *later) if getattr(other.module, "is_causal", False)), None)
+    return next((other for other in (*earlier[::-1], *later) if other.causal), None)

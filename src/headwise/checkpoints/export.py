@@ -65,7 +65,7 @@ def export_onnx(model: Any, path: PathLike, tokenizer: Any = None) -> Exported:
 
 def _encoder_of(model: Any) -> Any:
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    if any(getattr(site.module, "is_causal", False) for site in attention_sites(encoder, emptied=True)):
+    if any(site.causal for site in attention_sites(encoder, emptied=True)):
         raise ValueError(f"export writes encoders, and {type(model).__name__} is a decoder: open it with headwise.load")
     if model.dtype not in _TOLERANCES:
         raise ValueError(f"ONNX Runtime cannot check a model in {model.dtype}: choose float32 or float16")

@@ -95,8 +95,8 @@ def check_savable(model: Any) -> dict[str, Any]:
         )
     with torch.device("meta"), quiet_transformers():
         rebuilt = native(copy.deepcopy(model.config))
-        unbiased = {layer_name(site) for site in attention_sites(rebuilt) if site.output_bias is None}
-        biased = [layer_name(site) for site in attention_sites(model, emptied=True) if site.output_bias is not None]
+        unbiased = {layer_name(site) for site in attention_sites(rebuilt) if site.output.bias is None}
+        biased = [layer_name(site) for site in attention_sites(model, emptied=True) if site.output.bias is not None]
         entry = rebuilt.config.headwise = manifest_entry(model, [layer for layer in biased if layer in unbiased])
         cut_to_config(rebuilt)
     ours, theirs = ({(key, value.shape) for key, value in m.state_dict().items()} for m in (model, rebuilt))

@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 
 from headwise.checkpoints.checksums import verify_checksums
-from headwise.models.heads import Site, attention_sites
-from headwise.models.manifest import Manifest, is_index_list, layer_name, manifest_entry, read_manifest
-from headwise.models.removal import check_removable, cut_sites, size_static_cache
+from headwise.models.heads import attention_sites
+from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
+from headwise.models.removal import check_cuttable, cut_sites, note_removal
+from headwise.models.structure import Site
 from headwise.models.tasks import auto_classes
 
 STUB = "modeling_headwise"
@@ -76,17 +77,15 @@ def cut_to_config(model: Any) -> None:
                 "that the model does not have"
             )
     cut = [sites[name] for name in manifest.kept_heads]
-    check_removable(model, cut)
+    check_cuttable(model, cut)
     cut_sites(
         cut, {head for site in cut for head in site.heads if head.index not in manifest.kept_heads[layer_name(site)]}
     )
     for site in (sites[name] for name in manifest.added_biases):
-        if site.output_bias is None:
-            site.output.bias = nn.Parameter(site.output_weight.new_zeros(len(site.output_weight)))
-    if cut:
-        size_static_cache(model)
+        if site.output.bias is None:
+            site.output.module.bias = nn.Parameter(site.output.weight.new_zeros(len(site.output.weight)))
     vars(config).pop("pruned_heads", None)
-    config.headwise = manifest_entry(model, manifest.added_biases)
+    note_removal(model, manifest.added_biases)
 
 
 def _from_version_4(pruned: Any, sites: dict[str, Site]) -> Manifest:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.models.heads import Site, attention_sites, is_torchs, list_heads
+from headwise.models.heads import attention_sites, list_heads
 from headwise.models.names import choose_heads
+from headwise.models.structure import Site
+from headwise.models.torch_layers import is_torchs
 
 
 @contextmanager
@@ -58,12 +60,14 @@ def intercepting(site: Site, visit: Callable[[Tensor], Tensor | None]) -> Iterat
         if is_torchs(site.module):
             stack.enter_context(_calling_out_proj(site.module))
         # First, because a sharded projection has a hook that joins the rank's own heads with the others'.
-        stack.enter_context(site.output.register_forward_pre_hook(partial(_intercept, site, visit), prepend=True))
+        stack.enter_context(
+            site.output.module.register_forward_pre_hook(partial(_intercept, site, visit), prepend=True)
+        )
         yield
 
 
 def is_intercepted(site: Site) -> bool:
-    return any(getattr(hook, "func", None) is _intercept for hook in site.output._forward_pre_hooks.values())
+    return any(getattr(hook, "func", None) is _intercept for hook in site.output.module._forward_pre_hooks.values())
 
 
 def _intercept(

@@ -1,65 +1,33 @@
-"""Find a model's attention modules, and the heads in each."""
+"""Find a model's attention modules, name their heads, and gather them into a `Structure`."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 
-from torch import Tensor, nn
+from torch import nn
 
-from headwise import compat
-from headwise.models import families
+from headwise.models.adapters import torch as torch_adapter
+from headwise.models.adapters import transformers as transformers_adapter
+from headwise.models.adapters.layouts import Place, Plan, norm_at, read_block
 from headwise.models.names import Head, Heads, choose_heads
-from headwise.nn.layer import MultiHeadAttention
+from headwise.models.structure import Block, Site, Stack, Structure
 
 _CROSS = re.compile(r"cross|encdec|encoder_attn|src_attn|xattn", re.IGNORECASE)
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """One attention module, as it is now: list the sites again after removing heads."""
-
-    stack: str
-    layer: int
-    path: str
-    heads: tuple[Head, ...]  # those that survive, in tensor order
-    head_size: int  # of a value head
-    module: Any = field(repr=False)
-    output: Any = field(repr=False)  # the output projection; gates.intercepting shows its input
-    layout: families.Layout | None = field(repr=False)  # None outside transformers
-
-    @property
-    def output_weight(self) -> Tensor:
-        """A view [width, heads * head_size] of the output projection's weight."""
-        return self.output.weight.T if is_transposed(self.output) else self.output.weight
-
-    @property
-    def output_bias(self) -> Tensor | None:
-        return self.output.bias
-
-
-def is_transposed(projection: nn.Module) -> bool:
-    """GPT-2's Conv1D keeps its weight as [inputs, outputs]."""
-    return hasattr(getattr(projection, "base_layer", projection), "nf")
-
-
 def is_known_attention(module: nn.Module) -> bool:
-    return isinstance(module, MultiHeadAttention | nn.MultiheadAttention) or families.uses_attention_interface(module)
+    return torch_adapter.is_attention(module) or transformers_adapter.is_attention(module)
 
 
-def is_torchs(module: nn.Module) -> bool:
-    """torch's own layer, and not our drop-in for it."""
-    return isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
-
-
-def unwrapped(model: Any) -> nn.Module:
+def unwrapped(model: object) -> nn.Module:
     """`model`, or the module inside torch.compile's or a data-parallel wrapper, which would hide its class."""
     if not isinstance(model, nn.Module):
         cure = ": pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise TypeError(f"expected a torch.nn.Module, such as a transformers model; got {type(model).__name__}{cure}")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+    return unwrapped(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model
 
 
 def list_heads(model: nn.Module) -> list[Head]:
@@ -69,6 +37,15 @@ def list_heads(model: nn.Module) -> list[Head]:
 
 def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
     """The model's attention modules. Those that have lost every head are left out, unless `emptied` is set."""
+    return [site for site in structure_of(model).sites if site.heads or emptied]
+
+
+def resolve_heads(model: nn.Module, heads: Heads | None) -> list[Head]:
+    """The model's heads for these Heads, names or patterns, in the order given and without repeats. None means all."""
+    return choose_heads(list_heads(model), heads)
+
+
+def structure_of(model: nn.Module) -> Structure:
     model = unwrapped(model)
     modules = dict(model.named_modules())
     paths = [path for path, module in modules.items() if _is_attention(module)]
@@ -77,17 +54,22 @@ def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
             f"found no attention layers in {type(model).__name__}: it must be a transformers model, or hold "
             "headwise.MultiHeadAttention or torch.nn.MultiheadAttention"
         )
-    sites = []
+    # A layer's number is its place in its stack. An emptied module stays there, and a shared one has one place.
     layers: Counter[str] = Counter()
-    for path, stack in zip(paths, _stack_names(paths, modules), strict=True):
-        sites.append(_site(stack, layers[stack], path, modules))
-        layers[stack] += 1
-    return [site for site in sites if site.heads or emptied]
+    found = []
+    for path, name in zip(paths, _stack_names(paths, modules), strict=True):
+        found.append(
+            _adapter(modules[path]).describe(Place(modules, path), name, layers[name], _is_cross(path, modules))
+        )
+        layers[name] += 1
+    stacks = tuple(_stacks(found, modules))
+    groups = [group for stack in stacks for block in stack.blocks for group in block.sublayers]
+    sites = {group.path: group for group in groups if isinstance(group, Site)}
+    return Structure(model, stacks, tuple(sites[path] for path in paths))
 
 
-def resolve_heads(model: nn.Module, heads: Heads | None) -> list[Head]:
-    """The model's heads for these Heads, names or patterns, in the order given and without repeats. None means all."""
-    return choose_heads(list_heads(model), heads)
+def _adapter(attention: nn.Module) -> ModuleType:
+    return torch_adapter if torch_adapter.is_attention(attention) else transformers_adapter
 
 
 def _is_attention(module: nn.Module) -> bool:
@@ -100,28 +82,36 @@ def _is_attention(module: nn.Module) -> bool:
     )
 
 
-def _site(stack: str, layer: int, path: str, modules: dict[str, nn.Module]) -> Site:
-    module: Any = modules[path]
-    output: Any
-    layout = None
-    if isinstance(module, MultiHeadAttention):
-        output, count, size = module.out_proj, module.num_heads, module.value_head_dim
-    elif isinstance(module, nn.MultiheadAttention):
-        output, count, size = module.out_proj, module.num_heads, module.head_dim
-    else:
-        parent = modules[path.rpartition(".")[0]] if path else None
-        layout = families.layout_of(module, parent) if families.uses_attention_interface(module) else None
-        output = layout and families.output_of(module, parent, layout)
-        width = getattr(output, "in_features", None) or getattr(output, "nx", None)
-        size = families.head_size_of(module) or 0
-        if not (width and size) or width % size or getattr(module, "v_head_dim", size) != size:
-            raise ValueError(
-                f"headwise cannot tell where the heads of {type(module).__name__} are. It knows "
-                f"{', '.join(families.FAMILIES)}, and families whose attention is laid out like theirs"
-            )
-        count = width // size
-    heads = tuple(Head(stack, layer, index) for index in getattr(module, "kept_heads", range(count)))
-    return Site(stack, layer, path, heads, size, module, output, layout)
+def _stacks(sites: Sequence[Site], modules: dict[str, nn.Module]) -> Iterator[Stack]:
+    members: dict[str, tuple[Plan | None, list[Site]]] = {}
+    for site in sites:
+        path, plan = _block_of(site, modules)
+        members.setdefault(path, (plan, []))[1].append(site)
+    stacks: dict[str, tuple[Plan | None, list[Block]]] = {}
+    for path, (plan, inside) in members.items():
+        place = Place(modules, path)
+        block = plan and read_block(place, plan, inside, _adapter(inside[0].module).after_units_cut)
+        is_listed = path.rpartition(".")[2].isdigit()
+        holder = place.up(plan.depth if plan else 2) if is_listed else None
+        stacks.setdefault(holder.path if holder else path.rpartition(".")[0], (holder and plan, []))[1].append(
+            block or Block(path, place.module, tuple(inside), described=False)
+        )
+    for path, (plan, blocks) in stacks.items():
+        place = Place(modules, path)
+        norms = [norm_at(place, norm, plan) for norm in (plan.first_norm, plan.last_norm)] if plan else []
+        yield Stack(path, place.module, place.nearest("base_model_prefix"), tuple(blocks), *norms)
+
+
+def _block_of(site: Site, modules: dict[str, nn.Module]) -> tuple[str, Plan | None]:
+    """The block that a plan names. Failing that, the numbered module that holds this one, or this one itself."""
+    parts = site.path.split(".")
+    for depth in reversed(range(len(parts))):
+        path, within = ".".join(parts[:depth]), ".".join(parts[depth:])
+        for plan in _adapter(site.module).plans(site, modules[path]):
+            if within and within in plan.sublayers and plan.when(modules[path]):
+                return path, plan
+    numbered = next((depth for depth, part in enumerate(parts) if part.isdigit() and depth), len(parts))
+    return ".".join(parts[: numbered + 1]), None
 
 
 def _stack_names(paths: list[str], modules: dict[str, nn.Module]) -> list[str]:

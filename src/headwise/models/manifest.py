@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from headwise.models.heads import Site, attention_sites
+from headwise.models.heads import attention_sites
+from headwise.models.structure import Site
 
 FORMAT = 1
 

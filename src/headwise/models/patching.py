@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from headwise.models.families import uses_attention_interface
+from headwise.models.adapters.transformers import uses_attention_interface
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import stock_attention, swap_in, swap_out
 

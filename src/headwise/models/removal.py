@@ -1,25 +1,23 @@
-"""Cut heads out of a model's matrices."""
+"""Cut heads, or other units, out of a model's matrices."""
 
 import copy
-import sys
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from headwise.models.families import FAMILIES, Layout, family_of
+from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache, trial_inputs
+from headwise.models.copies import frozen_copy
 from headwise.models.gates import is_intercepted
-from headwise.models.heads import Site, attention_sites, is_torchs, is_transposed, resolve_heads
+from headwise.models.heads import attention_sites, structure_of
+from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
-from headwise.models.names import Head, Heads
-from headwise.models.torch_layers import swap_in
-from headwise.nn.layer import MultiHeadAttention
+from headwise.models.names import Head, Heads, choose_heads
+from headwise.models.structure import Site, UnitGroup
 from headwise.nn.observers import is_observed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,239 +31,133 @@ def remove_heads(model: Model, heads: Heads) -> Model:
     """
     if heads is None:
         raise TypeError('heads must be Heads or names, as in ["5.3"], got None')
-    doomed = set(resolve_heads(model, heads))
-    sites = [site for site in attention_sites(model) if doomed.intersection(site.heads)]
-    check_removable(model, sites)
-    if not sites:
-        return model
+    present = attention_sites(model)
+    doomed = set(choose_heads([head for site in present for head in site.heads], heads))
+    sites = [site for site in present if doomed.intersection(site.heads)]
+    check_cuttable(model, sites)
+    _try_out(model, {site: _kept(site, doomed) for site in sites if site.is_guess})
     with _undone_on_failure(model):
-        owners = _transformers_models(model)
-        for owner in owners:
-            _renumber_alignment_heads(owner, sites, doomed)
         cut_sites(sites, doomed)
-        for owner in owners:
-            _note_removal(owner, sites)
+        for owner in models_in(model):
+            inside = set(owner.modules())
+            if own := [site for site in sites if site.module in inside]:
+                renumber_alignment_heads(owner, own, doomed)
+                note_removal(owner, getattr(owner.config, "headwise", {}).get("added_biases", ()))
     return model
 
 
-def check_removable(model: nn.Module, sites: Sequence[Site] | None = None) -> None:
-    """Raise unless heads can be removed from these sites of the model (by default, from all)."""
-    every_site = attention_sites(model)
+def check_removable(model: nn.Module) -> None:
+    """Raise unless every layer of the model can lose heads."""
+    sites = attention_sites(model)
+    check_cuttable(model, sites)
+    _try_out(model, {site: range(1, site.count) for site in sites if site.is_guess})
+
+
+def check_cuttable(model: nn.Module, groups: Sequence[UnitGroup]) -> None:
+    """Raise unless these sublayers have plain weights of their own, and nothing counts on their shapes."""
+    structure = structure_of(model)
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-    users.update(id(part) for site in every_site for part in _parts_with_weights(site))
-    for site in every_site if sites is None else sites:
-        module, where = site.module, site.path or type(model).__name__
-        if is_intercepted(site) or is_observed(module):
+    users.update(id(part) for group in (*structure.sites, *structure.feed_forwards) for part in _projections(group))
+    for group in groups:
+        problem = f"cannot remove {'heads' if isinstance(group, Site) else 'units'} from "
+        problem += group.path or type(model).__name__
+        if isinstance(group, Site) and (is_intercepted(group) or is_observed(group.module)):
             raise ValueError(
-                f"cannot remove heads from {where} inside a `gate_heads` or `record` block, which counts on the heads "
-                "that it started with: leave the block first"
+                f"{problem} inside a `gate_heads` or `record` block, which counts on the heads that it started with: "
+                "leave the block first"
             )
-        if site.layout is not None and family_of(module) not in FAMILIES:
-            raise ValueError(
-                f"cannot remove heads from {type(model).__name__}: {type(module).__name__} is not of a family that "
-                f"headwise knows ({', '.join(FAMILIES)}). gate_heads can still switch them off"
-            )
-        if is_torchs(module) and (
-            not site.path or type(module) is not nn.MultiheadAttention or "forward" in vars(module)
-        ):
-            raise TypeError(
-                f"cannot remove heads from {where}: a bare or customised nn.MultiheadAttention cannot be swapped in "
-                "place. Use headwise.compat.MultiheadAttention, which loads its state dict"
-            )
-        for part in _parts_with_weights(site):
-            if not _is_plain(part, module):
+        if isinstance(group, Site) and group.obstacle:
+            raise TypeError(f"{problem}: {group.obstacle}")
+        for linear in (*group.inputs.values(), group.output):
+            if not linear.is_plain:
                 raise ValueError(
-                    f"cannot remove heads from {where}: its {type(part).__name__} does not hold plain weights. Merge "
-                    "any adapters, and remove heads before quantising, sharding or offloading"
+                    f"{problem}: its {type(linear.module).__name__} does not hold plain weights. Merge any adapters, "
+                    "and remove heads before quantising, sharding or offloading"
                 )
-            if any(users[id(thing)] > 1 for thing in (part, *part.parameters(recurse=False))):
-                raise ValueError(f"cannot remove heads from {where}: it shares weights with another module. Untie them")
+            if any(users[id(thing)] > 1 for thing in (linear.module, *linear.parameters())):
+                raise ValueError(f"{problem}: it shares weights with another module. Untie them")
+
+
+def cut(group: UnitGroup, kept: Sequence[int]) -> None:
+    """Keep only the units at these positions, given in rising order."""
+    with torch.inference_mode(False), torch.no_grad():
+        choices = []
+        for role, linear in group.inputs.items():
+            parts, count = group.feeding(role, kept)
+            choices.append((linear, features(parts, len(linear.weight) // max(1, count))))
+        keep_rows(choices)
+        group.output.keep_columns(features(kept, group.size))
+        group.after_cut(group, kept)
+    if isinstance(group, Site):
+        vars(group.module)["kept_heads"] = tuple(group.heads[position].index for position in kept)
 
 
 def cut_sites(sites: Iterable[Site], doomed: set[Head]) -> None:
-    with torch.inference_mode(False), torch.no_grad():
-        for site in sites:
-            kept = [position for position, head in enumerate(site.heads) if head not in doomed]
-            _cut_projection(site.output, _features(kept, site.head_size), inputs=True)
-            if site.layout is not None:
-                _cut_transformers(site, site.layout, kept)
-            elif isinstance(site.module, MultiHeadAttention):
-                _cut_ours(site.module, kept)
-            else:
-                _cut_torchs(site.module, kept)
-            site.module.kept_heads = tuple(site.heads[position].index for position in kept)
+    for site in sites:
+        cut(site, _kept(site, doomed))
 
 
-def size_static_cache(model: Any) -> None:
-    """Before a chunked prefill, `generate` would size its static cache by the head counts in the config."""
-    causal = [site for site in attention_sites(model, emptied=True) if getattr(site.module, "is_causal", False)]
-    if causal and hasattr(model, "_get_static_cache_init_shape"):
-        counts = [max(1, kv_head_count(site)) for site in causal]
-        # Unlike a lambda, a partial pickles.
-        model._get_static_cache_init_shape = partial(tuple, (counts, causal[0].head_size))
+def note_removal(model: nn.Module, added_biases: Iterable[str]) -> None:
+    """Let a transformers model generate, and let its own `save_pretrained` write a folder that `load` opens."""
+    sites = attention_sites(model, emptied=True)
+    vars(model.config)["headwise"] = manifest_entry(model, added_biases)
+    if any(hasattr(site.module, "kept_heads") for site in sites):
+        size_static_cache(model, sites)
 
 
-def kv_head_count(site: Site) -> int:
-    return len(set(_kv_index(site.module, len(site.heads))))
+def _kept(site: Site, doomed: set[Head]) -> list[int]:
+    return [position for position, head in enumerate(site.heads) if head not in doomed]
 
 
-def _cut_ours(layer: Any, kept: list[int]) -> None:
-    kv_kept, kv_index = _regroup(layer, layer.num_heads, kept)
-    _cut_projection(layer.q_proj, _features(kept, layer.head_dim))
-    _cut_projection(layer.k_proj, _features(kv_kept, layer.head_dim))
-    _cut_projection(layer.v_proj, _features(kv_kept, layer.value_head_dim))
-    _cut_parameter(layer, "score_weight", kept)
-    if isinstance(layer.alibi, tuple):
-        layer.alibi = tuple(layer.alibi[position] for position in kept)
-    else:
-        _cut_parameter(layer, "alibi", kept)
-    layer.num_heads, layer.num_kv_heads = len(kept), len(kv_kept)
-    layer.kv_index = kv_index if _is_uneven(kv_index) else None
+def _projections(group: UnitGroup) -> set[nn.Module]:
+    return {linear.module for linear in (*group.inputs.values(), group.output)}
 
 
-def _cut_torchs(layer: Any, kept: list[int]) -> None:
-    swap_in(nn.ModuleList([layer]))
-    for name in ("in_proj_weight", "in_proj_bias"):
-        _cut_parameter(layer, name, _features(_side_by_side(kept, layer.num_heads, 3), layer.head_dim))
-    for name in ("q_proj_weight", "k_proj_weight", "v_proj_weight"):
-        _cut_parameter(layer, name, _features(kept, layer.head_dim))
-    for name in ("bias_k", "bias_v"):
-        _cut_parameter(layer, name, _features(kept, layer.head_dim), axis=-1)
-    layer.num_heads = len(kept)
+def _try_out(model: nn.Module, cuts: dict[Site, Sequence[int]]) -> None:
+    """Where a layout is only a guess, raise unless cutting a copy gives each head what gating gives it."""
+    waiting, cause = {site.module: kept for site, kept in cuts.items()}, None
+    for owner in models_in(model) if cuts else ():
+        if inside := {path: waiting[module] for path, module in owner.named_modules() if module in waiting}:
+            try:
+                gated, smaller = _head_outputs(owner, inside, gate=True), _head_outputs(owner, inside, gate=False)
+            except Exception as error:
+                cause = error
+                continue
+            for path, wanted in gated.items():
+                tolerance = max(1e-3, 16 * torch.finfo(wanted.dtype).eps) * wanted.float().norm()
+                if wanted.shape == smaller[path].shape and (wanted - smaller[path]).float().norm() <= tolerance:
+                    del waiting[owner.get_submodule(path)]
+    if waiting:
+        raise ValueError(
+            f"cannot remove heads from {type(model).__name__}: {type(next(iter(waiting))).__name__} is not of a family "
+            "that headwise knows, and a trial pass did not show that cutting its heads equals gating them. gate_heads "
+            "can still switch them off"
+        ) from cause
 
 
-def _cut_transformers(site: Site, layout: Layout, kept: list[int]) -> None:
-    from headwise.models.adapter import EmptiedProjection, StandInConfig
+def _head_outputs(model: nn.Module, cuts: dict[str, Sequence[int]], *, gate: bool) -> dict[str, Tensor]:
+    """What the kept heads of each of these modules give in a copy of the model, with the others gated or cut."""
+    twin, seen = frozen_copy(model), {}
 
-    module, size = site.module, site.head_size
-    kv_count = kv_head_count(site)
-    kv_kept, kv_index = _regroup(module, len(site.heads), kept)
-    for name, parts in layout.inputs.items():
-        chosen, count = (kept, len(site.heads)) if "q" in parts else (kv_kept, kv_count)
-        _cut_projection(getattr(module, name), _features(_side_by_side(chosen, count, len(parts)), size))
-    if not kept:
-        shapes = {getattr(module, name): (None, len(parts) * size) for name, parts in layout.inputs.items()}
-        for projection, (inputs, outputs) in {**shapes, site.output: (size, None)}.items():
-            rows, columns = (projection.weight.T if is_transposed(projection) else projection.weight).shape
-            projection.__class__ = EmptiedProjection
-            projection.in_features, projection.out_features = inputs or columns, outputs or rows
+    def watch(site: Site, columns: list[int], _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        seen[site.path] = args[0][..., columns]
+        return torch.zeros_like(args[0]).index_copy(-1, args[0].new_tensor(columns, dtype=torch.int64), seen[site.path])
 
-    count = len(kept) or 1  # an emptied layer runs one placeholder head
-    for name in layout.counts:
-        setattr(module, name, count)
-    for name in layout.widths:
-        setattr(module, name, count * size)
-    if hasattr(module, "num_key_value_groups"):
-        module.num_key_value_groups = max(Counter(kv_index).values(), default=1)
-    if not kept or layout.shared_bias or _is_uneven(kv_index) or isinstance(module.config, StandInConfig):
-        module.config = StandInConfig(module.config, kv_index if _is_uneven(kv_index) else None)
-
-
-def _kv_index(module: Any, heads: int) -> tuple[int, ...]:
-    """For each query head, the position of its KV head."""
-    if isinstance(module, MultiHeadAttention):
-        uneven, group = module.kv_index, heads // max(1, module.num_kv_heads)
-    else:
-        uneven = getattr(getattr(module, "config", None), "kv_index", None)
-        group = getattr(module, "num_key_value_groups", 1)
-    return uneven or tuple(head // group for head in range(heads))
-
-
-def _regroup(module: nn.Module, heads: int, kept: list[int]) -> tuple[list[int], tuple[int, ...]]:
-    """The KV heads that are still used, and each kept query head's position among them."""
-    before = _kv_index(module, heads)
-    kv_kept = sorted({before[position] for position in kept})
-    return kv_kept, tuple(kv_kept.index(before[position]) for position in kept)
-
-
-def _is_uneven(kv_index: tuple[int, ...]) -> bool:
-    return len(set(Counter(kv_index).values())) > 1
-
-
-def _side_by_side(kept: list[int], heads: int, parts: int) -> list[int]:
-    return [part * heads + position for part in range(parts) for position in kept]
-
-
-def _features(kept: list[int], size: int) -> list[int]:
-    return [position * size + feature for position in kept for feature in range(size)]
-
-
-def _cut_projection(projection: Any, features: list[int], *, inputs: bool = False) -> None:
-    transposed = is_transposed(projection)
-    _cut_parameter(projection, "weight", features, axis=int(inputs != transposed))
-    if inputs:
-        setattr(projection, "nx" if transposed else "in_features", len(features))
-    else:
-        _cut_parameter(projection, "bias", features)
-        setattr(projection, "nf" if transposed else "out_features", len(features))
-
-
-def _cut_parameter(module: nn.Module, name: str, indices: list[int], axis: int = 0) -> None:
-    whole: Tensor | None = getattr(module, name)
-    if whole is not None:
-        part = whole.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=whole.device))
-        setattr(module, name, nn.Parameter(part, whole.requires_grad))
-
-
-def _parts_with_weights(site: Site) -> list[nn.Module]:
-    if isinstance(site.module, nn.MultiheadAttention):
-        return [site.module, site.output]
-    names = ("q_proj", "k_proj", "v_proj") if site.layout is None else site.layout.inputs
-    return [*(getattr(site.module, name) for name in names), site.output]
-
-
-def _is_plain(part: nn.Module, attention: nn.Module) -> bool:
-    parameters = dict(part.named_parameters(recurse=False))
-    if part is attention:
-        usual = "in_proj_weight" in parameters or {"q_proj_weight", "k_proj_weight", "v_proj_weight"} <= set(parameters)
-    else:
-        is_conv1d = f"{type(part).__module__}.{type(part).__name__}" == "transformers.pytorch_utils.Conv1D"
-        usual = "weight" in parameters and (is_conv1d or type(part) in (nn.Linear, NonDynamicallyQuantizableLinear))
-    offloaded = hasattr(part, "_hf_hook") and any(parameter.is_meta for parameter in parameters.values())
-    return usual and not offloaded and all(type(parameter) is nn.Parameter for parameter in parameters.values())
-
-
-def _transformers_models(model: nn.Module) -> list[Any]:
-    """The transformers models in `model`, innermost first: where two share a config, the outer has the last word."""
-    library = sys.modules.get("transformers.modeling_utils")
-    found = [module for module in model.modules() if library and isinstance(module, library.PreTrainedModel)]
-    return found[::-1]
-
-
-def _note_removal(owner: Any, sites: list[Site]) -> None:
-    """Let the model's own `save_pretrained` write a folder that `load` opens."""
-    inside = set(owner.modules())
-    if any(site.module in inside for site in sites):
-        earlier = getattr(owner.config, "headwise", {})
-        owner.config.headwise = manifest_entry(owner, earlier.get("added_biases", ()))
-        size_static_cache(owner)
-
-
-def _renumber_alignment_heads(owner: Any, sites: list[Site], doomed: set[Head]) -> None:
-    """Whisper times its words by some cross-attention heads, which it knows by their positions in the tensors."""
-    aligned = getattr(getattr(owner, "generation_config", None), "alignment_heads", None)
-    inside = set(owner.modules())
-    cut = {
-        site.module.layer_idx: site for site in sites if site.module in inside and site.path.endswith("encoder_attn")
-    }
-    if not aligned or not cut:
-        return
-    renumbered = []
-    for layer, position in aligned:
-        heads = cut[layer].heads if layer in cut else ()
-        if not doomed.intersection(heads[position : position + 1]):
-            renumbered.append([layer, position - len(doomed.intersection(heads[:position]))])
-    owner.generation_config = copy.deepcopy(owner.generation_config)
-    owner.generation_config.alignment_heads = renumbered
-    if not renumbered:
-        del owner.generation_config.alignment_heads
-        warnings.warn("every alignment head was removed: this model can no longer time single words", stacklevel=3)
+    for site in attention_sites(twin):
+        if (kept := cuts.get(site.path)) is not None:
+            if not gate:
+                cut(site, kept)
+            columns = features(kept if gate else range(len(kept)), site.size)
+            site.output.module.register_forward_pre_hook(partial(watch, site, columns))
+    with torch.no_grad():
+        twin(**trial_inputs(twin))
+    return seen
 
 
 @contextmanager
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
     """Cutting replaces attributes and never writes into a tensor, so shallow copies can undo it."""
-    configs = [owner.config for owner in _transformers_models(model)]
+    configs = [owner.config for owner in models_in(model)]
     saved = [
         (thing, type(thing), {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(thing).items()})
         for thing in (*model.modules(), *configs)

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from headwise import compat
-from headwise.models.heads import is_torchs
 
 _SWAPPED = "_headwise_swapped"
+
+
+def is_torchs(module: nn.Module) -> bool:
+    """torch's own layer, and not our drop-in for it."""
+    return isinstance(module, nn.MultiheadAttention) and not isinstance(module, compat.MultiheadAttention)
 
 
 def stock_attention(model: nn.Module) -> dict[str, nn.Module]:

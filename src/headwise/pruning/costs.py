@@ -8,7 +8,7 @@ from torch import nn
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites
 from headwise.models.names import Head
-from headwise.models.removal import kv_head_count, remove_heads
+from headwise.models.removal import remove_heads
 from headwise.nn.layer import MultiHeadAttention
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor, torch_fast_path
@@ -26,11 +26,11 @@ def kv_cache_bytes(model: nn.Module) -> int | None:
     for site in attention_sites(model, emptied=True):
         if isinstance(site.module, MultiHeadAttention):
             width = site.module.k_proj.out_features + site.module.v_proj.out_features
-        elif site.layout is not None and getattr(site.module, "is_causal", False):
-            width = 2 * site.head_size * max(1, kv_head_count(site))  # an emptied layer caches a placeholder
+        elif site.causal:
+            width = 2 * site.head_size * max(1, site.kv_heads)  # an emptied layer caches a placeholder
         else:
             continue
-        sizes.append(width * site.output_weight.element_size())
+        sizes.append(width * site.output.weight.element_size())
     return sum(sizes) if sizes else None
 
 

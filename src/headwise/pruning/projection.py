@@ -7,7 +7,7 @@ A Gram matrix is the sum of z z^T over tokens, each weighted by how much the mod
 import torch
 from torch import Tensor, nn
 
-from headwise.models.heads import Site
+from headwise.models.structure import Site
 
 _RIDGE = 0.03  # of each feature's variance; results hardly change from 0.01 to 0.2
 
@@ -18,7 +18,7 @@ class Projection:
     def __init__(self, site: Site, repairs: bool = True) -> None:
         self.site, self.repairs = site, repairs
         self.kept = [True] * len(site.heads)
-        weight, bias = site.output_weight, site.output_bias
+        weight, bias = site.output.weight, site.output.bias
         whole = torch.cat([weight, weight.new_zeros(len(weight), 1) if bias is None else bias[:, None]], 1)
         self.original = whole.to(torch.promote_types(whole.dtype, torch.float32))
         self.matrix = self.original
@@ -29,7 +29,7 @@ class Projection:
     def columns(self) -> Tensor:
         """Which columns are free. A projection with no bias gains none, so that its state dict keeps its keys."""
         kept = [keep for keep in self.kept for _ in range(self.site.head_size)]
-        return torch.tensor([*kept, self.site.output_bias is not None], device=self.original.device)
+        return torch.tensor([*kept, self.site.output.bias is not None], device=self.original.device)
 
     def use(self, matrix: Tensor) -> None:
         self.matrix = matrix
@@ -87,9 +87,9 @@ class Projection:
 
 
 def _write(site: Site, weight: Tensor, bias: Tensor) -> None:
-    site.output_weight.copy_(weight)
-    if site.output_bias is not None:
-        site.output_bias.copy_(bias)
+    site.output.weight.copy_(weight)
+    if site.output.bias is not None:
+        site.output.bias.copy_(bias)
 
 
 def _damped(gram: Tensor, free: Tensor, ridge: float) -> Tensor:

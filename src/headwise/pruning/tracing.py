@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from headwise.models.heads import Site
+from headwise.models.structure import Site
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor
 
@@ -133,7 +133,7 @@ class Replay:
             return output
 
         with ExitStack() as undo:
-            undo.enter_context(site.output.register_forward_pre_hook(lambda *_: reached.append(None)))
+            undo.enter_context(site.output.module.register_forward_pre_hook(lambda *_: reached.append(None)))
             for path, stack in self.stacks.items():
                 for layer, module in enumerate(stack):
                     undo.callback(setattr, module, "forward", module.forward)
@@ -145,5 +145,5 @@ class Replay:
 def _hooked(sites: Sequence[Site], hook: Callable[..., Tensor | None]) -> Iterator[None]:
     with ExitStack() as stack:
         for site in sites:
-            stack.enter_context(site.output.register_forward_hook(partial(hook, site)))
+            stack.enter_context(site.output.module.register_forward_hook(partial(hook, site)))
         yield

@@ -98,7 +98,7 @@ class Predictor:
         self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
         self.is_language_model = self.task in ("causal-lm", "masked-lm", "seq2seq", "speech-seq2seq")
         self.batch_first = getattr(self.sites[0].module, "batch_first", True)
-        self.device = self.sites[0].output_weight.device
+        self.device = self.sites[0].output.weight.device
         inner = getattr(model, "get_base_model", lambda: model)()  # inside a PEFT wrapper
         self._arguments = inspect.signature(inner.forward).parameters
 

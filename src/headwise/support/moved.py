@@ -9,6 +9,8 @@ from types import ModuleType
 
 # The name in a pickle, and what now stands for it. Rows are never removed. Each leads straight to today's name.
 MOVED = {
+    "headwise.models.adapter.EmptiedProjection": "headwise.models.adapters.pruned.EmptiedProjection",
+    "headwise.models.adapter.StandInConfig": "headwise.models.adapters.pruned.StandInConfig",
     "headwise.models.checkpoints.load": "headwise.checkpoints.saving.load",
     "headwise.models.checkpoints.save": "headwise.checkpoints.saving.save",
     "headwise.models.stub.PrunedModel": "headwise.checkpoints.stub.PrunedModel",

@@ -12,8 +12,9 @@ from headwise.analysis.recording import record, watching, without_task_head
 from headwise.analysis.roles import Roles, find_roles
 from headwise.analysis.roles.tallies import key_positions
 from headwise.checkpoints.loading import load_processor
-from headwise.models.heads import Site, list_heads
+from headwise.models.heads import list_heads
 from headwise.models.names import Head, stack_kind
+from headwise.models.structure import Site
 from headwise.nn.observers import Pass
 from headwise.running.predictions import evaluating
 from headwise.viewer.arrays import to_numpy

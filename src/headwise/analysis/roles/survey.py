@@ -15,8 +15,9 @@ from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.syntax import Relations, SyntaxTally
 from headwise.analysis.roles.tallies import Tally, key_positions, widened
 from headwise.data.batches import decoder_start
-from headwise.models.heads import Site, attention_sites
+from headwise.models.heads import attention_sites
 from headwise.models.names import Head, stack_kind
+from headwise.models.structure import Site
 from headwise.nn.observers import Pass
 
 _TOKENS_AT_ONCE = 512

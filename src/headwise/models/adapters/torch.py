@@ -1,0 +1,84 @@
+"""Describe torch's attention and Transformer layers, and our own layer, and keep them working once they are cut."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from headwise.models.adapters.layouts import Mlp, Place, Plan, site_at
+from headwise.models.linear import Linear, Rows, features, keep_along
+from headwise.models.structure import FeedForward, Site
+from headwise.models.torch_layers import is_torchs, swap_in
+from headwise.nn.layer import MultiHeadAttention
+
+_ENCODER = Plan(
+    {"self_attn": "norm1", "": "norm2"}, (Mlp({"linear1": "up"}, "linear2", "activation"),), last_norm="norm"
+)
+_PLANS: dict[type, Plan] = {
+    nn.TransformerEncoderLayer: _ENCODER,
+    nn.TransformerDecoderLayer: replace(
+        _ENCODER, sublayers={"self_attn": "norm1", "multihead_attn": "norm2", "": "norm3"}
+    ),
+}
+
+
+def is_attention(module: nn.Module) -> bool:
+    return isinstance(module, MultiHeadAttention | nn.MultiheadAttention)
+
+
+def plans(site: Site, block: Any) -> tuple[Plan, ...]:
+    return (replace(_PLANS[type(block)], pre_norm=block.norm_first),) if type(block) in _PLANS else ()
+
+
+def describe(place: Place, stack: str, layer: int, cross: bool) -> Site:
+    module: Any = place.module
+    if isinstance(module, MultiHeadAttention):
+        facts: dict[str, Any] = {
+            "inputs": {role: Linear(getattr(module, f"{role}_proj")) for role in "qkv"},
+            "size": module.value_head_dim,
+            "group": module.num_heads // max(1, module.num_kv_heads),
+            "kv_index": module.kv_index,
+            "scale": module.head_dim**-0.5 if module.scale is None else module.scale,
+            "after_cut": _after_ours_cut,
+        }
+    else:
+        inputs, width = {}, module.num_heads * module.head_dim
+        for part, role in enumerate("qkv"):
+            span = part * width, (part + 1) * width
+            weights = Rows("in_proj_weight", *span) if module._qkv_same_embed_dim else Rows(f"{role}_proj_weight")
+            inputs[role] = Linear(module, weights, Rows("in_proj_bias", *span))
+        facts = {"inputs": inputs, "size": module.head_dim, "scale": module.head_dim**-0.5}
+        facts["after_cut"] = _after_torchs_cut
+        if is_torchs(module) and (
+            not place.path or type(module) is not nn.MultiheadAttention or "forward" in vars(module)
+        ):
+            facts["obstacle"] = (
+                "a bare or customised nn.MultiheadAttention cannot be swapped in place. Use "
+                "headwise.compat.MultiheadAttention, which loads its state dict"
+            )
+    return site_at(place, stack, layer, module.num_heads, output=Linear(module.out_proj), cross=cross, **facts)
+
+
+def after_units_cut(group: FeedForward, kept: Sequence[int]) -> None:
+    """torch's layers read every width from their weights."""
+
+
+def _after_ours_cut(site: Site, kept: Sequence[int]) -> None:
+    layer: Any = site.module
+    keep_along(layer, "score_weight", kept)
+    if isinstance(layer.alibi, tuple):
+        layer.alibi = tuple(layer.alibi[position] for position in kept)
+    else:
+        keep_along(layer, "alibi", kept)
+    kv_kept, kv_index = site.regroup(kept)
+    layer.num_heads, layer.num_kv_heads = len(kept), len(kv_kept)
+    layer.kv_index = kv_index if len(set(Counter(kv_index).values())) > 1 else None
+
+
+def _after_torchs_cut(site: Site, kept: Sequence[int]) -> None:
+    swap_in(nn.ModuleList([site.module]))
+    for name in ("bias_k", "bias_v"):
+        keep_along(site.module, name, features(kept, site.size), axis=-1)
+    vars(site.module)["num_heads"] = len(kept)

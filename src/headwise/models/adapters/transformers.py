@@ -1,0 +1,202 @@
+"""Describe the modules of transformers by the table of families, and keep them working once they are cut."""
+
+import copy
+import inspect
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headwise.models.adapters.families import FAMILIES, OTHERS, Layout
+from headwise.models.adapters.layouts import Place, Plan, site_at, split
+from headwise.models.linear import Linear
+from headwise.models.names import Head
+from headwise.models.structure import FeedForward, Site, UnitGroup
+
+# These act before the softmax. Any other part with weights might mix the heads' outputs, which would defeat a gate.
+_HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_attention_bias"}
+_HEAD_SIZES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
+_STAND_INS = "headwise.models.adapters.own_attention"
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+
+
+def family_of(module: nn.Module) -> str:
+    """The package in transformers.models that defines the module's class, or "other"."""
+    kind = type(module).__mro__[type(module).__module__ == _STAND_INS]
+    package = kind.__module__.split(".")
+    return package[2] if package[:2] == ["transformers", "models"] else "other"
+
+
+def uses_attention_interface(module: nn.Module) -> bool:
+    return type(module).__module__ == _STAND_INS or _calls_interface(type(module))
+
+
+@cache
+def _calls_interface(kind: type[nn.Module]) -> bool:
+    """transformers has no flag for this, and itself decides it by the source."""
+    forward = inspect.unwrap(kind.forward)
+    if _INTERFACE not in getattr(forward, "__globals__", ()):
+        return False
+    try:
+        return _INTERFACE in inspect.getsource(forward)
+    except OSError:  # a class typed at a prompt
+        return kind.__name__.endswith("Attention")
+
+
+def stand_in_for(module: nn.Module) -> type[nn.Module] | None:
+    """For a known module that computes attention itself, its subclass that uses the attention interface."""
+    for layout in FAMILIES.get(family_of(module), OTHERS).layouts:
+        if layout.stand_in and module._modules.keys() >= layout.inputs.keys():
+            from headwise.models.adapters import own_attention
+
+            return getattr(own_attention, layout.stand_in)
+    return None
+
+
+def is_attention(module: nn.Module) -> bool:
+    return uses_attention_interface(module) or stand_in_for(module) is not None
+
+
+def plans(site: Site, block: nn.Module) -> tuple[Plan, ...]:
+    return FAMILIES.get(site.family, OTHERS).plans if family_of(block) == site.family else ()
+
+
+def describe(place: Place, stack: str, layer: int, cross: bool) -> Site:
+    module, family = place.module, family_of(place.module)
+    layout = _layout_of(place) if is_attention(module) else None
+    width = Linear(place.find(layout.output)).in_features if layout else 0
+    size = next((size for name in _HEAD_SIZES if isinstance(size := getattr(module, name, None), int)), 0)
+    if not (layout and width and size) or width % size or getattr(module, "v_head_dim", size) != size:
+        raise ValueError(
+            f"headwise cannot tell where the heads of {type(module).__name__} are. It knows "
+            f"{', '.join(sorted(FAMILIES))}, and families whose attention is laid out like theirs"
+        )
+    count = len(getattr(module, "kept_heads", range(width // size)))
+    group = getattr(module, "num_key_value_groups", 1)
+    kv_index = vars(getattr(module, "config", module)).get("kv_index")
+    kv_count = len(set(kv_index)) if kv_index else count // group
+    inputs = {name: Linear(place.find(name)) for name in layout.extras if hasattr(module, name)}
+    for name, roles in layout.inputs.items():
+        widths = {role: size * (count if role == "q" else kv_count) for role in roles.split()}
+        inputs |= split(place.find(name), widths, max(1, count * layout.interleaved))
+    return site_at(
+        place,
+        stack,
+        layer,
+        count,
+        group,
+        inputs=inputs,
+        output=Linear(place.find(layout.output)),
+        size=size,
+        kv_index=kv_index,
+        scale=getattr(module, "scaling", size**-0.5) if layout.scale is None else layout.scale(module),
+        cross=cross,
+        causal=getattr(stand_in_for(module) or module, "is_causal", False),
+        window=None if (span := layout.span(module)) is None else span - 1,
+        family=family,
+        is_guess=family not in FAMILIES,
+        after_cut=partial(_after_heads_cut, layout, place),
+    )
+
+
+def _layout_of(place: Place) -> Layout | None:
+    """The layout that accounts for every part of an attention module, if there is one."""
+    children = dict(place.module.named_children())
+    weighted = {name for name, child in children.items() if next(child.parameters(), None) is not None}
+    for layout in FAMILIES.get(family_of(place.module), OTHERS).layouts:
+        if (
+            children.keys() >= layout.inputs.keys()
+            and weighted <= {*layout.inputs, layout.output, *layout.extras, *layout.other_parts, *_HARMLESS_PARTS}
+            and isinstance(place.find(layout.output), nn.Module)
+            and layout.when(place.module)
+        ):
+            return layout
+    return None
+
+
+def _after_heads_cut(layout: Layout, place: Place, site: Site, kept: Sequence[int]) -> None:
+    from headwise.models.adapters.pruned import StandInConfig
+
+    module: Any = site.module
+    if not kept:
+        _empty(site, site.size)  # an emptied layer runs one placeholder head
+    count, kv_index = len(kept) or 1, site.regroup(kept)[1]
+    groups = Counter(kv_index).values()
+    sizes = dict.fromkeys(layout.counts, count) | dict.fromkeys(layout.widths, count * site.size)
+    sizes |= {"num_key_value_groups": max(groups, default=1), "num_key_value_heads": len(groups) or 1}
+    vars(module).update({name: value for name, value in sizes.items() if name in vars(module)})
+    if (stand_in := stand_in_for(module)) is not None:
+        module.__class__, module.config = stand_in, getattr(place.nearest("config"), "config", None)
+    is_uneven = len(set(groups)) > 1
+    if not kept or layout.shared_bias or is_uneven or isinstance(module.config, StandInConfig):
+        module.config = StandInConfig(module.config, kv_index if is_uneven else None)
+
+
+def after_units_cut(group: FeedForward, kept: Sequence[int]) -> None:
+    if not kept:
+        _empty(group, 0)
+
+
+def _empty(group: UnitGroup, placeholder: int) -> None:
+    from headwise.models.adapters.pruned import EmptiedProjection
+
+    width, parts = len(group.output.weight), Counter(linear.module for linear in group.inputs.values())
+    shapes = {
+        linear.module: (linear.in_features, parts[linear.module] * placeholder) for linear in group.inputs.values()
+    }
+    for projection, (inputs, outputs) in {**shapes, group.output.module: (placeholder, width)}.items():
+        projection.__class__ = EmptiedProjection
+        vars(projection).update(in_features=inputs, out_features=outputs)
+
+
+def models_in(model: nn.Module) -> list[Any]:
+    """The transformers models in `model`, innermost first: where two share a config, the outer has the last word."""
+    library = sys.modules.get("transformers.modeling_utils")
+    return [module for module in model.modules() if library and isinstance(module, library.PreTrainedModel)][::-1]
+
+
+def trial_inputs(model: Any) -> dict[str, Tensor]:
+    """A small seeded batch for a model of text or images."""
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    tokens = torch.randint(min(100, getattr(config.get_text_config(), "vocab_size", 1)), (2, 6), generator=generator)
+    inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
+    if model.main_input_name == "pixel_values":
+        size = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
+        inputs["pixel_values"] = torch.randn(1, config.num_channels, *size, generator=generator).to(model.dtype)
+    elif model.main_input_name == "input_values":
+        inputs["input_values"] = torch.randn(1, 4000, generator=generator).to(model.dtype)
+    else:
+        inputs["input_ids"] = tokens
+    return {name: value.to(model.device) for name, value in inputs.items()}
+
+
+def size_static_cache(model: nn.Module, sites: Sequence[Site]) -> None:
+    """Before a chunked prefill, `generate` would size its static cache by the head counts in the config."""
+    causal = [site for site in sites if site.causal]
+    if causal and hasattr(model, "_get_static_cache_init_shape"):
+        counts = [max(1, site.kv_heads) for site in causal]
+        # Unlike a lambda, a partial pickles.
+        vars(model)["_get_static_cache_init_shape"] = partial(tuple, (counts, causal[0].head_size))
+
+
+def renumber_alignment_heads(model: Any, sites: Sequence[Site], doomed: set[Head]) -> None:
+    """Whisper times its words by some cross-attention heads, which it knows by their positions in the tensors."""
+    aligned = getattr(getattr(model, "generation_config", None), "alignment_heads", None)
+    cut = {getattr(site.module, "layer_idx", None): site.heads for site in sites if site.cross}
+    if not aligned or not cut:
+        return
+    renumbered = []
+    for layer, position in aligned:
+        heads = cut.get(layer, ())
+        if not doomed.intersection(heads[position : position + 1]):
+            renumbered.append([layer, position - len(doomed.intersection(heads[:position]))])
+    model.generation_config = copy.deepcopy(model.generation_config)
+    model.generation_config.alignment_heads = renumbered
+    if not renumbered:
+        del model.generation_config.alignment_heads
+        warnings.warn("every alignment head was removed: this model can no longer time single words", stacklevel=3)

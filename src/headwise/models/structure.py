@@ -1,0 +1,143 @@
+"""The one description of a model: stacks of blocks, whose sublayers are groups of units. `structure_of` gives it.
+
+It is a snapshot: ask again after removing anything.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from headwise.models.linear import Linear
+from headwise.models.names import Head
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    module: nn.Module
+    offset: float = 0.0  # what the module adds to its stored weight
+
+    @property
+    def weight(self) -> Tensor | None:
+        weight = getattr(self.module, "weight", None)
+        return weight + self.offset if self.offset and weight is not None else weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.module, "bias", None)
+
+    @property
+    def eps(self) -> float:
+        return vars(self.module)["eps" if "eps" in vars(self.module) else "variance_epsilon"]
+
+    @property
+    def centred(self) -> bool:
+        """False for an RMS norm."""
+        return isinstance(self.module, nn.LayerNorm)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class UnitGroup:
+    """A sublayer: x becomes norm_after(x + output_scale * norm_output(output(units(inputs(norm_before(x))))))."""
+
+    stack: str
+    layer: int
+    path: str
+    module: nn.Module
+    inputs: Mapping[str, Linear]
+    output: Linear
+    count: int  # of units
+    size: int = 1  # columns of `output` for each unit
+    norm_before: Norm | None = None
+    norm_after: Norm | None = None
+    norm_output: Norm | None = None
+    output_scale: Tensor | None = None
+    after_cut: Callable[[Any, Sequence[int]], None]  # given this group and the units kept, brings the module in line
+
+    def feeding(self, role: str, kept: Sequence[int]) -> tuple[Sequence[int], int]:
+        """The parts of one input that these units need, and how many equal parts it has."""
+        return kept, self.count
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.path}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Site(UnitGroup):
+    """An attention sublayer. Its units are heads, and its inputs "q", "k" and "v"."""
+
+    heads: tuple[Head, ...]  # those that survive, in tensor order
+    kv_index: tuple[int, ...]  # each head's key-value head
+    scale: float  # of the scores
+    cross: bool
+    causal: bool = False  # where the module decides that, and so caches its keys
+    window: int | None = None  # how many keys a query sees on each side of its own
+    family: str = ""  # "" outside transformers
+    is_guess: bool = False  # its family is not in the table, and only its names match a known layout
+    obstacle: str = ""  # why it cannot lose heads, whatever its weights
+
+    @property
+    def head_size(self) -> int:
+        """Of a value head."""
+        return self.size
+
+    @property
+    def kv_heads(self) -> int:
+        return len(set(self.kv_index))
+
+    def regroup(self, kept: Sequence[int]) -> tuple[list[int], tuple[int, ...]]:
+        """The key-value heads that these heads use, and each one's position among those."""
+        used = sorted({self.kv_index[position] for position in kept})
+        return used, tuple(used.index(self.kv_index[position]) for position in kept)
+
+    def feeding(self, role: str, kept: Sequence[int]) -> tuple[Sequence[int], int]:
+        return (self.regroup(kept)[0], self.kv_heads) if role in ("k", "v") else (kept, self.count)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FeedForward(UnitGroup):
+    """Its units are activation(up), or activation(gate) * up."""
+
+    activation: Callable[[Tensor], Tensor]
+    activation_name: str | None  # "gelu", "gelu_tanh", "relu", "silu" or "tanh"; None for any other
+    alone: bool  # `module` computes just this, with no residual or norm
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    path: str
+    module: nn.Module = field(repr=False)
+    sublayers: tuple[UnitGroup, ...]  # in running order
+    described: bool  # the sublayers are all of it; else only its attention is listed, without norms
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    path: str
+    module: nn.Module = field(repr=False)  # what runs the blocks
+    model: nn.Module | None = field(repr=False)  # the innermost transformers model around them
+    blocks: tuple[Block, ...]
+    first_norm: Norm | None = None
+    last_norm: Norm | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    model: nn.Module = field(repr=False)
+    stacks: tuple[Stack, ...]
+    sites: tuple[Site, ...]  # in the order of the modules, with those that have lost every head
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for stack in self.stacks for block in stack.blocks]
+
+    @property
+    def feed_forwards(self) -> list[FeedForward]:
+        return [group for block in self.blocks for group in block.sublayers if isinstance(group, FeedForward)]
+
+    @property
+    def unembedding(self) -> Linear | None:
+        """What gives the logits of tokens."""
+        module = getattr(self.model, "get_output_embeddings", lambda: None)()
+        return None if module is None else Linear(module)
