@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from headwise import masks
     from headwise.analysis.importance import score_heads
     from headwise.analysis.recording import record
-    from headwise.analysis.roles import find_roles
+    from headwise.analysis.roles.find import find_roles
     from headwise.backends.routing import use_backend
     from headwise.checkpoints.saving import load, save
     from headwise.checkpoints.stub import PrunedModel
@@ -66,7 +66,7 @@ _HOMES = {
     "attention_stats": "functional",
     "attention_weights": "functional",
     "explain": "functional",
-    "find_roles": "analysis.roles",
+    "find_roles": "analysis.roles.find",
     "gate_heads": "models.gates",
     "list_heads": "models.heads",
     "load": "checkpoints.saving",

@@ -45,7 +45,7 @@ def test_sensitivity_estimates_the_divergence_of_a_small_change(output):
     predict, expected = Predictor(model, output), []
     original = predict(batch)
     for head in hw.list_heads(model):
-        with torch.no_grad(), hw.gate_heads(model, {head: 0.999}):
+        with torch.no_grad(), hw.gate_heads(predict.model, {head: 0.999}):
             expected.append(original.per_example(predict(batch).divergence(original)).mean().item() / 1e-6)
     assert_close(
         as_tensor(hw.score_heads(model, [batch], output=output)), torch.tensor(expected).double(), rtol=0.2, atol=0
@@ -241,7 +241,8 @@ def test_examples_that_were_never_batched_are_refused():
     [
         ([], {}, ValueError, "no examples"),
         (vectors(1)[0], {}, TypeError, r"use \[batch\]"),
-        ([torch.zeros(2, 5, 16)], {}, TypeError, "keyword arguments"),
+        (["a text"], {}, TypeError, "keyword arguments"),
+        ([[torch.zeros(2, 5, 16)] * 3], {}, TypeError, r"an \(x, y\) pair"),
         ([{"x": [[1.0]]}], {}, TypeError, "return_tensors"),
         (vectors(1), {"method": "best"}, ValueError, "one of sensitivity"),
         (vectors(1), {"output": "probabilities"}, ValueError, "one of logits"),

@@ -2,8 +2,10 @@ import pytest
 import torch
 import transformers
 
-from headwise.data.batches import IGNORED, decoder_start, longest_input, make_batches, make_windows
+from headwise.data.batches import make_batches, make_windows
+from headwise.data.batching import IGNORED
 from headwise.data.examples import read_examples
+from headwise.models.adapters.tokens import decoder_start, longest_input
 from tests.data.samples import json_lines, write
 from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import tiny_model

@@ -18,6 +18,7 @@ import headwise as hw
 from headwise import masks
 from headwise.distributed import sequence_parallel_attention, shard_heads
 from tests import cases
+from tests.pruning.helpers import Classifier, seeded, vectors
 
 TIMEOUT = 120
 
@@ -183,6 +184,23 @@ def check_a_mistake_on_one_rank_raises_on_both(rank, mesh):
         sequence_parallel_attention(x.clone().requires_grad_(rank == 0), x, x)
     with pytest.raises(ValueError, match="all 4 heads"):
         sequence_parallel_attention(x, x, x, score_bias=torch.zeros(1, 2, 6, 6))
+
+
+def check_scores_are_those_of_all_batches_however_the_ranks_were_given_them(rank, mesh):
+    model, batches = seeded(Classifier), vectors(5)
+    expected = pytest.approx(hw.score_heads(model, batches), rel=1e-9)
+    for mine in (batches, batches[rank::2], batches if rank else []):
+        assert hw.score_heads(model, mine, group=mesh.get_group()) == expected
+    with pytest.raises(ValueError, match="given different batches"):
+        hw.score_heads(model, [batches[0], *batches[1 + rank :: 2]], group=mesh.get_group())
+
+
+def check_pruning_refuses_batches_that_differ(rank, mesh):
+    model, batches = seeded(Classifier), vectors(5)
+    for data in ({"batches": batches[rank::2]}, {"batches": batches, "eval_batches": batches[rank::2]}):
+        with pytest.raises(ValueError, match="given different batches"):
+            hw.prune(model, **data, keep=0.5, progress=False, group=mesh.get_group())
+    assert len(hw.list_heads(model)) == 8
 
 
 def check_a_dead_rank_fails_the_other_before_the_timeout(rank, mesh):

@@ -10,7 +10,8 @@ from headwise.pruning import projection
 from headwise.pruning.calibration import calibrate
 from headwise.pruning.selection import schedule
 from headwise.pruning.tracing import Replay, streams
-from headwise.running.predictions import Predictor, evaluating
+from headwise.running.predictions import Predictor
+from headwise.running.runner import measuring
 from tests.pruning.helpers import Classifier, family_batches, seeded, torch_encoder, vectors
 from tests.tiny_models import FAMILIES, tiny_inputs, tiny_model
 
@@ -20,7 +21,8 @@ def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
     monkeypatch.setattr(projection, "_RIDGE", 0.0)
     generator = torch.Generator().manual_seed(0)
     z, mixing, g = (torch.randn(shape, generator=generator).double() for shape in ((2, 200, 16), (16, 16), (50, 16)))
-    with evaluating(layer := seeded(hw.MultiHeadAttention, 16, 4, bias=bias).double()):
+    layer = seeded(hw.MultiHeadAttention, 16, 4, bias=bias).double()
+    with measuring():
         ours = projection.Projection(attention_sites(layer)[0])
         z = ours.features(z + 0.2 * z @ mixing + 1)
         ours.kept[1] = False
@@ -42,8 +44,8 @@ def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_residual_stream_is_found_and_replay_changes_nothing(family):
-    with evaluating(model := tiny_model(family)):
-        predictor, batch = Predictor(model), tiny_inputs(family)
+    with measuring():
+        predictor, batch = Predictor(tiny_model(family)), tiny_inputs(family)
         whole, replay = streams(predictor, batch, predictor.sites), Replay(predictor)
         assert len(whole) == len(predictor.sites)
         for site, (inputs, stream) in whole.items():
@@ -57,7 +59,7 @@ def test_the_residual_stream_is_found_and_replay_changes_nothing(family):
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_the_stream_is_input_plus_attention_in_torchs_layers(batch_first):
     model, x = hw.patch(seeded(torch_encoder, batch_first)), vectors(1, 3)[0]["x"]
-    with evaluating(model):
+    with measuring():
         predictor = Predictor(model)
         site = predictor.sites[0]
         found = streams(predictor, {"src": x}, [site])[site].outputs

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import headwise as hw
 from headwise.cli import app
-from tests.tiny_models import FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
+from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 from tests.viewer.helpers import assert_shows, contents
 
 
@@ -26,7 +26,7 @@ def tokenizer():
 def test_every_family_shows_its_recorded_maps_without_padding(family):
     model, batch = tiny_model(family), tiny_inputs(family)
     with hw.record(model) as maps, torch.no_grad():
-        model(**batch)
+        model(**batch, **({"position_ids": (batch["attention_mask"].cumsum(1) - 1).relu()} if family in CAUSAL else {}))
     found = contents(hw.view(model, batch))[-1]
     assert list(found) == [head.name for head in hw.list_heads(model)]
     real = batch["attention_mask"][-1].bool() if "attention_mask" in batch else slice(None)
@@ -73,7 +73,7 @@ def test_labels_are_those_of_find_roles(tokenizer):
 
 @pytest.mark.parametrize("family", SEQ2SEQ)
 def test_a_decoder_reads_its_own_output(family, tokenizer, monkeypatch):
-    monkeypatch.setattr("headwise.viewer.feeding._MOST_GENERATED", 4)
+    monkeypatch.setattr("headwise.viewer.feeding._MOST_WRITTEN", 4)
     model, batch = tiny_model(family), tiny_inputs(family, batch=1, padded=False)
     del batch["decoder_input_ids"]
     view = hw.view(model, batch, tokenizer=tokenizer, roles=False)

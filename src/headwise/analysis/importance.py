@@ -1,6 +1,6 @@
 """How much each head matters."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from operator import length_hint
@@ -9,32 +9,33 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batches import IGNORED
-from headwise.models.copies import frozen_copy
+from headwise.data.batching import IGNORED, Batch
 from headwise.models.gates import gating, intercepting
-from headwise.models.heads import unwrapped
 from headwise.models.names import Head
 from headwise.models.structure import Site
-from headwise.running.inputs import LABELS, Batch, checked_batches
-from headwise.running.predictions import Output, Predictor, evaluating
+from headwise.running.inputs import LABELS, AnyBatch, as_given, checked_batches
+from headwise.running.predictions import Output, Predictor
 from headwise.running.ranks import Ranks
+from headwise.running.runner import measuring
 from headwise.support.progress import Progress
 
 Method = Literal["sensitivity", "gradient", "ablation"]
-Loss = Callable[[Any, Batch], Tensor]
+Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch
 
 
 def score_heads(
     model: nn.Module,
-    batches: Iterable[Mapping[str, Any]],
+    batches: Iterable[AnyBatch],
     *,
     method: Method | None = None,
     loss: Loss | None = None,
     output: Output | None = None,
     progress: bool = False,
-    group: Any = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> dict[Head, float]:
-    """Each head's importance, as a mean over examples. A batch is the model's keyword arguments.
+    """Each head's importance, as a mean over examples.
+
+    A batch is the model's keyword arguments; or for a module of your own, a tensor or an (x, y) pair.
 
     - "sensitivity", the default, needs no labels: it estimates how far the model's own predictions or embeddings
       would move without the head.
@@ -44,27 +45,23 @@ def score_heads(
 
     `loss(output, batch)` returns one loss an example, or their mean; without it, the loss comes from "labels".
     `output` says how to read the model's output where that cannot be told. With a `torch.distributed` `group`, every
-    process passes the same batches, runs its share of them, and gets the scores of all.
+    process passes the same batches and runs its share of them, or passes its own; and gets the scores of all.
     """
     method = method or ("sensitivity" if loss is None else "gradient")
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
     if loss is not None and method == "sensitivity":
         raise ValueError('the "sensitivity" method uses no loss: leave it out, or choose "gradient" or "ablation"')
-    model = unwrapped(model)
-    if any(parameter.is_inference() for parameter in model.parameters()):
-        with torch.inference_mode(False):
-            model = frozen_copy(model)
-    predictor = Predictor(model, output)
-    ranks = Ranks(group, predictor.device)
-    heads = [head for site in predictor.sites for head in site.heads]
     score = {"sensitivity": _sensitivity, "gradient": _gradient, "ablation": _ablation}[method]
-    steps = Progress(progress and ranks.is_first)
 
-    with evaluating(model):
+    with measuring():
+        predictor = Predictor(model, output)
+        ranks = Ranks(group, predictor.device)
+        heads = [head for site in predictor.sites for head in site.heads]
+        steps = Progress(progress and ranks.is_first)
         sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
         counted = steps.track(checked_batches(batches), "batch", length_hint(batches))
-        for batch in ranks.share(counted):
+        for batch in ranks.share(counted, may_differ=True):
             scores = score(predictor, batch, loss)
             sums[:-1] += scores.cpu().double().sum(0)
             sums[-1] += len(scores)
@@ -122,7 +119,7 @@ def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
         labelled = prediction.targets != IGNORED if prediction.kind == "logits" else None
         return prediction.per_example(prediction.label_losses(), labelled)
     result, examples = predictor.call(batch, with_labels=True)
-    losses = loss(result, batch)
+    losses = loss(result, as_given(batch))
     if not isinstance(losses, Tensor) or losses.shape not in ((), (examples,)):
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(f"loss must return a tensor of {examples} losses, one an example, or their mean; got {got}")

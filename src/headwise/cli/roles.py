@@ -10,7 +10,7 @@ from headwise.cli.columns import PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, HeadNames, Json, Model, print_json, progress, results
 
 if TYPE_CHECKING:
-    from headwise.analysis.roles import Roles
+    from headwise.analysis.roles.result import Roles
 
 _FEWEST_SHOWN = 30  # rarer relations are in the JSON alone
 
@@ -41,7 +41,7 @@ def roles(
     examples = None if data is None else read_examples(data, text, pair, label="none")
     sentences = None if treebank is None else read_treebank(treebank)
 
-    from headwise.analysis.roles import find_roles
+    from headwise.analysis.roles.find import find_roles
     from headwise.checkpoints.loading import load_pretrained
 
     network, processor = load_pretrained(model, device, dtype)
@@ -87,7 +87,7 @@ def _head_table(found: "Roles") -> Table:
 
 
 def _role_table(found: "Roles") -> Table:
-    from headwise.analysis.roles import DESCRIPTIONS
+    from headwise.analysis.roles.detectors import DESCRIPTIONS
 
     table = _table("Roles", "role", "a head that", "labelled", "strongest")
     for role, description in DESCRIPTIONS.items():

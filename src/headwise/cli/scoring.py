@@ -8,13 +8,15 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from headwise.cli.options import progress
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from headwise.running.ranks import Ranks
 
 Data = Annotated[Path, typer.Option(help="Examples as text, CSV, TSV, JSON Lines or Parquet.", show_default=False)]
@@ -36,7 +38,7 @@ def tell(notes: Iterable[str]) -> None:
         progress.print(note, soft_wrap=True)
 
 
-def chosen_pooling(model: Any, asked: Literal["mean", "first", "last"] | None) -> Any:
+def chosen_pooling(model: "PreTrainedModel", asked: Pooling) -> Pooling:
     from headwise.data.for_task import pooling_of
 
     found = pooling_of(model)

@@ -1,19 +1,20 @@
 """Examples as a model's keyword arguments."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
 from torch import Tensor, nn
 
+from headwise.data.batching import IGNORED, batched, piece_of
 from headwise.data.examples import Example, Examples, Value, joined, spread
 from headwise.data.labels import LabelIds
+from headwise.models.adapters.tokens import token_embedding
 
-IGNORED = -100  # the label that transformers' losses skip
-
-Row = dict[str, Any]
+if TYPE_CHECKING:
+    from transformers import BatchEncoding
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
@@ -34,35 +35,7 @@ class Batches:
         return len(self.batches)
 
 
-def longest_input(model: Any, tokenizer: Any = None, most: int = 512) -> int:
-    """The most tokens that the model and its tokenizer take, up to `most`."""
-    config = getattr(model, "config", None)
-    positions = getattr(getattr(config, "text_config", None) or config, "max_position_embeddings", None) or 0
-    for name, module in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            positions -= module.padding_idx + 1  # RoBERTa and its kin count positions from after the padding id
-            break
-    limits = (positions, getattr(tokenizer, "model_max_length", None) or 0)
-    return int(min([most, *(limit for limit in limits if limit > 0)]))
-
-
-def decoder_start(model: Any) -> int:
-    """The first token that an encoder-decoder's decoder reads."""
-    places = (getattr(model, "generation_config", None), model.config)
-    ids = [getattr(place, name, None) for name in ("decoder_start_token_id", "pad_token_id") for place in places]
-    return next((id_ for id_ in ids if id_ is not None), 0)
-
-
-def token_embedding(model: Any) -> nn.Embedding | None:
-    """Outside transformers, the first embedding is taken for the tokens'."""
-    try:
-        owner = model.get_input_embeddings()
-    except (AttributeError, NotImplementedError):
-        owner = model
-    return next((module for module in (owner or model).modules() if isinstance(module, nn.Embedding)), None)
-
-
-def check_tokenizer(model: Any, tokenizer: Any) -> None:
+def check_tokenizer(model: nn.Module, tokenizer: "Tokenizer | None") -> None:
     """Raise unless there is a tokenizer, and the model has an embedding for each of its tokens."""
     if tokenizer is None:
         raise ValueError(
@@ -81,7 +54,7 @@ def check_tokenizer(model: Any, tokenizer: Any) -> None:
 
 def make_batches(
     examples: Examples,
-    tokenizer: Any,
+    tokenizer: "Tokenizer",
     *,
     labels: Literal["class", "token", "target"] | None = None,
     label2id: Mapping[str, int] | None = None,
@@ -113,18 +86,17 @@ def make_batches(
                 row["labels"] = _class(example, ids) if kind == "class" else _word_classes(example, encoding, ids)
         except ValueError as error:
             raise examples.mistake(example.line, str(error)) from None
-        rows.append(row)
+        rows.append(piece_of(row))
         truncated += cut
     if not rows:
         raise ValueError(f"the tokenizer finds no tokens in {examples.path}: give a file of text")
 
-    rows.sort(key=lambda row: len(row["input_ids"]))
     notes = examples.notes(limit, with_label=kind is not None)
     if truncated:
         notes.append(truncation_note(truncated, len(rows), max_length))
     if empty:
         notes.append(f"texts skipped because they have no tokens: {empty:,}")
-    return Batches(collate(rows, tokenizer, batch_size), len(rows), notes)
+    return Batches(list(batched(rows, tokenizer.pad_token_id, examples=batch_size)), len(rows), notes)
 
 
 def truncation_note(truncated: int, total: int, max_length: int) -> str:
@@ -133,7 +105,7 @@ def truncation_note(truncated: int, total: int, max_length: int) -> str:
 
 def make_windows(
     examples: Examples,
-    tokenizer: Any,
+    tokenizer: "Tokenizer",
     *,
     length: int = 256,
     limit: int | None = None,
@@ -162,14 +134,15 @@ def make_windows(
     if not windows and len(tokens) < 2:
         raise ValueError(f"{examples.path} has fewer than two tokens: give more text")
     windows = windows or [tokens]
-    rows = [{"input_ids": before + window + after} for window in spread(windows, len(windows), limit, jitter=False)]
-    made = Batches(collate(rows, tokenizer, batch_size), len(rows), examples.notes(None))
+    kept = spread(windows, len(windows), limit, jitter=False)
+    rows = [piece_of({"input_ids": before + window + after}) for window in kept]
+    made = Batches(list(batched(rows, examples=batch_size)), len(rows), examples.notes(None))
     if not whole or len(rows) < len(windows):
         made.notes.append(f"using {len(rows):,} windows of {length} tokens, evenly spaced")
     return made
 
 
-def special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_ends(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before and after a text."""
     encoding = tokenizer("a", return_special_tokens_mask=True)
     ids, added = list(encoding["input_ids"]), list(encoding["special_tokens_mask"])
@@ -178,26 +151,9 @@ def special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
     return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
 
 
-def collate(rows: Sequence[Row], tokenizer: Any, batch_size: int) -> list[dict[str, Tensor]]:
-    """Pad on the right whatever the tokenizer prefers: positions then start at 0, and no pad token is needed."""
-    if batch_size < 1:
-        raise ValueError(f"the batch size must be at least 1; got {batch_size}")
-    fillers = {"input_ids": getattr(tokenizer, "pad_token_id", None) or 0, "labels": IGNORED}
-    batches = []
-    for start in range(0, len(rows), batch_size):
-        group = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows[start : start + batch_size]]
-        batch = {}
-        for key in group[0]:
-            values = [row[key] for row in group]
-            if isinstance(values[0], list):
-                width = max(map(len, values))
-                values = [value + [fillers.get(key, 0)] * (width - len(value)) for value in values]
-            batch[key] = torch.tensor(values, dtype=torch.int64)
-        batches.append(batch)
-    return batches
-
-
-def encode(tokenizer: Any, max_length: int, text: Value, pair: str | None, **options: Any) -> tuple[Any, bool]:
+def encode(
+    tokenizer: "Tokenizer", max_length: int, text: Value, pair: str | None, **options: Any
+) -> tuple["BatchEncoding", bool]:
     """The encoding, and whether it was truncated."""
     most = max_length * _LONGEST_TOKEN
     split = isinstance(text, tuple)
@@ -214,7 +170,7 @@ def encode(tokenizer: Any, max_length: int, text: Value, pair: str | None, **opt
     return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length, **options), True
 
 
-def _spells_spaces(tokenizer: Any) -> bool:
+def _spells_spaces(tokenizer: "Tokenizer") -> bool:
     return tokenizer.tokenize(" a") != tokenizer.tokenize("a")
 
 
@@ -231,7 +187,7 @@ def _class(example: Example, ids: LabelIds) -> int:
     return ids(label)
 
 
-def _word_classes(example: Example, encoding: Any, ids: LabelIds) -> list[int]:
+def _word_classes(example: Example, encoding: "BatchEncoding", ids: LabelIds) -> list[int]:
     label = _label(example)
     if not isinstance(label, tuple) or not isinstance(example.text, tuple) or len(label) != len(example.text):
         raise ValueError("a token classifier needs a list of words and a list of as many labels: or pass --label none")
@@ -245,7 +201,7 @@ def _word_classes(example: Example, encoding: Any, ids: LabelIds) -> list[int]:
     ]
 
 
-def _target(example: Example, tokenizer: Any, max_length: int) -> tuple[list[int], bool]:
+def _target(example: Example, tokenizer: "Tokenizer", max_length: int) -> tuple[list[int], bool]:
     target = joined(_label(example))[: max_length * _LONGEST_TOKEN]
     tokens = tokenizer(text_target=target, verbose=False)["input_ids"]
     if len(tokens) <= max_length:

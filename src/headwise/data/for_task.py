@@ -2,15 +2,21 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
-from headwise.data.batches import IGNORED, Batches, check_tokenizer, longest_input, make_batches, make_windows
+from headwise.data.batches import Batches, check_tokenizer, make_batches, make_windows
+from headwise.data.batching import IGNORED
 from headwise.data.examples import Examples
+from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of
 from headwise.support.extras import require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _WINDOW = 256
 _MASKED_ONE_IN = 7  # about the 15% of BERT's training
@@ -24,8 +30,8 @@ POOLING_FILE = "1_Pooling/config.json"
 
 
 def task_batches(
-    model: Any,
-    tokenizer: Any,
+    model: "PreTrainedModel",
+    tokenizer: "Tokenizer",
     examples: Examples,
     *,
     limit: int,
@@ -70,7 +76,7 @@ def task_batches(
     return made
 
 
-def pooling_of(model: Any) -> Literal["mean", "first", "last"] | None:
+def pooling_of(model: "PreTrainedModel") -> Literal["mean", "first", "last"] | None:
     """How a sentence embedder makes one vector of its tokens, from the file in which sentence-transformers says so."""
     if task_of(model) != "embedding":
         return None
@@ -80,7 +86,7 @@ def pooling_of(model: Any) -> Literal["mean", "first", "last"] | None:
     return _POOLINGS.get(next(modes, ""), "mean")
 
 
-def pooling_settings(model: Any) -> dict[str, Any]:
+def pooling_settings(model: "PreTrainedModel") -> dict[str, Any]:
     """What the model's POOLING_FILE holds, if it is an embedder that has one."""
     if task_of(model) != "embedding":
         return {}
@@ -97,7 +103,7 @@ def pooling_settings(model: Any) -> dict[str, Any]:
     return settings
 
 
-def _hide_tokens(batch: dict[str, Tensor], tokenizer: Any) -> None:
+def _hide_tokens(batch: dict[str, Tensor], tokenizer: "Tokenizer") -> None:
     """Mask evenly spaced tokens, at least one a text. Which ones depends on the text alone."""
     if tokenizer.mask_token_id is None:
         raise ValueError("the tokenizer has no mask token, which a masked language model needs")

@@ -2,14 +2,18 @@
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.data.batches import longest_input
 from headwise.data.samples import PASSAGES
+from headwise.models.adapters.tokens import longest_input
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _TOKENS = 512
 _SECONDS = 10.0
@@ -22,7 +26,7 @@ class Sample(NamedTuple):
 
 
 def sample_inputs(
-    model: Any, processor: Any, batch: int, length: int | None = None, seconds: float | None = None
+    model: "PreTrainedModel", processor: Any, batch: int, length: int | None = None, seconds: float | None = None
 ) -> Sample:
     """Texts of exactly `length` tokens, so that nothing is padded; or images; or `seconds` of sound."""
     name = model.main_input_name
@@ -48,7 +52,7 @@ def sample_inputs(
     return Sample(placed, description)
 
 
-def _texts(model: Any, tokenizer: Any, batch: int, length: int | None) -> Sample:
+def _texts(model: "PreTrainedModel", tokenizer: "Tokenizer | None", batch: int, length: int | None) -> Sample:
     positions = longest_input(model, most=sys.maxsize)
     length = min(_TOKENS, positions) if length is None else length
     if length > positions:
@@ -65,7 +69,7 @@ def _texts(model: Any, tokenizer: Any, batch: int, length: int | None) -> Sample
     return Sample(dict(encoded), f"{batch} x {length} tokens of sample text")
 
 
-def _images(config: Any, processor: Any, batch: int) -> Sample:
+def _images(config: "PretrainedConfig", processor: Any, batch: int) -> Sample:
     random = np.random.default_rng(0)
     if processor is None:
         size = config.image_size if isinstance(config.image_size, list | tuple) else (config.image_size,) * 2
@@ -77,7 +81,7 @@ def _images(config: Any, processor: Any, batch: int) -> Sample:
     return Sample(inputs, f"{batch} x {height} x {width} pixels of noise")
 
 
-def _sounds(model: Any, processor: Any, batch: int, seconds: float) -> Sample:
+def _sounds(model: "PreTrainedModel", processor: Any, batch: int, seconds: float) -> Sample:
     extractor = getattr(processor, "feature_extractor", processor)
     if not hasattr(extractor, "sampling_rate"):
         raise ValueError(

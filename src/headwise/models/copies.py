@@ -1,9 +1,20 @@
 """Copies of a model that share its weights' memory, and so cost almost none."""
 
 import copy
+from collections import OrderedDict
 from itertools import chain
+from types import FunctionType
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from headwise.models.torch_layers import swap_in
+from headwise.support.substitution import substituted
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MUTABLE = (dict, OrderedDict, list, set)
 
 
 def weight_sharing_copy(model: nn.Module) -> nn.Module:
@@ -11,14 +22,46 @@ def weight_sharing_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
-def frozen_copy(model: nn.Module) -> nn.Module:
-    """In eval mode, with parameters of its own. Those made in inference mode are cloned, as autograd refuses them."""
-    shared = {
-        id(parameter): nn.Parameter(parameter.data.clone() if parameter.is_inference() else parameter.data, False)
-        for parameter in model.parameters()
-    }
-    # A module that keeps a result of its last pass, such as its weights, could not be copied otherwise.
-    results = [
-        value for module in model.modules() for value in vars(module).values() if getattr(value, "grad_fn", None)
-    ]
-    return copy.deepcopy(model, {**shared, **{id(result): result.detach() for result in results}}).eval()
+def private_copy(model: Model) -> Model:
+    """A frozen copy to measure, so that no other thread sees the work. torch's layers in it take no short cuts."""
+    twin = frozen_copy(model)
+    for module in twin.modules():
+        if type(module) is nn.MultiheadAttention and "forward" not in vars(module):
+            swap_in(nn.ModuleList([module]))
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    return twin
+
+
+def frozen_copy(model: Model) -> Model:
+    """In eval mode, with modules, hook tables, configs and frozen parameters of its own. All else is shared."""
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    forwards = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
+    wrappers = {id(each) for each in forwards if isinstance(type(each).__call__, FunctionType)}
+
+    def twin_of(value: Any) -> Any:
+        if id(value) not in twins:
+            if isinstance(value, Tensor):
+                twins[id(value)] = _frozen(value)
+            elif hasattr(type(value), "_attn_implementation") or id(value) in wrappers:  # patching changes a config
+                twins[id(value)] = twin = object.__new__(type(value))
+                vars(twin).update(substituted(vars(value), twin_of))
+        return twins.get(id(value), value)
+
+    with torch.inference_mode(False):
+        for module in model.modules():
+            state = vars(module).copy()
+            state.pop("_compiled_call_impl", None)  # compiled code would run the original
+            if "_orig_mod" in module._modules:
+                state["forward"] = module._orig_mod
+            state = {name: value.copy() if type(value) in _MUTABLE else value for name, value in state.items()}
+            vars(twins[id(module)]).update(substituted(state, twin_of))
+    return twins[id(model)].eval()
+
+
+def _frozen(tensor: Tensor) -> Tensor:
+    """A tensor that was made in inference mode is cloned, as autograd refuses it."""
+    if not (tensor.requires_grad or tensor.is_inference() or type(tensor) is nn.Parameter):
+        return tensor
+    data = tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+    return nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data

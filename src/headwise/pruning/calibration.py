@@ -1,19 +1,16 @@
 """Draw a sample from the user's batches, hold part of it out, and batch it again without the padding."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
-from typing import Any, NamedTuple
+from itertools import chain
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from headwise.data.batches import IGNORED
+from headwise.data.batching import Batch, Piece, batched
 from headwise.models.gates import intercepting
 from headwise.pruning.targets import DEFAULT_TOKENS
-from headwise.running.inputs import Batch, checked_batches, main_input
+from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.predictions import Predictor
 
 _PARTS = 4  # rounds take turns with these, and the last repair uses all
@@ -33,23 +30,8 @@ class Calibration:
     held_out_examples: int
 
 
-class _Piece(NamedTuple):
-    """One example, or a whole batch that cannot be divided."""
-
-    batch: Batch
-    tokens: int
-    examples: int = 1
-    ragged: tuple[str, ...] = ()  # the tensors that can be padded to join others
-
-    @property
-    def form(self) -> str:
-        """Equal for pieces that can share a batch."""
-        shapes = {name: getattr(value, "shape", value) for name, value in self.batch.items() if name not in self.ragged}
-        return repr((sorted(self.ragged), sorted(shapes.items())))
-
-
 def calibrate(
-    predictor: Predictor, batches: Iterable[Mapping[str, Any]], tokens: int | None, *, for_budget: bool = False
+    predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None, *, for_budget: bool = False
 ) -> Calibration:
     """The sample is seeded, so every process draws the same one. A quality budget gets more held out."""
     stream = checked_batches(batches)
@@ -62,7 +44,7 @@ def calibrate(
         wanted = _FEWEST_FOR_A_BUDGET if for_budget else _FEWEST_PREDICTIONS
         tokens, fewest = DEFAULT_TOKENS, max(fewest, wanted * examples // max(predictions, 1))
     divisible = predictor.batch_first and examples == len(main_input(first)) and _is_divisible(first)
-    pieces: Iterable[_Piece] = chain.from_iterable(
+    pieces: Iterable[Piece] = chain.from_iterable(
         _split(predictor, batch, positions) if divisible else [_whole(predictor, batch, first, examples, positions)]
         for batch in chain([first], stream)
     )
@@ -90,8 +72,8 @@ def _size(predictor: Predictor, batch: Batch) -> tuple[int, int, int]:
     return len(prediction.real), max(lengths, default=1), len(prediction.rows)
 
 
-def _take(pieces: Iterable[_Piece], tokens: int, examples: int) -> list[_Piece]:
-    taken: list[_Piece] = []
+def _take(pieces: Iterable[Piece], tokens: int, examples: int) -> list[Piece]:
+    taken: list[Piece] = []
     for piece in pieces:
         taken.append(piece)
         tokens, examples = tokens - piece.tokens, examples - piece.examples
@@ -101,7 +83,7 @@ def _take(pieces: Iterable[_Piece], tokens: int, examples: int) -> list[_Piece]:
 
 
 def _is_divisible(batch: Batch) -> bool:
-    def has_a_row_each(name: str, value: Any) -> bool:
+    def has_a_row_each(name: str, value: object) -> bool:
         if not isinstance(value, Tensor):
             return value is None or isinstance(value, int | float | str)
         # A mask over queries and keys may have as many rows as there are examples by chance.
@@ -111,23 +93,23 @@ def _is_divisible(batch: Batch) -> bool:
     return all(has_a_row_each(name, value) for name, value in batch.items())
 
 
-def _whole(predictor: Predictor, batch: Batch, first: Batch, examples: int, positions: int) -> _Piece:
+def _whole(predictor: Predictor, batch: Batch, first: Batch, examples: int, positions: int) -> Piece:
     axis, shapes = int(not predictor.batch_first), (main_input(batch).shape, main_input(first).shape)
     size = shapes[0][axis] if shapes[1][axis : axis + 1] == (examples,) else examples
-    return _Piece(batch, size * positions, size)
+    return Piece(batch, size * positions, size)
 
 
-def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[_Piece]:
+def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[Piece]:
     if not _is_divisible(batch):
         raise ValueError(f"every batch must be laid out like the first, with a row an example; got {sorted(batch)}")
     ids, mask = batch.get("input_ids"), batch.get("attention_mask")
     for row in range(len(main_input(batch))):
         one = {name: value[row : row + 1] if isinstance(value, Tensor) else value for name, value in batch.items()}
         if not predictor.is_transformers or ids is None or (mask is not None and mask.shape != ids.shape):
-            yield _Piece(one, positions)
+            yield Piece(one, positions)
             continue
         if mask is None:
-            yield _Piece(one, ids.shape[1])
+            yield Piece(one, ids.shape[1])
             continue
         real = mask[row].nonzero()[:, 0].tolist()
         if not real:
@@ -135,34 +117,16 @@ def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[_Piec
         targets = ("labels", "decoder_input_ids", "decoder_attention_mask") if predictor.has_decoder else ()
         ragged = [name for name in one if name not in targets and getattr(batch[name], "shape", None) == ids.shape]
         # Only a decoder's positions skip padding on the left.
-        start = real[0] if predictor.task == "causal-lm" else 0
+        start = real[0] if predictor.is_decoder else 0
         one.update({name: one[name][:, start : real[-1] + 1] for name in ragged})
-        if predictor.has_decoder and predictor.is_language_model and "labels" in one and "decoder_input_ids" not in one:
+        if predictor.writes and "labels" in one and "decoder_input_ids" not in one:
             ragged.append("labels")
-        yield _Piece(one, len(real), ragged=tuple(ragged))
+        yield Piece(one, len(real), ragged=tuple(ragged))
 
 
-def _join(pieces: list[_Piece], predictor: Predictor) -> Iterator[Batch]:
+def _join(pieces: list[Piece], predictor: Predictor) -> Iterator[Batch]:
     pad = getattr(predictor.config, "pad_token_id", None)
     # Without a pad token, a decoder that classifies takes one text at a time.
-    most = 0 if pad is None and predictor.task == "sequence-classification" else _BATCH_TOKENS
-    for _, alike in groupby(sorted(pieces, key=lambda piece: (piece.form, piece.tokens)), lambda piece: piece.form):
-        group: list[_Piece] = []
-        for piece in alike:
-            if group and (len(group) + 1) * piece.tokens > most:
-                yield _stack(group, pad or 0)
-                group = []
-            group.append(piece)
-        yield _stack(group, pad or 0)
-
-
-def _stack(pieces: list[_Piece], pad: int) -> Batch:
-    batch = dict(pieces[0].batch)
-    for name in batch:
-        values = [piece.batch[name] for piece in pieces]
-        if name in pieces[0].ragged:
-            filler = {"input_ids": pad, "labels": IGNORED}.get(name, 0)
-            batch[name] = pad_sequence([value[0] for value in values], batch_first=True, padding_value=filler)
-        elif isinstance(values[0], Tensor):
-            batch[name] = torch.cat(values)
-    return batch
+    return batched(
+        pieces, pad, tokens=0 if pad is None and predictor.task == "sequence-classification" else _BATCH_TOKENS
+    )

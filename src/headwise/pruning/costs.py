@@ -1,7 +1,6 @@
 """What a model costs to keep and to run."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from torch import nn
 
@@ -11,8 +10,8 @@ from headwise.models.names import Head
 from headwise.models.removal import remove_heads
 from headwise.nn.layer import MultiHeadAttention
 from headwise.running.inputs import Batch
-from headwise.running.predictions import Predictor, torch_fast_path
 from headwise.running.ranks import Ranks
+from headwise.running.runner import Runner
 from headwise.support.timing import best_times
 
 
@@ -34,15 +33,14 @@ def kv_cache_bytes(model: nn.Module) -> int | None:
     return sum(sizes) if sizes else None
 
 
-def seconds(original: Predictor, removed: Sequence[Head], batch: Batch, ranks: Ranks) -> tuple[float, float]:
-    """A forward pass of the original model, and of a copy that has really lost those heads."""
+def seconds(
+    model: nn.Module, runner: Runner, removed: Sequence[Head], batch: Batch, ranks: Ranks
+) -> tuple[float, float]:
+    """A forward pass of the model as the user has it, and of a copy that has really lost those heads."""
     times = {}
     if ranks.is_first:
-        models = {"before": original.model, "after": remove_heads(frozen_copy(original.model), removed)}
-        arguments = original.arguments(original.prepare(batch))
-        with torch_fast_path(True):
-            times = best_times(
-                {name: partial(model, **arguments) for name, model in models.items()}, device=original.device
-            )
+        models = {"before": frozen_copy(model), "after": remove_heads(frozen_copy(model), removed)}
+        batch = runner.prepare(batch)
+        times = best_times({name: runner.bound(each, batch) for name, each in models.items()}, device=runner.device)
     times = ranks.agree(times)
     return times["before"], times["after"]

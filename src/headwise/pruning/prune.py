@@ -2,19 +2,16 @@
 
 import math
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from numbers import Integral
-from typing import Any
 
 import torch
 from torch import nn
 
-from headwise.models.copies import frozen_copy
 from headwise.models.gates import gate_heads
 from headwise.models.heads import attention_sites, list_heads, unwrapped
 from headwise.models.names import Head
 from headwise.models.removal import check_removable, remove_heads
-from headwise.models.torch_layers import swap_in
 from headwise.pruning import costs
 from headwise.pruning.calibration import Calibration, calibrate
 from headwise.pruning.quality import Judge, Verdict
@@ -22,9 +19,10 @@ from headwise.pruning.repair import repair as repair_in_order
 from headwise.pruning.report import Change, Report
 from headwise.pruning.selection import Selection, schedule
 from headwise.pruning.targets import check_target
-from headwise.running.inputs import Batch, checked_batches, main_input
-from headwise.running.predictions import Output, Predictor, evaluating
+from headwise.running.inputs import AnyBatch, Batch, checked_batches, main_input
+from headwise.running.predictions import Output, Predictor
 from headwise.running.ranks import Ranks
+from headwise.running.runner import measuring
 from headwise.support.progress import Progress
 
 _RANDOM_POINTS = 4
@@ -33,19 +31,19 @@ _STEADY = 1.05  # the most that timings of one speed-up may differ without a war
 
 def prune(
     model: nn.Module,
-    batches: Iterable[Mapping[str, Any]],
+    batches: Iterable[AnyBatch],
     *,
     keep: float | None = None,
     max_drop: float | None = None,
     speedup: float | None = None,
-    eval_batches: Iterable[Mapping[str, Any]] | None = None,
-    timing_batch: Mapping[str, Any] | None = None,
+    eval_batches: Iterable[AnyBatch] | None = None,
+    timing_batch: AnyBatch | None = None,
     tokens: int | None = None,
     repair: bool = True,
     curves: bool = True,
     output: Output | None = None,
     progress: bool = True,
-    group: Any = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Report:
     """Prune `model` in place to one of three targets, and report the result. If this raises, the model is unchanged.
 
@@ -56,7 +54,7 @@ def prune(
     About `tokens` tokens (by default 16,000, or more for a classifier of long inputs) are sampled from `batches`, which
     need no labels, and some are held out. The report's quality comes from those, or from `eval_batches`, which never
     affect the result. `curves=False` skips the passes that only the plot needs. `output` and `group` are as in
-    `score_heads`.
+    `score_heads`, but every process must pass the same batches.
     """
     check_target(keep, max_drop, speedup)
     if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, Integral) or tokens < 1):
@@ -68,13 +66,13 @@ def prune(
         raise ValueError("eval_batches is empty: give it examples, or leave it out")
     timed = None if timing_batch is None else next(checked_batches([timing_batch]), None)
 
-    with torch.inference_mode(False), evaluating(copy := frozen_copy(model)):
-        original = Predictor(copy, output)
+    with measuring():
+        original = Predictor(model, output)
         ranks = Ranks(group, original.device)
         steps = Progress(progress and ranks.is_first)
         data = calibrate(original, batches, tokens, for_budget=max_drop is not None)
         steps.say(f"calibrating on {data.examples:,} examples, of which {data.held_out_examples:,} are held out")
-        run = _Run(original, data, ranks, steps, timed, repair, curves)
+        run = _Run(model, original, data, ranks, steps, timed, repair, curves)
         judge = run.judge if evaluation is None else Judge(original, evaluation, ranks, steps)
 
         if keep is not None:
@@ -121,6 +119,7 @@ class _Run:
 
     def __init__(
         self,
+        model: nn.Module,
         original: Predictor,
         data: Calibration,
         ranks: Ranks,
@@ -129,9 +128,9 @@ class _Run:
         repairs: bool,
         draws_curve: bool,
     ) -> None:
-        self.stock, self.ranks, self.progress = original, ranks, progress
+        self.model, self.ranks, self.progress = model, ranks, progress
         self.repairs, self.draws_curve = repairs, draws_curve
-        self.original, self.pruned = _working_copy(original), _working_copy(original)
+        self.original, self.pruned = original, Predictor(model, original.output)
         self.timed = timed or data.parts[0][(len(data.parts[0]) - 1) // 2]  # the last may be a remnant
         if timed is not None:
             original.call(original.prepare(timed))  # a bad batch should fail now
@@ -187,7 +186,7 @@ class _Run:
 
     def to_speed(self, ratio: float) -> None:
         selection = self.selection
-        best, now = _gain(self._three_timings(list_heads(self.stock.model)[1:])[1]), 1.0
+        best, now = _gain(self._three_timings(list_heads(self.model)[1:])[1]), 1.0
         # Time falls about evenly with heads. Aim a little short at first, then close in by measuring.
         caution = 0.9
         while best >= ratio > now and selection.left > 1:
@@ -238,7 +237,7 @@ class _Run:
         return verdict, repaired
 
     def time(self, removed: list[Head]) -> Change[float]:
-        return Change(*costs.seconds(self.stock, removed, self.timed, self.ranks))
+        return Change(*costs.seconds(self.model, self.original, removed, self.timed, self.ranks))
 
     def random_curve(self) -> list[tuple[int, float]]:
         """One seeded draw with no repair, at a few of the counts that were measured."""
@@ -268,12 +267,6 @@ class _Run:
 
 def _gain(seconds: Change[float]) -> float:
     return seconds.before / seconds.after
-
-
-def _working_copy(predictor: Predictor) -> Predictor:
-    model = frozen_copy(predictor.model)
-    swap_in(model)  # torch's own layer never calls its output projection
-    return Predictor(model, predictor.output)
 
 
 def _commit(model: nn.Module, selection: Selection) -> None:

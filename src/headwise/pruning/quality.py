@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.data.batches import IGNORED
+from headwise.data.batching import IGNORED
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Prediction, Predictor
 from headwise.running.ranks import Ranks
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 class _Reference(NamedTuple):
     rows: Tensor
     classes: Tensor | None  # which logits the rows hold
-    marks: Tensor
+    grades: Tensor
 
 
 def _measure_of(predictor: Predictor, prediction: Prediction) -> str:
@@ -51,10 +51,10 @@ class Judge:
             rows, classes = prediction.rows, None
             if prediction.kind == "logits":
                 rows, classes = rows.topk(min(_TOP_CLASSES, rows.shape[1]))
-            marks, _ = self._marks(prediction, _Reference(rows, classes, rows))
-            self.references.append(_Reference(rows, classes, marks))
+            grades, _ = self._grades(prediction, _Reference(rows, classes, rows))
+            self.references.append(_Reference(rows, classes, grades))
             wide = rows.cpu().double()
-            parts = (len(prediction.real), len(marks), marks.sum(), wide.numel(), wide.sum(), wide.square().sum())
+            parts = (len(prediction.real), len(grades), grades.sum(), wide.numel(), wide.sum(), wide.square().sum())
             sums += torch.tensor([float(part) for part in parts], dtype=torch.float64)
         examples, self.count, total, size, first_moment, second_moment = ranks.total(sums).tolist()
         if not self.count:
@@ -71,32 +71,32 @@ class Judge:
         for batch, reference in zip(
             self.progress.track(self.batches, "measuring: batch"), self.references, strict=True
         ):
-            marks, harms = self._marks(predictor(batch), reference)
-            sums += torch.stack([marks.sum(), (marks - reference.marks).square().sum(), harms.sum()])
+            grades, harms = self._grades(predictor(batch), reference)
+            sums += torch.stack([grades.sum(), (grades - reference.grades).square().sum(), harms.sum()])
         mean, squared_change, harm = (self.ranks.total(sums) / self.count).tolist()
         error = math.sqrt(max(squared_change - (mean - self.mean) ** 2, 0) / self.count)
         likely = max(self._drop(mean + error), self._drop(mean - error))
         return Verdict(self._quality(mean), self._drop(mean), likely, harm)
 
-    def _marks(self, prediction: Prediction, reference: _Reference) -> tuple[Tensor, Tensor]:
+    def _grades(self, prediction: Prediction, reference: _Reference) -> tuple[Tensor, Tensor]:
         """For each row that counts, the figure that quality averages; and for each row, its harm."""
         rows, labelled = prediction.rows, self.measure in ("perplexity", "accuracy")
         if labelled and prediction.targets is None:
             raise ValueError("some batches have labels and others have none: give them in all, or in none")
         if reference.classes is None:
-            marks = harms = (rows - reference.rows).square().mean(-1)
+            grades = harms = (rows - reference.rows).square().mean(-1)
             if prediction.kind == "embedding":
-                marks = (rows * reference.rows).sum(-1)
+                grades = (rows * reference.rows).sum(-1)
         elif self.measure == "perplexity":
-            marks = harms = prediction.label_losses()
+            grades = harms = prediction.label_losses()
         else:
             change = rows.gather(1, reference.classes) - reference.rows
             harms = (change - change.mean(-1, keepdim=True)).square().mean(-1)
             right = prediction.targets if labelled else reference.classes[:, 0]
-            marks = rows.gather(1, right.clamp(min=0)[:, None])[:, 0] == rows.amax(-1)  # type: ignore[union-attr]
+            grades = rows.gather(1, right.clamp(min=0)[:, None])[:, 0] == rows.amax(-1)  # type: ignore[union-attr]
         if labelled:
-            marks = marks[prediction.targets != IGNORED]
-        return marks.cpu().double(), harms.cpu().double()
+            grades = grades[prediction.targets != IGNORED]
+        return grades.cpu().double(), harms.cpu().double()
 
     def _quality(self, mean: float) -> float:
         if self.measure == "perplexity":

@@ -56,7 +56,7 @@ def streams(predictor: Predictor, batch: Batch, sites: Sequence[Site]) -> dict[S
     """
     watcher = _StreamWatcher(sites)
     with _hooked(predictor.sites, watcher.projected), suppress(_Enough), watcher:
-        predictor.model(**predictor.arguments(batch))
+        predictor.run(batch)
     return {site: Tokens(*(part.flatten(0, -2) for part in tokens)) for site, tokens in watcher.seen.items()}
 
 

@@ -1,32 +1,54 @@
-"""What a batch of keyword arguments says about its examples."""
+"""What a batch says about its examples."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headwise import masks
+from headwise.data.batching import Batch
 
-Batch = dict[str, Any]
+AnyBatch = Mapping[str, Any] | Tensor | Sequence[Tensor]
 
 LABELS = ("labels", "start_positions", "end_positions")
+FIRST_ARGUMENT = "0"  # a Batch holds positional arguments under their numbers
 
 
-def checked_batches(batches: Iterable[Mapping[str, Any]]) -> Iterator[Batch]:
+def checked_batches(batches: Iterable[AnyBatch]) -> Iterator[Batch]:
+    """Keyword arguments, bare tensors and (x, y) pairs, all as dictionaries. Empty batches are left out."""
     if isinstance(batches, Mapping | Tensor | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches must be a list or other iterable of batches, got {type(batches).__name__}: use [batch]"
         )
-    for batch in batches:
-        if not isinstance(batch, Mapping):
+    for given in batches:
+        if not is_batch(given):
             raise TypeError(
-                "a batch must be the model's keyword arguments, as a tokenizer gives with return_tensors='pt', "
-                f"got {type(batch).__name__}"
+                "a batch must be the model's keyword arguments, as a tokenizer gives with return_tensors='pt'; or for "
+                f"a module of your own, a tensor or an (x, y) pair of them. Got {given!r:.60}"
             )
+        parts = [given] if isinstance(given, Tensor) else given
+        batch = dict(parts if isinstance(parts, Mapping) else zip((FIRST_ARGUMENT, "labels"), parts, strict=False))
         if main_input(batch).numel():
-            yield dict(batch)
+            yield batch
+
+
+def is_batch(item: object) -> bool:
+    if isinstance(item, tuple | list):
+        return len(item) in (1, 2) and all(isinstance(part, Tensor) for part in item)
+    return isinstance(item, Mapping | Tensor)
+
+
+def by_position(*arguments: object) -> Batch:
+    return {str(place): argument for place, argument in enumerate(arguments)}
+
+
+def as_given(batch: Batch) -> AnyBatch:
+    """In the form that `checked_batches` took, for a function of the user's."""
+    if FIRST_ARGUMENT not in batch:
+        return batch
+    return tuple(batch.values()) if "labels" in batch else batch[FIRST_ARGUMENT]
 
 
 def main_input(batch: Mapping[str, Any]) -> Tensor:

@@ -1,9 +1,6 @@
 """Any model's output as rows of numbers, one for each prediction that it makes."""
 
-import copy
-import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, get_args
@@ -11,17 +8,14 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batches import IGNORED
-from headwise.masks import Mask
+from headwise.data.batching import IGNORED, Batch
 from headwise.models.gates import intercepting
-from headwise.models.heads import attention_sites
-from headwise.models.tasks import task_of
-from headwise.running.inputs import LABELS, Batch, fingerprints, main_input, real_positions
+from headwise.running.inputs import fingerprints, main_input
+from headwise.running.runner import Runner
 
 Output = Literal["logits", "values", "mean", "first", "last"]
 Kind = Literal["logits", "values", "embedding"]
 
-_GENERATED_TOKENS = 32
 _NOISE_WINDOWS = 65_521  # a prime, so that stepping through them repeats late
 _IMPOSSIBLE = -1e4  # a logit that softmax takes to 0, and that can still be subtracted
 
@@ -81,67 +75,25 @@ class Prediction:
         return noise.mul_(length / noise.norm(dim=-1, keepdim=True).clamp(min=1e-30))
 
 
-class Predictor:
-    """Runs a model on batches and reads its output."""
+class Predictor(Runner):
+    """A runner that also reads the model's output."""
 
     def __init__(self, model: nn.Module, output: Output | None = None) -> None:
         if output is not None and output not in get_args(Output):
             raise ValueError(f"output must be one of {', '.join(get_args(Output))}; got {output!r}")
-        self.model: Any = model
+        super().__init__(model)
         self.output = output
-        self.sites = attention_sites(model)
         if not self.sites:
-            raise ValueError(f"{type(model).__name__} has no heads left")
-        self.task = task_of(model)
-        self.config: Any = getattr(model, "config", None)
-        self.is_transformers = hasattr(self.config, "model_type")
-        self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
-        self.is_language_model = self.task in ("causal-lm", "masked-lm", "seq2seq", "speech-seq2seq")
-        self.batch_first = getattr(self.sites[0].module, "batch_first", True)
-        self.device = self.sites[0].output.weight.device
-        inner = getattr(model, "get_base_model", lambda: model)()  # inside a PEFT wrapper
-        self._arguments = inspect.signature(inner.forward).parameters
-
-    def prepare(self, batch: Batch) -> Batch:
-        """The batch on the model's device. A decoder that has nothing to read gets the model's own greedy output."""
-        batch = {name: _usable(value, self.device) for name, value in batch.items()}
-        if self.is_transformers:
-            batch = {name: value for name, value in batch.items() if value is not None}
-            if isinstance(ids := batch.get("input_ids"), Tensor) and ids.ndim < 2:
-                raise ValueError(
-                    f"input_ids must be [examples, tokens], got shape {tuple(ids.shape)}: batch the examples, as a "
-                    "DataLoader does"
-                )
-        if self.has_decoder and self.is_language_model and not {"labels", "decoder_input_ids"} & batch.keys():
-            batch["labels"] = self._generate(batch)
-        return batch
+            raise ValueError(f"{type(self.model).__name__} has no heads left")
 
     def call(self, batch: Batch, *, with_labels: bool = False) -> tuple[Any, int]:
         """The model's output for a prepared batch, and the number of examples."""
+        if self.is_transformers:
+            return self.run(batch, with_labels=with_labels), len(main_input(batch))
         sizes: list[int] = []
         with intercepting(self.sites[0], lambda outputs: sizes.append(len(outputs))):
-            result = self.model(**self.arguments(batch, with_labels=with_labels))
-        return result, len(main_input(batch)) if self.is_transformers or not sizes else sizes[0]
-
-    def arguments(self, batch: Batch, *, with_labels: bool = False) -> Batch:
-        """A transformers model needs labels only for its own loss, so it gets them only `with_labels`."""
-        unwanted = LABELS if self.is_transformers and not with_labels else set(LABELS) - self._arguments.keys()
-        inputs = {name: value for name, value in batch.items() if name not in unwanted}
-        if not self.is_transformers:
-            return inputs
-        if not getattr(self.config, "return_dict", True):  # a tuple would not say what its parts are
-            inputs["return_dict"] = True
-        if "use_cache" in self._arguments:
-            inputs["use_cache"] = False
-        if self.has_decoder and self.is_language_model and "decoder_input_ids" not in inputs:
-            shifted = batch["labels"].clamp(min=0).roll(1, 1)
-            shifted[:, 0] = self.config.decoder_start_token_id
-            shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", lambda _: shifted)
-            inputs["decoder_input_ids"] = shift(batch["labels"])
-        mask = inputs.get("attention_mask")
-        if self.task == "causal-lm" and "position_ids" in self._arguments and mask is not None and mask.ndim == 2:
-            inputs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp(min=0))  # as `generate` does
-        return inputs
+            result = self.run(batch)
+        return result, sizes[0] if sizes else len(main_input(batch))
 
     def __call__(self, batch: Batch) -> Prediction:
         result, examples = self.call(batch)
@@ -165,21 +117,22 @@ class Predictor:
         seeds = fingerprints(batch, examples, batch_first=self.batch_first)
         return Prediction(kind, rows, real, seeds, None if targets is None else targets[real])
 
-    def _values(self, result: Any, batch: Batch, examples: int) -> tuple[Tensor, Output]:
+    def _values(self, result: object, batch: Batch, examples: int) -> tuple[Tensor, Output]:
         """The tensor to read, and how."""
         named = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
         if "start_logits" in named:
             ends = torch.stack([named["start_logits"], named["end_logits"]], 1)
-            real = real_positions(batch, named["start_logits"].shape)
+            real = self.real_tokens(batch, named["start_logits"].shape)
             return ends if real is None else ends.masked_fill(~real[:, None], _IMPOSSIBLE), "logits"
         if "logits" in named:
             scored = self.task.endswith("classification") and (
                 named["logits"].shape[-1] == 1
                 or self.config.problem_type in ("regression", "multi_label_classification")
             )
-            return named["logits"], self.output or ("values" if scored else "logits")
+            return self._unprompted(named["logits"], batch), self.output or ("values" if scored else "logits")
         if "last_hidden_state" in named:
-            return named["last_hidden_state"], self.output or ("first" if "pixel_values" in batch else "mean")
+            states = self._unprompted(named["last_hidden_state"], batch)
+            return states, self.output or ("first" if "pixel_values" in batch else "mean")
         parts = (
             result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else [result]
         )
@@ -193,16 +146,22 @@ class Predictor:
         chooses = axes > 0 and values.shape[-1] > 1 and (axes == 1 or classes or self.is_language_model)
         return values, self.output or ("logits" if chooses else "values")
 
+    def _unprompted(self, values: Tensor, batch: Batch) -> Tensor:
+        """A learnt prompt's positions are no part of any example."""
+        if not self.prompt_length or self.has_decoder or values.ndim != 3:
+            return values
+        return values[:, -main_input(batch).shape[1] :]
+
     def _real(self, batch: Batch, values: Tensor) -> Tensor:
         shape, labels = values.shape[:2], batch.get("labels")
-        if labels is not None and (self.task == "masked-lm" or (self.has_decoder and self.is_language_model)):
+        if labels is not None and (self.task == "masked-lm" or self.writes):
             return labels != IGNORED
         if self.task == "ctc" and "attention_mask" in batch:
             return self.model._get_feature_vector_attention_mask(shape[1], batch["attention_mask"])
         # A source's padding says nothing of a target, even one of the same length.
         of_source = ("attention_mask",) if self.has_decoder else ("src", "memory") if "tgt" in batch else ()
         masks = {name: mask for name, mask in batch.items() if not name.startswith(of_source)}
-        real = None if self.task == "question-answering" else real_positions(masks, shape)
+        real = None if self.task == "question-answering" else self.real_tokens(masks, shape)
         return values.new_ones(shape, dtype=torch.bool) if real is None else real.to(values.device)
 
     def _targets(self, batch: Batch, kind: Kind, values: Tensor, real: Tensor) -> Tensor | None:
@@ -211,7 +170,7 @@ class Predictor:
             return None
         if "start_positions" in batch and "end_positions" in batch:
             labels = torch.stack([batch["start_positions"], batch["end_positions"]], 1)
-        if self.task == "causal-lm" or (labels is None and self.has_decoder and self.is_language_model):
+        if self.task == "causal-lm" or (labels is None and self.writes):
             tokens = batch.get("decoder_input_ids", batch.get("input_ids")) if labels is None else labels
             if tokens is None:
                 return None
@@ -219,6 +178,8 @@ class Predictor:
         if labels is None:
             return None
         labels = torch.as_tensor(labels, device=values.device)
+        if self.prompt_length and self.task == "token-classification":
+            labels = labels[:, -real.shape[1] :]  # PEFT's own loss needs some for the prompt
         if not self.batch_first and labels.ndim > 1 and labels.shape[:2] == real.shape[::-1]:
             labels = labels.transpose(0, 1)
         if kind == "values":
@@ -231,54 +192,6 @@ class Predictor:
                 f"{tuple(labels.shape)} {labels.dtype}" + (f" with {wrong[0].item()}" if len(wrong) else "") + cure
             )
         return labels.reshape(real.shape).long()
-
-    def _generate(self, batch: Batch) -> Tensor:
-        from transformers import GenerationConfig, GenerationMixin
-
-        known = self.model.generation_config
-        ids = {name: getattr(known, name) for name in ("decoder_start_token_id", "eos_token_id", "pad_token_id")}
-        greedy = GenerationConfig(max_new_tokens=_GENERATED_TOKENS, num_beams=1, do_sample=False, min_length=0, **ids)
-        # Not the model's own method: Whisper's strips the tokens that its decoder needs to start.
-        tokens = GenerationMixin.generate(self.model, **batch, generation_config=greedy)[:, 1:]
-        ends = torch.isin(tokens, torch.tensor(known.eos_token_id or [], device=tokens.device)).long()
-        return tokens.masked_fill(ends.cumsum(1) > ends, IGNORED)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, frozen weights and no autograd, whatever the caller had; then everything as it was."""
-    training = [module for module in model.modules() if module.training]
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        model.eval()
-        for parameter in trained:
-            parameter.requires_grad_(False)
-        with torch.inference_mode(False), torch.no_grad(), torch_fast_path(False):
-            yield
-    finally:
-        for module in training:
-            module.training = True
-        with torch.inference_mode():  # the only place where a weight that was made in it can be unfrozen
-            for parameter in trained:
-                parameter.requires_grad = True
-
-
-@contextmanager
-def torch_fast_path(enabled: bool) -> Iterator[None]:
-    """torch's encoder may switch to nested tensors, which lay out tokens differently from pass to pass."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(enabled)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-def _usable(value: Any, device: torch.device) -> Any:
-    """Autograd refuses tensors that were made in inference mode, and a mask may hold some, so those are copied."""
-    if isinstance(value, Tensor):
-        return value.to(device, copy=value.is_inference())
-    return copy.deepcopy(value) if isinstance(value, Mask) else value
 
 
 def _pool(states: Tensor, real: Tensor, how: Output) -> Tensor:

@@ -1,32 +1,59 @@
 """The one place where scoring and pruning talk to other processes. Every statistic is a sum over examples."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, TypeVar
+from itertools import chain, islice
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headwise.data.batching import Batch
+
 Item = TypeVar("Item")
+
+_DIFFERENT = (
+    "the processes were given different batches: give each one all of them in the same order, with no "
+    "DistributedSampler, and they will share the work"
+)
 
 
 @dataclass
 class Ranks:
-    """The processes of a group, which all hold the same model and batches. With no group, this process alone."""
+    """The processes of a group, which all hold the same model. With no group, this process alone."""
 
-    group: Any
+    group: "dist.ProcessGroup | None"
     device: torch.device
 
     @property
     def is_first(self) -> bool:
         return self.group is None or self.group.rank() == 0
 
-    def share(self, items: Iterable[Item]) -> Iterator[Item]:
-        """This process's part of the items, which may be none."""
-        return iter(items) if self.group is None else islice(items, self.group.rank(), None, self.group.size())
+    def share(self, batches: Iterable[Batch], *, may_differ: bool = False) -> Iterator[Batch]:
+        """This process's part of batches that all were given, which may be none. It must be read to its end.
+
+        If they `may_differ`, and do from the first one on, each process was given its part already.
+        """
+        if self.group is None:
+            yield from batches
+            return
+        batches = iter(batches)
+        first = list(islice(batches, 1))
+        if not self._all_have(_checksum(first[0], 0) if first else 0):
+            if not may_differ:
+                raise ValueError(_DIFFERENT)
+            yield from chain(first, batches)
+            return
+        checksum = 0
+        for number, batch in enumerate(chain(first, batches)):
+            checksum = _checksum(batch, checksum)
+            if number % self.group.size() == self.group.rank():
+                yield batch
+        if not self._all_have(checksum):
+            raise ValueError(_DIFFERENT)
 
     def total(self, sums: Tensor) -> Tensor:
         if self.group is None:
@@ -44,6 +71,16 @@ class Ranks:
         with _together():
             dist.broadcast_object_list(box, group=self.group, group_src=0, device=self.device)
         return box[0]
+
+    def _all_have(self, value: int) -> bool:
+        return not self.total(torch.tensor([int(self.agree(value) != value)])).item()
+
+
+def _checksum(batch: Batch, start: int) -> int:
+    for _, value in sorted(batch.items()):
+        if isinstance(value, Tensor):
+            start = zlib.crc32(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, start)
+    return start
 
 
 @contextmanager

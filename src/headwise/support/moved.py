@@ -9,6 +9,9 @@ from types import ModuleType
 
 # The name in a pickle, and what now stands for it. Rows are never removed. Each leads straight to today's name.
 MOVED = {
+    "headwise.analysis.roles.DESCRIPTIONS": "headwise.analysis.roles.detectors.DESCRIPTIONS",
+    "headwise.analysis.roles.Roles": "headwise.analysis.roles.result.Roles",
+    "headwise.analysis.roles.find_roles": "headwise.analysis.roles.find.find_roles",
     "headwise.models.adapter.EmptiedProjection": "headwise.models.adapters.pruned.EmptiedProjection",
     "headwise.models.adapter.StandInConfig": "headwise.models.adapters.pruned.StandInConfig",
     "headwise.models.checkpoints.load": "headwise.checkpoints.saving.load",

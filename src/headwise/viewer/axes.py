@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.tokens import labels_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _MOST_LEADING_TOKENS = 8  # a class token, with a distillation token or registers
 _LONGEST_IMAGE_SIDE = 640
@@ -34,7 +37,7 @@ class Axis:
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Sequences:
     """What is known of a batch of sequences. Each field has one entry a sample."""
 
     tokens: list[list[str]] | None = None
@@ -51,6 +54,16 @@ class Side:
 
     def samples(self) -> int | None:
         return next((len(field) for field in (self.tokens, self.keep, self.images) if field is not None), None)
+
+    def after_prompt(self, length: int) -> "Sequences":
+        """The same, behind that many learnt tokens."""
+        prompt = [f"[prompt {number}]" for number in range(1, length + 1)]
+        return replace(
+            self,
+            tokens=self.tokens and [[*prompt, *row] for row in self.tokens],
+            keep=None if self.keep is None else np.pad(self.keep, ((0, 0), (length, 0)), constant_values=True),
+            segments=self.segments and [[*[None] * length, *row] for row in self.segments],
+        )
 
     def check(self, samples: int, lengths: set[int]) -> None:
         """Raise unless this describes that many samples, of one of these lengths."""
@@ -92,7 +105,7 @@ class Side:
         return Axis(slots, tokens, labels_of(tokens, self.byte_level), second)
 
 
-def side_of(batch: Mapping[str, Any], tokenizer: Any = None, prefix: str = "") -> Side:
+def sequences_of(batch: Mapping[str, Any], tokenizer: "Tokenizer | None" = None, prefix: str = "") -> Sequences:
     """What a tokenizer's output says of its sequences. `prefix` is "decoder_" for the decoder's."""
     ids, mask = (batch.get(prefix + name) for name in ("input_ids", "attention_mask"))
     tokens = segments = byte_level = None
@@ -113,7 +126,7 @@ def side_of(batch: Mapping[str, Any], tokenizer: Any = None, prefix: str = "") -
         keep = None  # it covers a cache too
     if segments is not None and ids is not None and np.shape(segments) != _rows(ids).shape:
         segments = None
-    return Side(tokens, keep, segments, byte_level=byte_level)
+    return Sequences(tokens, keep, segments, byte_level=byte_level)
 
 
 def read_tokens(tokens: Any) -> list[list[str]]:

@@ -7,29 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.checkpoints.loading import quiet_transformers
-from headwise.data.batches import check_tokenizer, collate, decoder_start, encode, longest_input
+from headwise.data.batches import check_tokenizer, encode
+from headwise.data.batching import Batch, piece_of, stack
+from headwise.models.adapters.tokens import decoder_start, longest_input
+from headwise.running.inputs import by_position, main_input
+from headwise.running.runner import Runner
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import read_images
 
-_MOST_GENERATED = 48
+_MOST_WRITTEN = 48
 _NO_LIMIT = 1 << 30
 
 
-class Feed:
-    """Prepares one model's inputs, and notes what the user should know about them."""
+Texts = str | list[str] | None
 
-    def __init__(self, model: Any, processor: Any, max_length: int | None) -> None:
-        self.model, self.processor = model, processor
+
+class Inputs:
+    """Makes a batch of what `view` was given, and notes what the user should know about it."""
+
+    def __init__(self, runner: Runner, processor: Any, max_length: int | None) -> None:
+        self.runner, self.model, self.processor = runner, runner.model, processor
         tokenizer = getattr(processor, "tokenizer", processor)
         self.tokenizer: Any = tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else None
-        self.longest = longest_input(model, self.tokenizer, _NO_LIMIT if max_length is None else max_length)
-        self.weight = next(model.parameters())
+        self.longest = longest_input(self.model, self.tokenizer, _NO_LIMIT if max_length is None else max_length)
         self.segments: list[list[int | None]] | None = None
+        self.is_text = False
         self.notes: list[str] = []
 
-    def prepare(self, inputs: Any, pair: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The positional arguments, if the model takes those, and what is known of the inputs by name."""
+    def read(self, inputs: Any, pair: Texts) -> Batch:
         items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         reads = getattr(self.model, "main_input_name", None)
         if inputs is None or not items:
@@ -39,9 +44,7 @@ class Feed:
         if all(isinstance(item, str) for item in items):
             if reads not in (None, "input_ids"):
                 raise ValueError(f"{type(self.model).__name__} reads {reads}, not text: give an image, or a batch")
-            batch = self._tokenised(items, pair)
-            # Outside transformers, the ids are the one argument that a text model can be expected to take.
-            return (() if reads else (batch["input_ids"],)), batch
+            return self._tokenised(items, pair)
         if pair is not None:
             raise ValueError("pair goes with a text. For a batch, give both sentences to the tokenizer")
         if all(hasattr(item, "convert") for item in items):  # PIL images
@@ -59,20 +62,16 @@ class Feed:
                     "a model's inputs are a text, a list of texts, an image, a dict of keyword arguments, a tensor "
                     f"or a tuple of arguments, not {inputs!r:.60}"
                 )
-            return tuple(items), {}
-        if reads and not isinstance(inputs.get(reads, self.weight), Tensor):
+            return by_position(*items)
+        if reads and reads in inputs and not isinstance(inputs[reads], Tensor):
             raise TypeError(f'{reads} must be a tensor: call the tokenizer with return_tensors="pt"')
-        return (), {name: self._moved(value) if reads else value for name, value in inputs.items()}
+        return dict(inputs)
 
-    def _moved(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(self.weight.device, self.weight.dtype if value.is_floating_point() else None)
+    def _stacked(self, rows: list[dict[str, Any]]) -> Batch:
+        return stack([piece_of(row) for row in rows], getattr(self.tokenizer, "pad_token_id", None))
 
-    def _collated(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-        return {name: self._moved(value) for name, value in collate(rows, self.tokenizer, len(rows))[0].items()}
-
-    def _tokenised(self, texts: list[str], pair: Any) -> dict[str, Tensor]:
+    def _tokenised(self, texts: list[str], pair: Texts) -> Batch:
+        self.is_text = True
         check_tokenizer(self.model, self.processor if self.tokenizer is None else self.tokenizer)
         pairs = [None] * len(texts) if pair is None else [pair] if isinstance(pair, str) else list(pair)
         if len(pairs) != len(texts):
@@ -87,13 +86,13 @@ class Feed:
         if any(cuts):
             which = f"{sum(cuts)} of {len(texts)} texts were" if len(texts) > 1 else "the text was"
             self.notes.append(f"{which} truncated to {self.longest:,} tokens")
-        batch = self._collated([dict(encoding) for encoding in encodings])
+        batch = self._stacked([dict(encoding) for encoding in encodings])
         if all(encoding.encodings for encoding in encodings):
             width = batch["input_ids"].shape[1]
             self.segments = [(encoding.sequence_ids() + [None] * width)[:width] for encoding in encodings]
         return batch
 
-    def decoder_inputs(self, batch: dict[str, Any], target: Any) -> dict[str, Tensor]:
+    def decoder_inputs(self, batch: Batch, target: Texts) -> Batch:
         """The decoder reads `target`; else the batch's labels; else what it writes itself; else the source."""
         model, start = self.model, decoder_start(self.model)
         if target is not None:
@@ -104,29 +103,20 @@ class Feed:
         elif model.can_generate() and "labels" in batch:
             rows = [[id_ for id_ in row if id_ >= 0] for row in batch["labels"].tolist()]
         elif model.can_generate():
-            # Some tokenizers give segment ids that an encoder-decoder's forward ignores and its generate refuses.
-            source = {name: value for name, value in batch.items() if name != "token_type_ids"}
-            with quiet_transformers():
-                written = model.generate(
-                    **source, max_new_tokens=_MOST_GENERATED, do_sample=False, num_beams=1, num_return_sequences=1,
-                    return_dict_in_generate=True,
-                )  # fmt: skip
-            ends = np.atleast_1d(model.generation_config.eos_token_id)
-            rows = written["sequences"].tolist()
-            rows = [row[: next((at + 1 for at, id_ in enumerate(row) if at and id_ in ends), None)] for row in rows]
+            rows = self.runner.written(batch, _MOST_WRITTEN)
             self.notes.append("the decoder reads its own output")
         elif "input_ids" in batch:
             keep = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
             rows = [row[kept != 0].tolist()[:-1] for row, kept in zip(batch["input_ids"], keep, strict=True)]
         else:
             raise ValueError(f"{type(model).__name__} needs something for its decoder to read: pass target=")
-        samples = len(next(value for value in batch.values() if isinstance(value, Tensor)))
+        samples = len(main_input(batch))
         if len(rows) != samples:
             raise ValueError(f"there are {samples} inputs and {len(rows)} targets: give one for each")
         rows = [{"input_ids": row if row[:1] == [start] else [start, *row]} for row in rows]
-        return {f"decoder_{name}": value for name, value in self._collated(rows).items()}
+        return {f"decoder_{name}": value for name, value in self.runner.placed(self._stacked(rows)).items()}
 
-    def images(self, batch: dict[str, Any]) -> list[np.ndarray] | None:
+    def images(self, batch: Batch) -> list[np.ndarray] | None:
         """The images as the model saw them, cropped and resized."""
         pixels = batch.get("pixel_values")
         if pixels is None or "input_ids" in batch or pixels.ndim != 4 or pixels.shape[1] not in (1, 3):

@@ -1,19 +1,15 @@
 """Role labels: those that `find_roles` gave, or the plain ones that a single map shows."""
 
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from headwise.analysis.roles.detectors import OF_PATCHES, POSITIONAL, Detector, gain
+from headwise.analysis.roles.result import Roles, figure_of, meaning
 from headwise.models.names import Head, parse_head
-from headwise.viewer.axes import Axis, Picture
+from headwise.viewer.axes import Axis
 
-_MEANINGS = {
-    "previous": "attends to the previous token",
-    "next": "attends to the next token",
-    "self": "attends to its own token",
-    "first": "attends to the first token",
-    "adjacent": "attends to the eight patches around its own",
-}
 _MARGIN = 0.4  # of the way from chance to 1. One input is little evidence, so this is stricter than find_roles
 _FEWEST_TOKENS = 4
 
@@ -33,29 +29,22 @@ def measure(weights: np.ndarray, axis: Axis | None) -> tuple[dict[str, float], d
     measures = {"entropy": _total_entropy(weights) / rows}
     if axis is None:
         return measures, {}
-    distances = _distances(len(weights), axis.picture)
+    grid = axis.picture and (axis.picture.first, axis.picture.columns)
+    distances, targets = _layout(len(weights), grid)
     measures["distance"] = float(np.einsum("qk,qk->q", weights, distances).sum()) / rows
     if len(weights) < _FEWEST_TOKENS or not np.isfinite(measures["entropy"]):
         return measures, {}
 
-    # Chance is an even spread over the keys in reach. The first query is left out: a causal one has no choice.
-    queries = np.flatnonzero(live[1:]) + 1
-    reach = np.full_like(queries, len(weights)) if np.triu(weights, 1).any() else queries + 1
-    targets = {"self": queries, "first": 0 * queries} | (
-        {} if axis.picture else {"previous": queries - 1, "next": queries + 1}
-    )
-    found = {
-        name: (weights[queries[within], keys[within]].mean(), (1 / reach[within]).mean())
-        for name, keys in targets.items()
-        if (within := keys < reach).any()
-    }
-    if axis.picture and (around := (distances > 0) & (distances < 1.5)).any():
-        patches = len(weights) - axis.picture.first
-        found["adjacent"] = weights[around].sum() / patches, around.sum() / patches / len(weights)
-    return measures, {
-        name: Role(_MEANINGS[name], float(score), float(chance), bool(score > chance + _MARGIN * (1 - chance)))
-        for name, (score, chance) in sorted(found.items(), key=lambda item: -item[1][0])
-    }
+    # Chance is an even spread over the keys in reach.
+    reach = np.full(len(weights), len(weights)) if np.triu(weights, 1).any() else np.arange(1, len(weights) + 1)
+    roles = {}
+    for detector, (queries, keys) in targets.items():
+        if count := len(np.unique(queries[live[queries]])):
+            score = weights[queries, keys].sum(dtype=np.float64) / count
+            chance = (live[queries] * (keys < reach[queries]) / reach[queries]).sum() / count
+            held = bool(gain(score, chance) > _MARGIN)
+            roles[detector.name] = Role(detector.description, float(score), float(chance), held)
+    return measures, dict(sorted(roles.items(), key=lambda item: -item[1].score))
 
 
 def _total_entropy(weights: np.ndarray) -> float:
@@ -63,21 +52,26 @@ def _total_entropy(weights: np.ndarray) -> float:
     return abs(float(np.einsum("qk,qk->q", weights, np.log(logs, out=logs)).sum()))
 
 
-def _distances(length: int, picture: Picture | None) -> np.ndarray:
-    """In tokens, or in patches across an image, whose leading tokens are at no distance from anything."""
-    if picture is None:
-        positions = np.arange(length, dtype=np.float32)
-        return np.abs(positions[:, None] - positions)
-    rows, columns = np.divmod(np.arange(length - picture.first, dtype=np.float32), picture.columns)
-    return np.pad(np.hypot(rows[:, None] - rows, columns[:, None] - columns), (picture.first, 0))
+@lru_cache(maxsize=2)
+def _layout(length: int, grid: tuple[int, int] | None) -> tuple[np.ndarray, dict[Detector, tuple[np.ndarray, ...]]]:
+    """The distance of each pair of positions, and the pairs that are each role's targets.
+
+    An image's `grid` is its first patch and its columns. Its leading tokens are at no distance from anything.
+    """
+    facts = {"position": np.arange(length, dtype=np.float32)}
+    if grid is None:
+        distances = np.abs(facts["position"][:, None] - facts["position"])
+    else:
+        rows, columns = facts["row"], facts["column"] = np.divmod(facts["position"] - grid[0], grid[1])
+        distances = np.hypot(rows[:, None] - rows, columns[:, None] - columns) * np.outer(rows >= 0, rows >= 0)
+    queries = {name: fact[:, None] for name, fact in facts.items()}
+    return distances, {role: role.targets(queries, facts).nonzero() for role in (OF_PATCHES if grid else POSITIONAL)}
 
 
-def read_roles(roles: Any) -> dict[Head, dict[str, Role]]:
+def read_roles(roles: Roles) -> dict[Head, dict[str, Role]]:
     """From what `find_roles` returns. A head's most telling label comes first."""
     if not hasattr(roles, "baselines"):
         raise TypeError(f"roles must be True, False or what find_roles returns, not {roles!r:.60}")
-    from headwise.analysis.roles.result import figure_of, meaning
-
     # Of a treebank's dozens of relations, keep those that some head is labelled with.
     earned = {label for labels in roles.labels.values() for label in labels}
     found = {}

@@ -3,82 +3,88 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
 
 from headwise.analysis.recording import record, watching, without_task_head
-from headwise.analysis.roles import Roles, find_roles
+from headwise.analysis.roles.find import find_roles
+from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.tallies import key_positions
 from headwise.checkpoints.loading import load_processor
+from headwise.data.batching import Batch
 from headwise.models.heads import list_heads
-from headwise.models.names import Head, stack_kind
+from headwise.models.names import Head, Heads, stack_kind
 from headwise.models.structure import Site
 from headwise.nn.observers import Pass
-from headwise.running.predictions import evaluating
+from headwise.running.runner import DECODER_INPUTS, Runner, measuring
 from headwise.viewer.arrays import to_numpy
-from headwise.viewer.axes import Side, side_of
-from headwise.viewer.feeding import Feed
+from headwise.viewer.axes import Sequences, sequences_of
+from headwise.viewer.feeding import Inputs, Texts
 from headwise.viewer.scene import check_size, shown_heads
 
 
 class Recording(NamedTuple):
     maps: dict[Head, Tensor]
-    source: Side
-    target: Side | None
+    source: Sequences
+    target: Sequences | None
     roles: Roles | None
     notes: list[str]
 
 
+@measuring()
 def run_model(
     model: nn.Module,
-    inputs: Any,
+    inputs: object,
     *,
     tokenizer: Any,
-    pair: Any,
-    target: Any,
-    heads: Any,
+    pair: Texts,
+    target: Texts,
+    heads: Heads | None,
     max_length: int | None,
     with_roles: bool,
 ) -> Recording:
     every = list_heads(model)
     chosen = shown_heads(every, heads)
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if target is not None and not has_decoder:
+    runner = Runner(model)
+    model = runner.model
+    if target is not None and not runner.has_decoder:
         raise ValueError(f"target is the decoder's text, and {type(model).__name__} is not an encoder-decoder model")
     if tokenizer is None and hasattr(model, "name_or_path"):
         tokenizer = _saved_processor(model, is_needed=not isinstance(inputs, Mapping | Tensor))
-    feed = Feed(model, tokenizer, max_length)
-    args, batch = feed.prepare(inputs, pair)
+    reader = Inputs(runner, tokenizer, max_length)
+    batch = runner.placed(reader.read(inputs, pair))
 
-    watch = _Watch(chosen)
+    watch = _Watch(chosen, runner.prompt_length)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
-    with evaluating(model), watching(model, watch.see, chosen):
-        if has_decoder and not {"decoder_input_ids", "decoder_inputs_embeds"} & batch.keys():
-            batch |= feed.decoder_inputs(batch, target)
+    with watching(model, watch.see, chosen):
+        if runner.has_decoder and not DECODER_INPUTS & batch.keys():
+            batch |= reader.decoder_inputs(batch, target)
             batch.pop("labels", None)
         elif target is not None:
             raise ValueError("the inputs already hold decoder_input_ids: leave target out")
         with record(model, chosen) as recorded, without_task_head(model):
-            model(*args, **({} if args else batch))
+            runner.run(runner.of_text(batch) if reader.is_text else batch, with_labels=True)
     maps = {head: recorded[head] for head in chosen if head in recorded}
     if not maps:
         raise ValueError("none of the chosen heads ran on these inputs: choose others")
 
-    source = side_of(inputs if hasattr(inputs, "encodings") else batch, feed.tokenizer)
-    source = replace(source, segments=feed.segments or source.segments, images=feed.images(batch))
+    # A tokenizer's output knows its own tokens, but a learnt prompt may have had the padding moved.
+    as_given = isinstance(inputs, Mapping) and hasattr(inputs, "encodings") and not runner.prompt_length
+    source = sequences_of(cast("Batch", inputs) if as_given else batch, reader.tokenizer)
+    source = replace(source, segments=reader.segments or source.segments, images=reader.images(batch))
     decoder = None
     if any(stack_kind(head.stack) in ("decoder", "cross") for head in every):
-        decoder = watch.fitted(side_of(batch, feed.tokenizer, "decoder_"), is_decoder=True)
+        decoder = watch.fitted(sequences_of(batch, reader.tokenizer, "decoder_"), is_decoder=True)
     roles = None
-    if with_roles and feed.tokenizer is not None and "input_ids" in batch and "pixel_values" not in batch:
+    if with_roles and reader.tokenizer is not None and "input_ids" in batch and "pixel_values" not in batch:
         try:
-            roles = find_roles(model, tokenizer=feed.tokenizer, heads=chosen)
+            roles = find_roles(model, tokenizer=reader.tokenizer, heads=chosen)
         except (ValueError, TypeError) as error:  # a model that gives NaN is one that people want to look at
-            feed.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
-    return Recording(maps, watch.fitted(source, is_decoder=False), decoder, roles, feed.notes)
+            reader.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
+    return Recording(maps, watch.fitted(source, is_decoder=False), decoder, roles, reader.notes)
 
 
 def _saved_processor(model: nn.Module, is_needed: bool) -> Any:
@@ -94,8 +100,8 @@ def _saved_processor(model: nn.Module, is_needed: bool) -> Any:
 class _Watch:
     """Sees each layer before its maps are made, and so refuses too large a view in the first one."""
 
-    def __init__(self, chosen: list[Head]) -> None:
-        self.chosen = chosen
+    def __init__(self, chosen: list[Head], prompt_length: int) -> None:
+        self.chosen, self.prompt_length = chosen, prompt_length
         self.shapes: dict[Head, tuple[int, ...]] = {}
         self.real_keys: dict[Head, np.ndarray] = {}
 
@@ -111,13 +117,13 @@ class _Watch:
         if site.layer == stack[0].layer:
             self.real_keys[stack[0]] = to_numpy(key_positions(seen) >= 0)
 
-    def fitted(self, side: Side, *, is_decoder: bool) -> Side:
+    def fitted(self, side: Sequences, *, is_decoder: bool) -> Sequences:
         """`side`, held to the keys that the layers really had: a model may pool its inputs, or add to them."""
         found = [real for head, real in self.real_keys.items() if (stack_kind(head.stack) == "decoder") == is_decoder]
         if not found:
             return side
-        if not side.fits({real.shape[1] for real in found}):
-            side = Side()
+        lengths = {real.shape[1] for real in found}
+        side = next((each for each in (side, side.after_prompt(self.prompt_length)) if each.fits(lengths)), Sequences())
         # With no attention_mask, as for audio and plain torch models, the layers' own masks tell the padding.
         if side.keep is None and all(np.array_equal(real, found[0]) for real in found) and not found[0].all():
             return replace(side, keep=found[0])

@@ -9,7 +9,7 @@ import numpy as np
 
 from headwise.models.names import Head, Heads, choose_heads, stack_kind
 from headwise.viewer.arrays import to_numpy
-from headwise.viewer.axes import Axis, Side
+from headwise.viewer.axes import Axis, Sequences
 from headwise.viewer.patterns import Role, measure
 
 MOST_WEIGHTS = 50_000_000
@@ -68,7 +68,7 @@ def check_size(shapes: Mapping[Head, tuple[int, ...]]) -> None:
     )
 
 
-def build_samples(maps: Mapping[Head, Any], source: Side, target: Side | None) -> list[list[Map]]:
+def build_samples(maps: Mapping[Head, Any], source: Sequences, target: Sequences | None) -> list[list[Map]]:
     """Cut each head's [B, Q, K] weights into labelled maps, one list a sample.
 
     `target` is the decoder's side; or with one stack, that of queries which are not the keys.
@@ -81,7 +81,7 @@ def build_samples(maps: Mapping[Head, Any], source: Side, target: Side | None) -
     if any(0 in shape for shape in shapes.values()):
         raise ValueError("there is nothing to show: the weights have an empty axis")
     sides = {head: _sides_of(stack_kind(head.stack), source, target or source) for head in maps}
-    lengths: dict[Side, set[int]] = {}
+    lengths: dict[Sequences, set[int]] = {}
     for head, shape in shapes.items():
         for side, length in zip(sides[head], shape[1:], strict=True):
             lengths.setdefault(side, set()).add(length)
@@ -91,7 +91,7 @@ def build_samples(maps: Mapping[Head, Any], source: Side, target: Side | None) -
     arrays = {head: to_numpy(weights) for head, weights in maps.items()}
     samples: list[list[Map]] = []
     for sample in range(counts[0]):
-        axes: dict[tuple[Side, int], Axis] = {}
+        axes: dict[tuple[Sequences, int], Axis] = {}
         for side, found in lengths.items():
             # With no mask to tell, left padding shows as a first key that the last query never sees.
             firsts = [arrays[head][sample, -1, 0] for head in maps if sides[head][1] is side]
@@ -107,7 +107,7 @@ def build_samples(maps: Mapping[Head, Any], source: Side, target: Side | None) -
     return samples
 
 
-def _sides_of(kind: str, source: Side, target: Side) -> tuple[Side, Side]:
+def _sides_of(kind: str, source: Sequences, target: Sequences) -> tuple[Sequences, Sequences]:
     """Whose queries and whose keys a stack has."""
     return {"": (target, source), "cross": (target, source), "decoder": (target, target)}.get(kind, (source, source))
 

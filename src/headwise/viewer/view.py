@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headwise.models.names import stack_kind
+from headwise.analysis.roles.result import Roles
+from headwise.models.names import Heads, stack_kind
 from headwise.support.files import PathLike, atomic_file
 from headwise.viewer.arrays import split_heads
-from headwise.viewer.axes import Side, read_images, read_tokens, side_of
+from headwise.viewer.axes import Sequences, read_images, read_tokens, sequences_of
 from headwise.viewer.figures import draw_figure
 from headwise.viewer.page import render_frame, render_page
 from headwise.viewer.paper import FIGURE_SUFFIXES, check_figure_name, save_figure
@@ -33,7 +34,7 @@ class View:
         """The whole page. It needs no other file, and makes no request."""
         return render_page(self._scene)
 
-    def figure(self, heads: Any = None, *, sample: int = 0) -> "Figure":
+    def figure(self, heads: Heads | None = None, *, sample: int = 0) -> "Figure":
         """A Matplotlib figure of some or all of the heads. Up to six are drawn large, with their tokens."""
         samples = self._scene.samples
         if not -len(samples) <= sample < len(samples):
@@ -78,8 +79,8 @@ def view(
     tokens: Any = None,
     query_tokens: Any = None,
     image: Any = None,
-    heads: Any = None,
-    roles: Any = True,
+    heads: Heads | None = None,
+    roles: bool | Roles | None = True,
     title: str | None = None,
 ) -> View:
     """A page that shows every head: `view(model, text)`, or `view(weights, tokens)`.
@@ -102,7 +103,7 @@ def view(
             weights. Or give a result of `find_roles`.
         title: the page's heading. The default is the model's name.
     """
-    labelled = {} if isinstance(roles, bool | None) else read_roles(roles)
+    labelled = {} if roles is None or isinstance(roles, bool) else read_roles(roles)
     if isinstance(source, str | os.PathLike):
         from headwise.checkpoints.loading import load_model
 
@@ -127,10 +128,10 @@ def view(
     else:
         if (pair, target, max_length) != (None, None, None):
             raise ValueError("pair, target and max_length go with a model: for weights, give tokens and query_tokens")
-        keys, queries, notes = Side(), None, []
+        keys, queries, notes = Sequences(), None, []
         if isinstance(inputs, Mapping):
-            keys = side_of(inputs, tokenizer)
-            queries = side_of(inputs, tokenizer, "decoder_") if "decoder_input_ids" in inputs else None
+            keys = sequences_of(inputs, tokenizer)
+            queries = sequences_of(inputs, tokenizer, "decoder_") if "decoder_input_ids" in inputs else None
             image = inputs.get("pixel_values") if image is None and "input_ids" not in inputs else image
         elif inputs is not None and tokens is not None:
             raise ValueError("the tokens are given twice: pass query_tokens= for those of the queries")
@@ -139,16 +140,18 @@ def view(
         keys, queries = _named(keys, queries, tokens, query_tokens, image)
         every = split_heads(source, samples=keys.samples())
         if any(stack_kind(head.stack) in ("encoder", "cross") for head in every):
-            queries = queries or Side()
+            queries = queries or Sequences()
         maps = {head: every[head] for head in shown_heads(list(every), heads)}
     return View(Scene(build_samples(maps, keys, queries), title or "Attention", labelled, notes))
 
 
-def _named(keys: Side, queries: Side | None, tokens: Any, query_tokens: Any, image: Any) -> tuple[Side, Side | None]:
+def _named(
+    keys: Sequences, queries: Sequences | None, tokens: Any, query_tokens: Any, image: Any
+) -> tuple[Sequences, Sequences | None]:
     if tokens is not None:
         keys = replace(keys, tokens=read_tokens(tokens), byte_level=None)
     if query_tokens is not None:
-        queries = replace(queries or Side(), tokens=read_tokens(query_tokens), byte_level=None)
+        queries = replace(queries or Sequences(), tokens=read_tokens(query_tokens), byte_level=None)
     if image is not None:
         keys = replace(keys, images=read_images(image))
     return keys, queries

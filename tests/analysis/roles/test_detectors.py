@@ -54,7 +54,7 @@ def test_each_detector_finds_its_planted_head(found, index, role):
     assert found.labels[head][0] == role
     if role not in ("local", "distant"):
         # Two of a word's eleven fellows in its topic are in its own sentence, where they do not count.
-        assert found.top(role, 1) == [(head, pytest.approx(9 / 11 if role == "topical" else 1, abs=0.01))]
+        assert found.top(role, 1) == [(head, pytest.approx(9 / 11 if role == "topical" else 1, abs=1e-5))]
     # Synonyms share a topic here, but no other head may take the label.
     others = {other for other, labels in found.labels.items() if role in labels and other != head}
     assert others <= ({"0.7"} if role == "topical" else set())
@@ -66,7 +66,7 @@ def test_an_even_model_scores_its_baselines_and_has_no_labels(parsed, mask):
     assert roles.labels == {"0.0": []}
     assert len(roles.heads["0.0"]) == 15
     for role, score in roles.heads["0.0"].items():
-        assert ":" in role or score == pytest.approx(roles.baselines["0.0"][role], rel=1e-4)
+        assert ":" in role or score == pytest.approx(roles.baselines["0.0"][role], rel=1e-5)
 
 
 def test_a_head_that_goes_by_distance_is_neither_semantic_nor_topical():
@@ -75,7 +75,7 @@ def test_a_head_that_goes_by_distance_is_neither_semantic_nor_topical():
     for head, labels in roles.labels.items():
         assert not {"semantic", "topical", "induction", "duplicate"} & set(labels)
         for role in ("semantic", "topical"):
-            assert roles.heads[head][role] == pytest.approx(roles.baselines[head][role], rel=0.1, abs=0.002)
+            assert roles.heads[head][role] == pytest.approx(roles.baselines[head][role], rel=0.005)
 
 
 def test_the_syntactic_baseline_is_the_best_fixed_offset(found, parsed):
@@ -85,7 +85,9 @@ def test_the_syntactic_baseline_is_the_best_fixed_offset(found, parsed):
     assert facts["count"] == 60
     assert offsets[facts["offset"]] == max(offsets.values())
     assert found.baselines["0.0"]["dep:det"] == facts["baseline"] == max(offsets.values()) / 60
-    assert found.heads["0.1"]["dep:det"] == pytest.approx(offsets[1] / 60, abs=0.2)
+    # "a" is one token, so the head that attends to the next token picks the next word. After the last word comes
+    # [SEP], and what is left is spread evenly over the tokens, which gives "zzz" the most.
+    assert found.heads["0.1"]["dep:det"] == offsets[1] / 60 > 0
 
 
 def test_figures_do_not_depend_on_how_many_rows_are_computed_at_once(monkeypatch):

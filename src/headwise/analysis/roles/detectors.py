@@ -1,13 +1,15 @@
-"""The roles. Each is a set of target keys for each query, and a head's score is the weight that it puts on them."""
+"""The roles. Each is a set of target keys for each query, and a head's score is the weight that it puts on them.
+
+They are written with operators alone, as the viewer applies them to NumPy arrays without importing torch.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-# Facts about tokens, as integers; -1 is "none". A query's are [B, Q, 1] and a key's [B, 1, K].
-Marks = dict[str, Tensor]
-Pairs = Callable[[Marks, Marks], Tensor]
+Array = Any  # torch's or NumPy's
+# Facts about tokens, as integers; -1 is "none". A query's are [..., Q, 1] and a key's [..., 1, K].
+Facts = dict[str, Array]
+Pairs = Callable[[Facts, Facts], Array]
 
 
 class Detector(NamedTuple):
@@ -21,15 +23,20 @@ class Detector(NamedTuple):
     ratio: float = 1.0  # ... and this multiple of the baseline
 
 
-def _other_content(q: Marks, k: Marks) -> Tensor:
+def gain(score: Array, baseline: Array) -> Array:
+    """The share of the way from the baseline to 1."""
+    return (score - baseline) / (1 - baseline).clip(min=0.01)
+
+
+def _other_content(q: Facts, k: Facts) -> Array:
     return (q["content"] >= 0) & (k["content"] >= 0) & (q["content"] != k["content"])
 
 
-def _similar(q: Marks, k: Marks) -> Tensor:
+def _similar(q: Facts, k: Facts) -> Array:
     return _other_content(q, k) & ((k["content"] == q["nearest"]) | (k["content"] == q["second_nearest"]))
 
 
-def _other_parts(q: Marks, k: Marks) -> Tensor:
+def _other_parts(q: Facts, k: Facts) -> Array:
     return _other_content(q, k) & (q["part"] != k["part"])
 
 
@@ -37,18 +44,26 @@ def _in_first_copy(step: int) -> Pairs:
     return lambda q, k: (q["copy"] == 1) & (k["copy"] == 0) & (k["item"] == q["item"] + step)
 
 
+def _around(q: Facts, k: Facts) -> Array:
+    rows, columns = abs(q["row"] - k["row"]), abs(q["column"] - k["column"])
+    return (q["row"] >= 0) & (k["row"] >= 0) & (rows <= 1) & (columns <= 1) & (rows + columns > 0)
+
+
 def _at_offset(step: int) -> Pairs:
     return lambda q, k: k["position"] == q["position"] + step
 
 
+SELF = Detector("self", "attends to its own token", _at_offset(0))
+FIRST = Detector(
+    "first", "attends to the first token", lambda q, k: (k["position"] == 0) & (q["position"] > 0), crosses=True
+)
 POSITIONAL = (
     Detector("previous", "attends to the previous token", _at_offset(-1)),
     Detector("next", "attends to the next token", _at_offset(1)),
-    Detector("self", "attends to its own token", _at_offset(0)),
-    Detector(
-        "first", "attends to the first token", lambda q, k: (k["position"] == 0) & (q["position"] > 0), crosses=True
-    ),
+    SELF,
+    FIRST,
 )
+OF_PATCHES = (SELF, FIRST, Detector("adjacent", "attends to the eight patches around its own", _around))
 DELIMITER = Detector(
     "delimiter",
     "attends to separators and punctuation",

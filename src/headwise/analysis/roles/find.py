@@ -1,10 +1,12 @@
 """Choose the inputs for a model, and survey its heads on them."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SEMANTIC, TOPICAL
@@ -12,16 +14,20 @@ from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
 from headwise.checkpoints.loading import load_processor
-from headwise.data.batches import check_tokenizer, longest_input, token_embedding, truncation_note
+from headwise.data.batches import check_tokenizer, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
+from headwise.models.adapters.tokens import longest_input, token_embedding
 from headwise.models.heads import resolve_heads
 from headwise.models.names import Heads
-from headwise.running.inputs import checked_batches
-from headwise.running.predictions import evaluating
+from headwise.running.inputs import by_position, checked_batches, is_batch
+from headwise.running.runner import Runner, measuring
 from headwise.support.files import PathLike
 from headwise.support.progress import Progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _PASSAGES_MIXED = 4
 
@@ -30,7 +36,7 @@ def find_roles(
     model: nn.Module,
     texts: PathLike | Iterable[Any] | None = None,
     *,
-    tokenizer: Any = None,
+    tokenizer: "Tokenizer | None" = None,
     treebank: PathLike | Treebank | None = None,
     heads: Heads | None = None,
     limit: int | None = 200,
@@ -63,14 +69,16 @@ def find_roles(
     first = next(items, None)
     if first is None:
         raise ValueError("texts is empty: give at least one, or leave it out for the built-in text")
-    items, are_batches = chain([first], items), isinstance(first, Mapping)
+    items, are_batches = chain([first], items), is_batch(first)
     has_texts = source is not None and not are_batches
-    prober = None if are_batches and parsed is None else _prober(model, tokenizer, max_length, has_texts)
-    if prober and parsed is not None and not prober.knows_words:
-        raise ValueError("a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer=")
-
-    with evaluating(model):
-        run = _Run(Survey(model, chosen), Progress(progress))
+    with measuring():
+        runner = Runner(model)
+        prober = None if are_batches and parsed is None else _prober(runner, tokenizer, max_length, has_texts)
+        if prober and parsed is not None and not prober.knows_words:
+            raise ValueError(
+                "a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer="
+            )
+        run = _Run(Survey(runner, chosen), Progress(progress))
         if prober is None or are_batches:
             run.batches(items, total)
         elif prober.tokenizer is None:
@@ -165,7 +173,7 @@ def _source_notes(source: Iterable[Any] | None, limit: int | None, used: int) ->
     return [f"using {used:,} of {len(source):,} texts or batches, spread through them"] * (used < len(source))
 
 
-def _text_and_pair(item: Any) -> tuple[str, str | None]:
+def _text_and_pair(item: object) -> tuple[str, str | None]:
     if isinstance(item, Example):
         return joined(item.text), item.pair
     if isinstance(item, str):
@@ -177,7 +185,8 @@ def _text_and_pair(item: Any) -> tuple[str, str | None]:
     )
 
 
-def _prober(model: nn.Module, tokenizer: Any, max_length: int, has_texts: bool) -> Prober:
+def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_texts: bool) -> Prober:
+    model = runner.model
     reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
     embedding = token_embedding(model) if reads_tokens else None
     if tokenizer is None and reads_tokens and getattr(model, "name_or_path", ""):
@@ -190,4 +199,26 @@ def _prober(model: nn.Module, tokenizer: Any, max_length: int, has_texts: bool) 
         )
     if has_texts or tokenizer is not None:
         check_tokenizer(model, tokenizer)
-    return Prober(tokenizer, embedding, longest_input(model, tokenizer, max_length))
+    longest = longest_input(model, tokenizer, max_length)
+    return Prober(tokenizer, embedding, longest if runner.is_transformers else _longest_taken(runner, longest))
+
+
+def _longest_taken(runner: Runner, most: int) -> int:
+    """A user's module states no limit, so it is found by trial. One that takes no length fails later, in its words."""
+
+    def check(embedding: nn.Module, ids: tuple[Tensor, ...]) -> None:
+        if ids and ids[0].max() >= embedding.num_embeddings:  # on a GPU, the lookup itself would end the process
+            raise IndexError
+
+    def fails(length: int) -> bool:
+        try:
+            trial.run(trial.placed(by_position(torch.ones(1, length, dtype=torch.int64))))
+        except (IndexError, RuntimeError, ValueError, AssertionError):
+            return True
+        return False
+
+    trial = Runner(runner.model)
+    for module in trial.model.modules():
+        if type(module) is nn.Embedding:
+            module.register_forward_pre_hook(check)
+    return (bisect_left(range(1, most), True, key=fails) or most) if fails(most) else most

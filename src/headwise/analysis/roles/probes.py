@@ -1,11 +1,11 @@
-"""The inputs that show each role, as token ids with the marks that detectors read."""
+"""The inputs that show each role, as token ids with the facts that detectors read."""
 
 import random
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -14,7 +14,10 @@ from headwise.analysis.roles.syntax import Relations
 from headwise.data.batches import encode, special_ends
 from headwise.data.treebank import Sentence
 
-# "input_ids", perhaps "token_type_ids", and marks: an integer for each token.
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+# "input_ids", perhaps "token_type_ids", and facts: an integer for each token.
 Row = dict[str, list[int]]
 
 _PERIODS = (23, 29, 34, 39, 44, 50)  # several, so that no fixed offset passes for copying
@@ -37,7 +40,7 @@ _FUNCTION_WORDS = frozenset(
 class Prober:
     """Builds rows for one model. Without a tokenizer it can only make random tokens."""
 
-    def __init__(self, tokenizer: Any, embedding: nn.Embedding | None, max_length: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer | None", embedding: nn.Embedding | None, max_length: int) -> None:
         self.tokenizer, self.embedding, self.max_length = tokenizer, embedding, max_length
         self.random = random.Random(0)
         self.special = set(tokenizer.all_special_ids) if tokenizer is not None else set()
@@ -124,7 +127,9 @@ class Prober:
         if self.embedding is None or count < 5:
             return [-1] * len(row["content"]), [-1] * len(row["content"])
         weight, content = self.embedding.weight, torch.tensor(row["content"])
-        pieces = weight[torch.tensor(row["input_ids"], device=weight.device)].float().cpu()
+        # Called and not indexed, since an offloaded weight is there only during a call.
+        ids = torch.tensor(row["input_ids"], device="cpu" if weight.is_meta else weight.device)
+        pieces = self.embedding(ids).float().cpu()
         owners, pieces = content[content >= 0], pieces[content >= 0]
         words = pieces.new_zeros(count, pieces.shape[1]).index_add_(0, owners, pieces) / owners.bincount()[:, None]
         # Embeddings share a large common part, which would make a few words near to all.

@@ -1,62 +1,55 @@
 """Run inputs through a model, and tally each attention module as it is called."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from headwise.analysis.recording import watching, without_task_head
-from headwise.analysis.roles.detectors import DESCRIPTIONS, POSITIONAL, RESTING, Detector, Marks
+from headwise.analysis.roles.detectors import DESCRIPTIONS, POSITIONAL, RESTING, Detector, Facts
 from headwise.analysis.roles.probes import Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.syntax import Relations, SyntaxTally
 from headwise.analysis.roles.tallies import Tally, key_positions, widened
-from headwise.data.batches import decoder_start
-from headwise.models.heads import attention_sites
+from headwise.data.batching import Batch, batched, piece_of
+from headwise.models.adapters.tokens import decoder_start
 from headwise.models.names import Head, stack_kind
 from headwise.models.structure import Site
 from headwise.nn.observers import Pass
+from headwise.running.runner import Runner
 
+_ARGUMENTS = ("input_ids", "token_type_ids", "attention_mask")
 _TOKENS_AT_ONCE = 512
-_MOST_WAITING = 1 << 15  # tokens held back until others of their length arrive
+_ROWS_AT_ONCE = 256  # are held back, so that those of one length can share a batch
 
 
 class Survey:
     """No map outlives the call of its module."""
 
-    def __init__(self, model: nn.Module, heads: Sequence[Head]) -> None:
-        self.model, self.heads = model, heads
-        self.sites = [site for site in attention_sites(model) if not set(heads).isdisjoint(site.heads)]
+    def __init__(self, runner: Runner, heads: Sequence[Head]) -> None:
+        self.runner, self.heads = runner, heads
+        self.sites = [site for site in runner.sites if not set(heads).isdisjoint(site.heads)]
         self.relations = Relations()
         self.tallies = {site.path: Tally() for site in self.sites}
         self.syntax = {site.path: SyntaxTally(self.relations) for site in self.sites}
-        self.device = next(model.parameters()).device
         self._latest_position: Tensor | None = None
 
-    def run_batch(self, batch: Mapping[str, Any]) -> None:
-        """Positional roles, on the model's own keyword arguments."""
-        inputs = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-        self._run(partial(self.model, **inputs), POSITIONAL, {}, {})
+    def run_batch(self, batch: Batch) -> None:
+        """Positional roles, on the model's own arguments."""
+        self._run(self.runner.prepare(batch), POSITIONAL, {}, {})
 
     def run_rows(self, rows: Iterable[Row], detectors: Sequence[Detector] = ()) -> None:
-        """With no detectors, the rows are treebank sentences."""
-        config = getattr(self.model, "config", None)
-        for group in _of_equal_length(rows):
-            marks = {name: torch.tensor([row[name] for row in group], device=self.device) for name in group[0]}
-            inputs: Marks = {name: marks.pop(name) for name in ("input_ids", "token_type_ids") if name in marks}
-            decoder_marks = marks
-            if not hasattr(config, "model_type"):
-                self._run(partial(self.model, inputs["input_ids"]), detectors, marks, marks)
-                continue
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-            if getattr(config, "is_encoder_decoder", False):
-                # The decoder reads the same text, one step behind its start token.
-                inputs["decoder_input_ids"] = _after(decoder_start(self.model), inputs["input_ids"])
-                decoder_marks = {name: _after(-1, mark) for name, mark in marks.items()}
-            self._run(partial(self.model, **inputs), detectors, marks, decoder_marks)
+        """With no detectors, the rows are treebank sentences. None is padded, so that any model can take them."""
+        pieces = (piece_of(row, pads=False) for row in rows if row["input_ids"])
+        while some := list(islice(pieces, _ROWS_AT_ONCE)):
+            for facts in batched(some, tokens=_TOKENS_AT_ONCE):
+                inputs = {name: facts.pop(name) for name in _ARGUMENTS if name in facts}
+                decoder_facts = facts
+                if self.runner.has_decoder:  # which reads the same text, one step behind its start token
+                    inputs["decoder_input_ids"] = _after(decoder_start(self.runner.model), inputs["input_ids"])
+                    decoder_facts = {name: _after(-1, fact) for name, fact in facts.items()}
+                self._run(self.runner.placed(self.runner.of_text(inputs)), detectors, facts, decoder_facts)
 
     def roles(self) -> Roles:
         names = [head.name for head in self.heads]
@@ -79,21 +72,21 @@ class Survey:
                 roles.labels[head.name] = earned or self.tallies[site.path].reach(index)
         return roles
 
-    def _run(self, forward: Callable[[], Any], detectors: Sequence[Detector], marks: Marks, decoder: Marks) -> None:
+    def _run(self, batch: Batch, detectors: Sequence[Detector], facts: Facts, decoder: Facts) -> None:
         self._latest_position = None
 
         def see(site: Site, seen: Pass) -> None:
             side = stack_kind(site.stack)
-            queries, keys = decoder if side in ("decoder", "cross") else marks, decoder if side == "decoder" else marks
+            queries, keys = decoder if side in ("decoder", "cross") else facts, decoder if side == "decoder" else facts
             aligned = side != "cross" and seen.q.shape[-2] == seen.k.shape[-2]
             if seen.q.numel() and seen.k.numel():
                 self._add(site, widened(seen), detectors, queries, keys, aligned)
 
-        with watching(self.model, see), without_task_head(self.model):
-            forward()
+        with watching(self.runner.model, see), without_task_head(self.runner.model):
+            self.runner.run(batch, with_labels=True)
 
     def _add(
-        self, site: Site, seen: Pass, detectors: Sequence[Detector], queries: Marks, keys: Marks, aligned: bool
+        self, site: Site, seen: Pass, detectors: Sequence[Detector], queries: Facts, keys: Facts, aligned: bool
     ) -> None:
         key_position = key_positions(seen)
         query_position = torch.arange(seen.q.shape[-2], device=key_position.device).expand(len(key_position), -1)
@@ -104,44 +97,36 @@ class Survey:
             query_position = self._latest_position.to(key_position.device)
         if site.path not in self.tallies:
             return
+        queries, keys = self._after_prompt(queries, query_position), self._after_prompt(keys, key_position)
         ends = ((queries, query_position), (keys, key_position))
-        if any(mark.shape != position.shape for marks, position in ends for mark in marks.values()):
-            if any(mark.shape == key_position.shape[::-1] != key_position.shape for mark in keys.values()):
+        if any(fact.shape != position.shape for facts, position in ends for fact in facts.values()):
+            if any(fact.shape == key_position.shape[::-1] != key_position.shape for fact in keys.values()):
                 raise ValueError(
-                    f"{type(self.model).__name__} takes its input as [length, batch], not [batch, length]: "
+                    f"{type(self.runner.model).__name__} takes its input as [length, batch], not [batch, length]: "
                     "wrap it in a module that transposes the ids, or give batches of its keyword arguments"
                 )
             # This module's positions are not the tokens, as when a model pools them or adds its own.
             detectors = [detector for detector in detectors if detector in POSITIONAL]
             queries = keys = {}
         elif not detectors and aligned:
-            self.syntax[site.path].add(seen, {name: mark.to(seen.q.device) for name, mark in keys.items()})
+            self.syntax[site.path].add(seen, {name: fact.to(seen.q.device) for name, fact in keys.items()})
         if POSITIONAL[0] in detectors:
             self.tallies[site.path].add_spread(seen, query_position >= 0, aligned)
         if usable := [detector for detector in detectors if aligned or detector.crosses]:
             self.tallies[site.path].add(seen, usable, _placed(queries, query_position), _placed(keys, key_position))
 
+    def _after_prompt(self, facts: Facts, position: Tensor) -> Facts:
+        """Nothing is known of a learnt prompt's tokens."""
+        extra = self.runner.prompt_length
+        return {
+            name: nn.functional.pad(fact, (extra, 0), value=-1) if fact.shape[1] + extra == position.shape[1] else fact
+            for name, fact in facts.items()
+        }
 
-def _placed(marks: Marks, position: Tensor) -> Marks:
-    return {"position": position, **{name: mark.to(position.device) for name, mark in marks.items()}}
+
+def _placed(facts: Facts, position: Tensor) -> Facts:
+    return {"position": position, **{name: fact.to(position.device) for name, fact in facts.items()}}
 
 
 def _after(first: int, rest: Tensor) -> Tensor:
     return nn.functional.pad(rest[:, :-1], (1, 0), value=first)
-
-
-def _of_equal_length(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Batches that need no padding, so that any model can take them."""
-    waiting: dict[tuple[int, int], list[Row]] = defaultdict(list)
-    held = 0
-    for row in rows:
-        length = len(row["input_ids"])
-        if not length:
-            continue
-        kind = (length, len(row))
-        waiting[kind].append(row)
-        held += length
-        if length * (len(waiting[kind]) + 1) > _TOKENS_AT_ONCE or held > _MOST_WAITING:
-            held -= length * len(waiting[kind])
-            yield waiting.pop(kind)
-    yield from waiting.values()

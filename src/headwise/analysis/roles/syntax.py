@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from headwise.analysis.roles.detectors import Marks
+from headwise.analysis.roles.detectors import Facts
 from headwise.analysis.roles.tallies import STANDARD_ERRORS, Finding, evenly, weights_of
 from headwise.data.treebank import Sentence
 from headwise.nn.observers import Pass
@@ -44,12 +44,12 @@ class SyntaxTally:
         self.relations = relations
         self.hits: dict[int, Tensor] = {}  # by relation: [the heads or even ones, direction, H]
 
-    def add(self, seen: Pass, marks: Marks) -> None:
-        word = marks["word"]
+    def add(self, seen: Pass, facts: Facts) -> None:
+        word = facts["word"]
         is_first_piece = word != word.roll(1, -1)
-        sample, token = (is_first_piece & (marks["relation"] >= 0) & (marks["governor"] >= 0)).nonzero().T
-        dependent, governor, relation = (marks[name][sample, token] for name in ("word", "governor", "relation"))
-        words = int(max(word.max(), marks["governor"].max())) + 1
+        sample, token = (is_first_piece & (facts["relation"] >= 0) & (facts["governor"] >= 0)).nonzero().T
+        dependent, governor, relation = (facts[name][sample, token] for name in ("word", "governor", "relation"))
+        words = int(max(word.max(), facts["governor"].max())) + 1
         pieces = (word[..., None] == torch.arange(words, device=word.device))[:, None]
         choices = torch.stack([_most_attended(weights_of(part), pieces) for part in (seen, evenly(seen))], -2)
         choices = choices.permute(0, 2, 4, 3, 1)  # [B, from, to, the heads or even ones, H]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.analysis.roles.detectors import Detector, Marks
+from headwise.analysis.roles.detectors import Detector, Facts, gain
 from headwise.functional import attention_stats, attention_weights
 from headwise.nn.observers import Pass
 
@@ -55,7 +55,7 @@ class ByDistance:
         self.sums = torch.zeros((), dtype=torch.float64)
 
     def add(self, weights: Tensor, even: Tensor, targets: Tensor, rivals: Tensor) -> None:
-        """`weights` and `even` are [H, pairs]; `targets` marks pairs, and `rivals` gives each one's distance."""
+        """`weights` and `even` are [H, pairs]; `targets` picks pairs, and `rivals` gives each one's distance."""
         parts = torch.stack([weights, even * targets, even]).cpu().double()
         bins = rivals.clamp(-_FARTHEST, _FARTHEST).cpu() + _FARTHEST
         self.sums = self.sums + parts.new_zeros(*parts.shape[:2], 2 * _FARTHEST + 1).index_add_(2, bins, parts)
@@ -77,15 +77,15 @@ class Tally:
             value, baseline = (getattr(stats, name).reshape(-1, *seen.q.shape[-3:-1]) for stats in (ours, even))
             self.means[name].add(value, baseline, real_queries)
 
-    def add(self, seen: Pass, detectors: Sequence[Detector], queries: Marks, keys: Marks) -> None:
-        """Marks are [B, length], and the position of padding is -1."""
+    def add(self, seen: Pass, detectors: Sequence[Detector], queries: Facts, keys: Facts) -> None:
+        """Facts are [B, length], and the position of padding is -1."""
         even_pass = evenly(seen)
-        k = {name: mark[:, None] for name, mark in keys.items()}
+        k = {name: fact[:, None] for name, fact in keys.items()}
         step = max(1, _WEIGHTS_AT_ONCE // max(1, keys["position"].numel() * seen.q.shape[-3]))
         for start in range(0, seen.q.shape[-2], step):
             rows = slice(start, start + step)
             weights, even = weights_of(seen, rows), weights_of(even_pass, rows)
-            q = {name: mark[:, rows, None] for name, mark in queries.items()}
+            q = {name: fact[:, rows, None] for name, fact in queries.items()}
             real = (q["position"] >= 0) & (k["position"] >= 0)
             for detector in detectors:
                 self.detectors[detector.name] = detector
@@ -105,9 +105,9 @@ class Tally:
                 score, baseline, luck = self.means[name].result()
                 if name in self.matched:
                     baseline = self.matched[name].total() / self.means[name].count
-                gain = (score - baseline) / (1 - baseline).clamp(min=0.01)
-                clear = (gain >= detector.margin) & (score >= detector.ratio * baseline) & (score - baseline > luck)
-                yield Finding(name, score, baseline, gain * clear)
+                lead = gain(score, baseline)
+                clear = (lead >= detector.margin) & (score >= detector.ratio * baseline) & (score - baseline > luck)
+                yield Finding(name, score, baseline, lead * clear)
         for name in ("entropy", "distance"):
             if self.means[name].count:
                 score, baseline, _ = self.means[name].result()

@@ -1,0 +1,66 @@
+"""The one way to join examples into batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+IGNORED = -100  # the label that transformers' losses skip
+
+Batch = dict[str, Any]
+
+
+class Piece(NamedTuple):
+    """A batch of one example, or a larger one that cannot be divided."""
+
+    batch: Batch
+    tokens: int
+    examples: int = 1
+    ragged: tuple[str, ...] = ()  # the tensors that can be padded to join others
+
+    @property
+    def form(self) -> str:
+        """Equal for pieces that can share a batch."""
+        shapes = {name: getattr(value, "shape", value) for name, value in self.batch.items() if name not in self.ragged}
+        return repr((sorted(self.ragged), sorted(shapes.items())))
+
+
+def piece_of(row: Mapping[str, list[int] | int], *, pads: bool = True) -> Piece:
+    """One tokenised text. Unless it `pads`, it joins only texts of its own length."""
+    batch = {name: torch.tensor([value], dtype=torch.int64) for name, value in row.items()}
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    ragged = tuple(name for name, value in batch.items() if pads and value.ndim == 2)
+    return Piece(batch, batch["input_ids"].shape[1], ragged=ragged)
+
+
+def batched(
+    pieces: Iterable[Piece], pad: int | None = None, *, examples: float = math.inf, tokens: float = math.inf
+) -> Iterator[Batch]:
+    """Shortest first, in batches of at most so many examples and padded tokens. A longer piece goes alone."""
+    if examples < 1:
+        raise ValueError(f"the batch size must be at least 1; got {examples}")
+    for _, alike in groupby(sorted(pieces, key=lambda piece: (piece.form, piece.tokens)), lambda piece: piece.form):
+        group: list[Piece] = []
+        for piece in alike:
+            if group and (len(group) >= examples or (len(group) + 1) * piece.tokens > tokens):
+                yield stack(group, pad)
+                group = []
+            group.append(piece)
+        yield stack(group, pad)
+
+
+def stack(pieces: Sequence[Piece], pad: int | None = None) -> Batch:
+    """Padded on the right whatever the tokenizer prefers: positions then start at 0, and no pad token is needed."""
+    batch = dict(pieces[0].batch)
+    for name in batch:
+        values = [piece.batch[name] for piece in pieces]
+        if name in pieces[0].ragged:
+            filler = {"input_ids": pad or 0, "labels": IGNORED}.get(name, 0)
+            batch[name] = pad_sequence([value[0] for value in values], batch_first=True, padding_value=filler)
+        elif isinstance(values[0], Tensor):
+            batch[name] = torch.cat(values)
+    return batch

@@ -1,0 +1,159 @@
+"""Feed any model a batch, unseen by whoever else is using it."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headwise.data.batching import Batch, piece_of, stack
+from headwise.masks import Mask
+from headwise.models.adapters.tokens import decoder_start, longest_input, prompt_length
+from headwise.models.copies import private_copy
+from headwise.models.heads import attention_sites, unwrapped
+from headwise.models.tasks import task_of
+from headwise.running.inputs import FIRST_ARGUMENT, LABELS, by_position, real_positions
+
+DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds"})
+
+_WRITTEN_TOKENS = 32
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    """No autograd in this thread, though it can be switched on again, which inference mode would not allow."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Runner:
+    """Runs a private copy of a model, in eval mode and frozen. Hooks go on that copy, and need no undoing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = private_copy(unwrapped(model))
+        self.sites = attention_sites(self.model)
+        self.task = task_of(self.model)
+        self.config: Any = getattr(self.model, "config", None)
+        self.is_transformers = hasattr(self.config, "model_type")
+        self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
+        self.writes = self.has_decoder and self.task in ("seq2seq", "speech-seq2seq")
+        self.is_language_model = self.writes or self.task in ("causal-lm", "masked-lm")
+        self.is_decoder = self.task == "causal-lm" or all(site.causal for site in self.sites)  # whatever its task head
+        self.batch_first = all(getattr(site.module, "batch_first", True) for site in self.sites[:1])
+        self.prompt_length = prompt_length(self.model)
+        # Offloaded weights are on the meta device, and their hooks fetch the inputs from any real one.
+        weights = list(self.model.parameters())
+        self.device = next((weight.device for weight in weights if not weight.is_meta), torch.device("cpu"))
+        inner = getattr(self.model, "get_base_model", lambda: self.model)()  # inside a PEFT wrapper
+        self._parameters = inspect.signature(inner.forward).parameters
+        if self.has_decoder and getattr(self.config, "decoder_start_token_id", None) is None:
+            inner.config.decoder_start_token_id = decoder_start(self.model)  # where its forward looks for it
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Ready to run. A decoder that has nothing to read gets the model's own greedy output."""
+        batch = self.placed(batch)
+        if FIRST_ARGUMENT in batch and hasattr(self.model, "main_input_name"):
+            raise TypeError(
+                f"a batch for {type(self.model).__name__} must be its keyword arguments, as a tokenizer gives with "
+                "return_tensors='pt', and not a tensor or a pair"
+            )
+        if self.is_transformers and isinstance(ids := batch.get("input_ids"), Tensor) and ids.ndim < 2:
+            raise ValueError(
+                f"input_ids must be [examples, tokens], got shape {tuple(ids.shape)}: batch the examples, as a "
+                "DataLoader does"
+            )
+        if self.writes and not {"labels", *DECODER_INPUTS} & batch.keys():
+            rows = self.written(batch, _WRITTEN_TOKENS)
+            made = self.placed(stack([piece_of({"input_ids": row[1:], "labels": row[1:]}) for row in rows]))
+            batch |= {"labels": made["labels"], "decoder_attention_mask": made["attention_mask"]}
+        return batch
+
+    def placed(self, batch: Batch) -> Batch:
+        """The batch on the model's device; and for transformers, in its dtype and without the arguments of None."""
+        batch = {name: _usable(value, self.device) for name, value in batch.items()}
+        if not self.is_transformers:
+            return batch
+        batch = {name: value for name, value in batch.items() if value is not None}
+        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+        for name, value in tensors.items():
+            if value.is_floating_point() and name not in LABELS:
+                batch[name] = value.to(getattr(self.model, "dtype", value.dtype))
+        mask = tensors.get("attention_mask")
+        if self.prompt_length and self.is_decoder and mask is not None and mask.ndim == 2:
+            # PEFT drops position ids, so padding must not come between its prompt and the text.
+            order = (mask == 0).argsort(dim=1, stable=True)
+            rows = torch.arange(len(mask), device=mask.device)[:, None]
+            batch |= {name: batch[name][rows, order] for name in tensors if batch[name].shape[:2] == mask.shape}
+        return batch
+
+    def of_text(self, batch: Batch) -> Batch:
+        """Outside transformers, the ids are the one argument that a text model can be expected to take."""
+        return batch if hasattr(self.model, "main_input_name") else by_position(batch["input_ids"])
+
+    def run(self, batch: Batch, *, with_labels: bool = False) -> Any:
+        """The model's output for a prepared batch."""
+        return self.bound(self.model, batch, with_labels=with_labels)()
+
+    def bound(self, model: nn.Module, batch: Batch, *, with_labels: bool = False) -> partial[Any]:
+        """The call that `run` makes, for this model or one like it.
+
+        A transformers model needs labels only for its own loss, so it gets them only `with_labels`. Another module gets
+        those that it names, or `with_labels` any that it can take.
+        """
+        if FIRST_ARGUMENT in batch:
+            return partial(model, *(value for name, value in batch.items() if name.isdigit()))
+        unwanted = set(LABELS) if self.is_transformers and not with_labels else set(LABELS) - self._parameters.keys()
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        if with_labels and takes_any and not self.is_transformers:
+            unwanted = set()
+        inputs = {name: value for name, value in batch.items() if name not in unwanted}
+        return partial(model, **(self._implied(batch) | inputs | self._settings() if self.is_transformers else inputs))
+
+    def written(self, batch: Batch, most: int) -> list[list[int]]:
+        """What an encoder-decoder writes greedily for each example, from its start token to its end token."""
+        # Some tokenizers give segment ids that an encoder-decoder's forward ignores and its generate refuses.
+        source = {name: value for name, value in batch.items() if name != "token_type_ids"}
+        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0, "max_length": None}
+        most = longest_input(self.model, most=most + 1) - 1
+        # Only as a dictionary does Whisper keep the tokens that its decoder needs to start.
+        found = self.model.generate(**source, **greedy, max_new_tokens=most, return_dict_in_generate=True)["sequences"]
+        ends = self.model.generation_config.eos_token_id
+        ended = torch.isin(found[:, 1:], torch.tensor([] if ends is None else ends, device=found.device))
+        lengths = 1 + (ended.cumsum(1) <= ended.long()).sum(1)
+        return [row[:length] for row, length in zip(found.tolist(), lengths.tolist(), strict=True)]
+
+    def real_tokens(self, batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
+        """Booleans of this shape, [B, T], that are False on padding; or None if the batch does not say."""
+        if (found := real_positions(batch, shape)) is not None or not self.prompt_length:
+            return found
+        found = real_positions(batch, (shape[0], shape[1] - self.prompt_length))
+        return None if found is None else nn.functional.pad(found, (self.prompt_length, 0), value=True)
+
+    def _settings(self) -> Batch:
+        # A tuple would not say what its parts are.
+        settings = {} if getattr(self.config, "return_dict", True) else {"return_dict": True}
+        return settings | ({"use_cache": False} if "use_cache" in self._parameters else {})
+
+    def _implied(self, batch: Batch) -> Batch:
+        """The arguments that follow from the others."""
+        if self.writes and "labels" in batch and not DECODER_INPUTS & batch.keys():
+            shifted = nn.functional.pad(batch["labels"][:, :-1].clamp(min=0), (1, 0), value=decoder_start(self.model))
+            shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", lambda _: shifted)
+            return {"decoder_input_ids": shift(batch["labels"])}
+        mask, tokens = batch.get("attention_mask"), batch.get("input_ids", batch.get("inputs_embeds"))
+        if not self.is_decoder or "position_ids" not in self._parameters or mask is None or tokens is None:
+            return {}
+        if mask.ndim != 2 or not (mask.long().diff() > 0).any():  # no token follows padding
+            return {}
+        return {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]}  # as `generate` does
+
+
+def _usable(value: object, device: torch.device) -> Any:
+    """Autograd refuses tensors that were made in inference mode, and a mask may hold some, so those are copied."""
+    if isinstance(value, Tensor):
+        return value.to(device, copy=value.is_inference())
+    return copy.deepcopy(value) if isinstance(value, Mask) else value
