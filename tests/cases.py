@@ -40,23 +40,48 @@ class Case:
         return formula.attention_of(visible=self.visible, **{**self.options, **self.floats(), **changes})
 
     def as_float64(self):
-        return {name: t.double() for name, t in self.floats().items()}
+        return self.as_dtype(torch.float64)
 
     def score_options(self):
         """What `formula.scores_of` takes, in float64."""
         named = {**self.options, **self.as_float64(), "visible": self.visible}
         return {name: value for name, value in named.items() if name not in ("v", "sink_logits")}
 
-    def slack(self):
-        top_score = formula.largest(formula.scores_of(**self.score_options()))
-        return 2 * torch.finfo(self.q.dtype).eps * formula.largest(self.v) * (1 + top_score)
+    def top_score(self):
+        return formula.largest(formula.scores_of(**self.score_options()))
+
+    def slack(self, dtype):
+        return 2 * torch.finfo(dtype).eps * formula.largest(self.v) * (1 + self.top_score())
+
+    def as_dtype(self, dtype):
+        return {name: t.to(dtype) for name, t in self.floats().items()}
+
+    def precisions(self):
+        return {self.q.dtype, torch.float32}
 
 
-def check_output(case, output=None):
+def allowed_error(case, exact, bounds, rounds_inside):
+    """`bounds` holds the rules' bound for each of `case.precisions()`.
+
+    In half precision that bound can be wider than the values. So the answer must also be within twice float32's bound
+    and one rounding; or from a kernel that `rounds_inside`, as PyTorch's and MLX's do, within a quarter of the values.
+    """
+    dtype, size, noise = case.q.dtype, formula.largest(exact), 2 * bounds[torch.float32]
+    if rounds_inside and size <= noise:  # the answer is zero
+        return bounds[dtype]
+    eps, smallest = torch.finfo(dtype).eps, torch.finfo(dtype).smallest_normal
+    return min(bounds[dtype], noise + (1 / 4 if rounds_inside else eps) * size + eps * smallest)
+
+
+def check_output(case, output=None, rounds_inside=False):
     output = case.ours() if output is None else output
     assert output.dtype == case.q.dtype
     exact = case.formula(**case.as_float64())
-    formula.assert_within_rule(output, exact, case.formula(), times=2, slack=case.slack(), label=str(case))
+    bounds = {
+        dtype: formula.allowed_error(exact, case.formula(**case.as_dtype(dtype)), times=2, slack=case.slack(dtype))
+        for dtype in case.precisions()
+    }
+    formula.assert_within(output, exact, allowed_error(case, exact, bounds, rounds_inside), str(case))
 
 
 def gradients(function, inputs, upstream, **options):
@@ -66,19 +91,45 @@ def gradients(function, inputs, upstream, **options):
     return dict(zip(leaves, found, strict=True))
 
 
-def check_gradients(case, ours=None, kept=None):
+def check_gradients(case, ours=None, kept=None, rounds_inside=False):
     """`kept` is the float64 dropout factor that `ours` is expected to apply to each weight."""
     shape = (*case.q.shape[:3], case.v.shape[3])
     upstream = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(case.q.dtype)
-    exact = gradients(case.formula, case.as_float64(), upstream, kept=1 if kept is None else kept)
-    plain = gradients(case.formula, case.floats(), upstream, kept=1 if kept is None else kept.to(case.q.dtype))
+
+    def of_formula(dtype):
+        return gradients(case.formula, case.as_dtype(dtype), upstream, kept=1 if kept is None else kept.to(dtype))
+
+    exact, plain = (
+        of_formula(torch.float64),
+        {dtype: (of_formula(dtype), case.slack(dtype)) for dtype in case.precisions()},
+    )
     for name, found in gradients(ours or case.ours, case.floats(), upstream).items():
-        # One number that sums thousands of terms can come out of plain PyTorch exact by luck.
-        luck = 4 * torch.finfo(case.q.dtype).eps * formula.largest(exact[name])
-        slack = case.slack() + luck
-        if name in ("alibi", "sink_logits", "w", "score_bias"):
-            slack *= math.sqrt(max(1, math.prod(shape[:3]) / max(1, found.numel()))) * (8 if name == "alibi" else 1)
-        formula.assert_within_rule(found, exact[name], plain[name], times=4, slack=slack, label=f"d{name} of {case}")
+        bounds = {}
+        for dtype, (theirs, slack) in plain.items():
+            # One number that sums thousands of terms can come out of plain PyTorch exact by luck.
+            slack += 4 * torch.finfo(dtype).eps * formula.largest(exact[name])
+            if name in ("alibi", "sink_logits", "w", "score_bias"):
+                slack *= math.sqrt(max(1, math.prod(shape[:3]) / max(1, found.numel()))) * (8 if name == "alibi" else 1)
+            bounds[dtype] = formula.allowed_error(exact[name], theirs[name], times=4, slack=slack)
+        allowed = allowed_error(case, exact[name], bounds, rounds_inside)
+        formula.assert_within(found, exact[name], allowed, f"d{name} of {case}")
+
+
+def check_second_derivative(case, ours=None, names=("q",)):
+    """A gradient of a gradient, where q is passed as each of `names`. The slack grows with the values."""
+
+    def derivatives(function, inputs):
+        x = inputs["q"].detach().requires_grad_()
+        (first,) = torch.autograd.grad(
+            function(**inputs | dict.fromkeys(names, x)).square().sum(), x, create_graph=True
+        )
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    runs = (ours or case.ours, case.floats()), (case.formula, case.floats()), (case.formula, case.as_float64())
+    rounding = 2 * torch.finfo(case.q.dtype).eps * (1 + case.top_score())
+    for found, plain, exact in zip(*(derivatives(*run) for run in runs), strict=True):
+        slack = case.slack(case.q.dtype) + rounding * formula.largest(exact)
+        formula.assert_within(found, exact, formula.allowed_error(exact, plain, times=4, slack=slack), str(case))
 
 
 def random_case(

@@ -45,9 +45,13 @@ def largest(tensor):
     return finite.abs().max().item() if finite.numel() else 0.0
 
 
-def assert_within_rule(ours, exact, plain, *, times, slack, label=""):
-    """Our error against float64 is at most `times` that of plain PyTorch in the same dtype, plus `slack`."""
+def allowed_error(exact, plain, *, times, slack):
+    """The rules allow `times` the error that plain PyTorch makes against float64 in the same dtype, plus `slack`."""
+    return times * largest(plain.double() - exact) + slack
+
+
+def assert_within(ours, exact, allowed, label=""):
     assert ours.shape == exact.shape, label
     assert ours.isfinite().all(), label
-    error, allowed = largest(ours.double() - exact), times * largest(plain.double() - exact) + slack
-    assert error <= allowed, f"{label}: error {error:.3g} is over {allowed:.3g}"
+    error = largest(ours.double() - exact)
+    assert error <= allowed, f"{label}: error {error:.3g} is over {allowed:.3g}, in values up to {largest(exact):.3g}"

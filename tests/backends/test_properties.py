@@ -18,6 +18,23 @@ def test_outputs(backend):
         check_output(random_case(seed))
 
 
+@pytest.mark.parametrize("rounds_inside", [False, True])
+def test_these_checks_refuse_zeros_and_halves(rounds_inside):
+    for seed in range(40):
+        case = random_case(seed, dtypes=(torch.bfloat16,), lengths=SHORT)
+        if not case.formula().any():
+            continue
+        for factor in (0, 0.5):
+
+            def wrong(case=case, factor=factor, **inputs):
+                return case.ours(**inputs) * factor
+
+            with pytest.raises(AssertionError, match="is over"):
+                check_output(case, wrong(), rounds_inside)
+            with pytest.raises(AssertionError, match="is over"):
+                check_gradients(case, wrong, rounds_inside=rounds_inside)
+
+
 def test_few_queries_against_many_keys(backend):
     for seed in range(ROUNDS):
         check_output(random_case(seed, lengths=(1, 1, 2, 4, 7), key_lengths=(255, 256, 257, 600, 1025)))

@@ -12,7 +12,7 @@ from headwise import masks
 from headwise.backends.call import check_call
 from headwise.backends.cpu import _job, core, ops
 from tests import formula
-from tests.cases import random_case
+from tests.cases import check_second_derivative, random_case
 
 pytestmark = pytest.mark.usefixtures("needs_core")
 
@@ -55,14 +55,8 @@ def test_the_output_keeps_heads_inside_tokens_if_the_queries_do():
 def test_second_derivatives_keep_every_mask_and_option():
     for seed in range(40):
         case = random_case(seed, dtypes=(torch.float32,), lengths=(1, 5, 9), head_sizes=(4,))
-        if case.q.abs().max() > 5:
-            continue
-        results = []
-        for function in (case.ours, case.formula):
-            q = case.q.clone().requires_grad_()
-            (first,) = torch.autograd.grad(function(q=q).square().sum(), q, create_graph=True)
-            results.append(torch.autograd.grad(first.square().sum(), q)[0])
-        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+        if case.q.abs().max() <= 5:
+            check_second_derivative(case)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])

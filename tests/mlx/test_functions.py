@@ -39,7 +39,7 @@ def each_form(request, monkeypatch):
 
 def test_outputs_follow_the_formula(each_form):
     for case in some_cases(range(120)):
-        cases.check_output(case, to_torch(attend(**arguments_of(case))))
+        cases.check_output(case, to_torch(attend(**arguments_of(case))), rounds_inside=True)
 
 
 def test_gradients_follow_the_formula(each_form):
@@ -56,7 +56,9 @@ def test_gradients_follow_the_formula(each_form):
             return None, *map(to_torch, mx.vjp(ctx.function, ctx.arrays, [to_mlx(upstream)])[1])
 
     for case in some_cases(range(1000, 1060), head_sizes=cases.HEAD_SIZES[:6]):
-        cases.check_gradients(case, lambda case=case, **leaves: ThroughMlx.apply(case, *leaves.values()))
+        cases.check_gradients(
+            case, lambda case=case, **leaves: ThroughMlx.apply(case, *leaves.values()), rounds_inside=True
+        )
 
 
 def test_weights_follow_the_formula_and_parts_can_be_asked_for():

@@ -35,7 +35,7 @@ def test_outputs_follow_the_formula(device):
         case = cases.random_case(100 + seed, lengths=LENGTHS, extras=0.5)
         if device == "cpu":
             case.options.pop("sink_logits", None)
-        cases.check_output(case, runner(case, device, "flex")())
+        cases.check_output(case, runner(case, device, "flex")(), rounds_inside=True)
 
 
 @pytest.mark.slow
@@ -44,7 +44,7 @@ def test_gradients_follow_the_formula():
     for seed in range(12):
         case = cases.random_case(seed, lengths=LENGTHS)
         case.options.pop("score_bias", None)
-        cases.check_gradients(case, runner(case, "cuda", "flex"))
+        cases.check_gradients(case, runner(case, "cuda", "flex"), rounds_inside=True)
 
 
 @pytest.mark.slow

@@ -27,12 +27,12 @@ def uncapped_cases(seeds, **options):
 
 def test_outputs_follow_the_formula(device):
     for case in uncapped_cases(range(150)):
-        cases.check_output(case, runner(case, device, "sdpa")())
+        cases.check_output(case, runner(case, device, "sdpa")(), rounds_inside=True)
 
 
 def test_gradients_follow_the_formula(device):
     for case in uncapped_cases(range(1000, 1080), lengths=cases.LENGTHS[:-2]):
-        cases.check_gradients(case, runner(case, device, "sdpa"))
+        cases.check_gradients(case, runner(case, device, "sdpa"), rounds_inside=True)
 
 
 @pytest.mark.parametrize("scale", [-0.5, 0.0])
@@ -108,13 +108,9 @@ def test_dropout_drops_weights_and_follows_the_seed(device):
 
 
 def test_a_gradient_of_a_gradient(device):
-    found = []
-    for backend in ("sdpa", "reference"):
-        x = qkv(device, 20, 20)[0].requires_grad_()
-        with hw.use_backend(backend):
-            (first,) = torch.autograd.grad(hw.attention(x, x, x, masks.causal()).square().sum(), x, create_graph=True)
-        found.append((first, *torch.autograd.grad(first.square().sum(), x)))
-    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
+    x = qkv("cpu", 20, 20)[0]
+    case = cases.Case(x, x, x, masks.causal(), torch.ones(20, 20).tril().bool(), {})
+    cases.check_second_derivative(case, runner(case, device, "sdpa"), names="qkv")
 
 
 def test_what_it_cannot_honour_raises(device):
