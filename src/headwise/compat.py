@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,14 @@ from torch.nn.functional import dropout, linear, pad
 from headwise import masks
 from headwise.backends.call import TorchFramework, is_readable
 from headwise.functional import attention, attention_weights
-from headwise.masks import Dense, Mask, Padding, shapes
+from headwise.masks import shapes
+from headwise.masks.kinds import Dense, Mask, Padding
 from headwise.masks.layer_settings import check_count
 from headwise.nn.observers import Pass, is_observed, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
+
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
 
 __all__ = ["MultiheadAttention", "scaled_dot_product_attention"]
 
@@ -36,7 +40,7 @@ def scaled_dot_product_attention(
     q, k, v = _with_matching_heads(query, key, value, enable_gqa)
     mask, bias, offset = _CAUSAL if is_causal else None, None, 0
     if type(attn_mask).__name__ == "CausalBias":  # importing this class would load the compiler
-        mask, offset, attn_mask = _CAUSAL, _causal_bias_offset(attn_mask, q, k, is_causal), None
+        mask, offset, attn_mask = _CAUSAL, _causal_bias_offset(cast("CausalBias", attn_mask), q, k, is_causal), None
     elif attn_mask is not None:
         _check_mask_type(attn_mask, "attn_mask")
         attn_mask = _with_rank(attn_mask, q.ndim)
@@ -44,7 +48,7 @@ def scaled_dot_product_attention(
             mask = _both(mask, Dense(attn_mask, true_blocks=False))
         else:
             bias = attn_mask
-    scale, dropout_p = _number(scale), _number(dropout_p)
+    scale, dropout_p = None if scale is None else _number(scale), _number(dropout_p)
     try:
         output = attention(q, k, v, mask, offset=offset, scale=scale, score_bias=bias, dropout=dropout_p)
     except ValueError:
@@ -72,7 +76,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         if check_count(embed_dim, "embed_dim") % check_count(num_heads, "num_heads"):
@@ -244,7 +248,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return self.out_proj(merge_heads(heads)), weights
 
 
-def insist_on_being_called(module: nn.Module, args: tuple[Any, ...]) -> None:
+def insist_on_being_called(module: nn.Module, args: tuple[object, ...]) -> None:
     """Without a hook, nn.TransformerEncoderLayer in inference reads its attention's weights and never calls it."""
 
 
@@ -252,13 +256,13 @@ def _both(left: Mask | None, right: Mask | None) -> Mask | None:
     return right if left is None else left if right is None else left & right
 
 
-def _number(value: Any) -> Any:
+def _number(value: float | Tensor) -> float:
     """torch takes an int, a bool, or a constant tensor with no axes, for a float."""
-    if value is None or type(value) is float:
+    if type(value) is float:
         return value
     if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad:
         return value.item()
-    return float(value) if isinstance(value, int) else value
+    return float(value) if isinstance(value, int) else cast(float, value)
 
 
 def _agree(query: Sequence[int], key: Sequence[int], value: Sequence[int], batch_axis: int) -> bool:
@@ -266,7 +270,7 @@ def _agree(query: Sequence[int], key: Sequence[int], value: Sequence[int], batch
     return len(query) == len(key) and key[:-1] == value[:-1] and (len(key) == 2 or query[batch_axis] == key[batch_axis])
 
 
-def _check_mask_type(mask: Any, name: str) -> None:
+def _check_mask_type(mask: object, name: str) -> None:
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"{name} must be a boolean or floating-point tensor; got {found}")
@@ -292,7 +296,7 @@ def _hides_just_the_future(mask: Tensor) -> bool:
     return torch.equal(mask, torch.ones_like(mask).triu_(1))
 
 
-def _causal_bias_offset(bias: Any, q: Tensor, k: Tensor, is_causal: bool) -> int:
+def _causal_bias_offset(bias: "CausalBias", q: Tensor, k: Tensor, is_causal: bool) -> int:
     if is_causal:
         raise ValueError("pass a CausalBias or is_causal=True, not both")
     made_for, lengths = [bias.seq_len_q, bias.seq_len_kv], [q.shape[-2], k.shape[-2]]

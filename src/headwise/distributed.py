@@ -15,7 +15,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from headwise.backends.call import TorchFramework, check_call
 from headwise.functional import attention
-from headwise.masks import Both, Dense, Either, Mask, shapes
+from headwise.masks import shapes
+from headwise.masks.kinds import Both, Dense, Either, Mask
+from headwise.masks.shapes import Numbers, Offset
 from headwise.nn.layer import MultiHeadAttention
 from headwise.nn.projections import check_tokens, merge_heads, project, split_heads
 
@@ -51,12 +53,12 @@ def sequence_parallel_attention(
     mask: Mask | None = None,
     *,
     group: dist.ProcessGroup | None = None,
-    offset: Any = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """`attention` over a sequence whose consecutive parts, of any lengths, lie on the ranks of `group` in order.
@@ -76,7 +78,8 @@ def sequence_parallel_attention(
         for name, value in (("alibi", alibi), ("sink_logits", sink_logits))
         if value is not None
     }
-    mask, score_bias = _own_mask(mask, heads, q, group), _own_bias(score_bias, heads, q, group)
+    mask = None if mask is None else _own_mask(mask, heads, q, group)
+    score_bias = _own_bias(score_bias, heads, q, group)
     q, k, v = (
         _Exchange.apply(tensor, -3, [tensor.shape[-3] // ranks] * ranks, -2, counts, group)
         for tensor, counts in ((q, query_counts), (k, key_counts), (v, key_counts))
@@ -149,7 +152,7 @@ class _ShardedHeads(MultiHeadAttention):
         check_tokens(x, name, width)
         return split_heads(project(functools.partial(_by_rows, projection), x, name, projection), heads, head_dim)
 
-    def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
+    def _score_options(self, score_bias: Numbers | None, offset: Offset) -> dict[str, Any]:
         options = super()._score_options(score_bias, offset)
         return {name: value.to_local() if isinstance(value, DTensor) else value for name, value in options.items()}
 
@@ -158,12 +161,12 @@ class _ShardedHeads(MultiHeadAttention):
         if isinstance(bias, Tensor) and bias.requires_grad:  # sums its gradient over the ranks
             bias = DTensor.from_local(bias, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
         heads, group = self.num_heads * mesh.size(), mesh.get_group()
-        mask = _own_mask(options.get("mask"), heads, like, group)
+        mask = None if options.get("mask") is None else _own_mask(options["mask"], heads, like, group)
         return {**options, "mask": mask, "score_bias": _own_bias(bias, heads, like, group)}
 
 
 @functools.cache
-def _sharded(base: type) -> Any:
+def _sharded(base: type) -> type[MultiHeadAttention]:
     return type(f"Sharded{base.__name__}", (_ShardedHeads, base), {})
 
 
@@ -177,7 +180,7 @@ def _own(heads: int, group: dist.ProcessGroup | None) -> slice:
     return slice(rank * share, (rank + 1) * share)
 
 
-def _own_mask(mask: Any, heads: int, like: Tensor, group: dist.ProcessGroup | None) -> Any:
+def _own_mask(mask: Mask, heads: int, like: Tensor, group: dist.ProcessGroup | None) -> Mask:
     if isinstance(mask, Both | Either):
         return type(mask)(_own_mask(mask.left, heads, like, group), _own_mask(mask.right, heads, like, group))
     if isinstance(mask, Dense):
@@ -186,7 +189,7 @@ def _own_mask(mask: Any, heads: int, like: Tensor, group: dist.ProcessGroup | No
     return mask
 
 
-def _own_bias(bias: Any, heads: int, like: Tensor, group: dist.ProcessGroup | None) -> Tensor | None:
+def _own_bias(bias: Numbers | None, heads: int, like: Tensor, group: dist.ProcessGroup | None) -> Tensor | None:
     if bias is None:
         return None
     return _own_scores(TorchFramework(like).floats(bias, "score_bias"), "score_bias", heads, group)
@@ -210,7 +213,7 @@ def _token_counts(q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup | No
         raise TypeError("group takes a process group, such as mesh.get_group(); got a DeviceMesh")
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in the group: make this call only on the group's ranks")
-    mine: Any
+    mine: tuple[int, int, str] | Exception
     try:
         check_call(q, k, v, None, None)
         mine = q.shape[-2], k.shape[-2], ", ".join(map(_described, "qkv", (q, k, v)))
@@ -241,7 +244,13 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, cut: int, sent: Sequence[int], join: int, arriving: Sequence[int], group: Any
+        ctx: Any,
+        tensor: Tensor,
+        cut: int,
+        sent: Sequence[int],
+        join: int,
+        arriving: Sequence[int],
+        group: dist.ProcessGroup | None,
     ) -> Tensor:
         ctx.inverse = join, arriving, cut, sent, group
         parts = tensor.split(list(sent), cut)

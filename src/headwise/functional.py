@@ -4,17 +4,16 @@ q is [..., H, Q, D], k is [..., G, K, D] and v is [..., G, K, Dv], with any stri
 h // (H / G).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from headwise.backends import reference
+from headwise.backends import reference, shortcut
 from headwise.backends.call import Call, Stats, check_call
-from headwise.backends.cpu import shortcut
-from headwise.backends.routing import allows_core, route
+from headwise.backends.routing import route
 from headwise.masks import Mask
-from headwise.masks.shapes import check_selection
+from headwise.masks.shapes import Numbers, Offset, Selection, check_selection
 
 
 class Explanation(NamedTuple):
@@ -29,12 +28,12 @@ def attention(
     v: Tensor,
     mask: Mask | None = None,
     *,
-    offset: Any = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """Scaled dot-product attention, [..., H, Q, Dv]. A query that sees no key gives zeros.
@@ -50,14 +49,14 @@ def attention(
         dropout: the share of weights to drop. It always applies: pass 0 outside training.
     """
     plain = softcap is None and alibi is None and sink_logits is None and type(dropout) is float and dropout == 0
-    if plain and allows_core() and (output := shortcut.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
+    if plain and (output := shortcut.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
         return output
     call = check_call(q, k, _given(v, "v"), mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout)
     return call.unflatten(route(call)[0].attend(call))
 
 
 def additive_attention(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, mask: Mask | None = None, *, offset: Any = None, dropout: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, w: Tensor, mask: Mask | None = None, *, offset: Offset = None, dropout: float = 0.0
 ) -> Tensor:
     """Attention with the unscaled score w . tanh(q + k), where w is [H, D]. The rest is as in `attention`."""
     call = check_call(q, k, _given(v, "v"), mask, offset, scale=1.0, dropout=dropout, score_weight=_given(w, "w"))
@@ -69,14 +68,14 @@ def attention_weights(
     k: Tensor,
     mask: Mask | None = None,
     *,
-    heads: Any = None,
-    rows: Any = None,
-    offset: Any = None,
+    heads: Selection = None,
+    rows: Selection = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     w: Tensor | None = None,
 ) -> Tensor:
     """The weights [..., H, Q, K] before dropout. They are differentiable, and the same on every backend.
@@ -93,12 +92,12 @@ def attention_stats(
     k: Tensor,
     mask: Mask | None = None,
     *,
-    offset: Any = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     w: Tensor | None = None,
 ) -> Stats:
     """Summaries of the weights, in linear memory and without gradients.
@@ -118,12 +117,12 @@ def explain(
     v: Tensor,
     mask: Mask | None = None,
     *,
-    offset: Any = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     dropout: float = 0.0,
     w: Tensor | None = None,
 ) -> Explanation:
@@ -143,12 +142,12 @@ def _scores_call(
     q: Tensor,
     k: Tensor,
     mask: Mask | None,
-    offset: Any,
+    offset: Offset,
     scale: float | None,
     softcap: float | None,
-    score_bias: Any,
-    alibi: Any,
-    sink_logits: Any,
+    score_bias: Numbers | None,
+    alibi: Numbers | None,
+    sink_logits: Numbers | None,
     w: Tensor | None,
 ) -> Call:
     if w is not None:
@@ -158,7 +157,7 @@ def _scores_call(
     return check_call(q, k, None, mask, offset, scale, softcap, score_bias, alibi, sink_logits, score_weight=w)
 
 
-def _indices(chosen: Any, name: str, call: Call, axis: int) -> Tensor | None:
+def _indices(chosen: Selection, name: str, call: Call, axis: int) -> Tensor | None:
     if chosen is None:
         return None
     return torch.tensor(check_selection(chosen, name, call.q.shape[axis]), dtype=torch.int64, device=call.q.device)

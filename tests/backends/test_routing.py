@@ -9,6 +9,7 @@ import torch
 
 import headwise as hw
 from headwise import masks
+from headwise.backends import routing, shortcut
 from headwise.backends.call import check_call
 from headwise.backends.cpu import _job, core, ops
 from tests import formula
@@ -44,6 +45,18 @@ def test_long_plain_calls_go_to_matrix_units_that_the_core_does_not_use(monkeypa
     assert hw.explain(q, q, q, dropout=0.1).backend == "cpu"
     assert hw.explain(q[:, :, :1], q, q).backend == "cpu"
     assert hw.explain(*[q.float()] * 3).backend == "cpu"
+
+
+@pytest.mark.parametrize("chosen", [None, "cpu", "sdpa", "reference"])
+def test_the_shortcut_takes_the_calls_that_the_router_gives_the_core(monkeypatch, chosen):
+    monkeypatch.setattr(core, "matrix_unit_dtypes", (torch.bfloat16,))
+    monkeypatch.setattr(routing._choice, "name", chosen)
+    for dtype in (torch.float32, torch.bfloat16):
+        for length in (3, 128):
+            q = torch.randn(2, 2, length, 8).to(dtype)
+            for mask in (None, masks.causal() & masks.lengths(torch.tensor([3, 1])) & masks.lengths(2)):
+                routed = hw.explain(q, q, q, None).backend
+                assert (shortcut.attend(q, q, q, mask, None, None, None) is not None) == (routed == "cpu")
 
 
 def test_the_output_keeps_heads_inside_tokens_if_the_queries_do():

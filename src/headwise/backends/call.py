@@ -1,56 +1,21 @@
-"""One checked attention call, in the form that every backend takes."""
+"""The checks on a call that are torch's own, and what a backend may ask about its tensors."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from headwise.masks import Mask, check_mask, shapes
+from headwise.masks import Mask, shapes
+from headwise.masks.call import Call as GenericCall
+from headwise.masks.call import bind_call
+from headwise.masks.shapes import Numbers, Offset
+
+Call: TypeAlias = GenericCall[Tensor]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-class Call(NamedTuple):
-    q: Tensor  # [B, H, Q, D]
-    k: Tensor  # [B, G, K, D]
-    v: Tensor  # [B, G, K, Dv]; k again where only weights are wanted
-    mask: Mask | None  # bound to this call
-    offset: int | Tensor  # a tensor is int64 [B or 1]
-    scale: float
-    softcap: float | None
-    score_bias: Tensor | None  # [B or 1, H or 1, Q or 1, K or 1]
-    alibi: Tensor | None  # [H], in the type that sums run in, like the next two
-    sink_logits: Tensor | None  # [H]
-    score_weight: Tensor | None  # [H, D]; its presence makes the scoring additive
-    dropout: float
-    leading: tuple[int, ...]  # the caller's axes that B stands for
-
-    @property
-    def inputs(self) -> tuple[Tensor | None, ...]:
-        """Everything that can have a gradient."""
-        return self.q, self.k, self.v, *self.extras()
-
-    def extras(self) -> tuple[Tensor | None, ...]:
-        return self.score_bias, self.alibi, self.sink_logits, self.score_weight
-
-    def with_inputs(self, inputs: Sequence[Any]) -> "Call":
-        q, k, v, score_bias, alibi, sink_logits, score_weight = inputs
-        return self._replace(
-            q=q, k=k, v=v, score_bias=score_bias, alibi=alibi, sink_logits=sink_logits, score_weight=score_weight
-        )
-
-    def needs_grad(self) -> bool:  # torch 2.10 cannot compile a named tuple's properties
-        if torch.is_grad_enabled():
-            for tensor in (self.q, self.k, self.v, *self.extras()):
-                if tensor is not None and tensor.requires_grad:
-                    return True
-        return False
-
-    def unflatten(self, result: Tensor) -> Tensor:
-        return result if len(self.leading) == 1 else result.reshape((*self.leading, *result.shape[1:]))
+_MOST_LISTED = 64  # elements; up to here, Python finds the extremes sooner than torch starts to
 
 
 class Stats(NamedTuple):
@@ -65,6 +30,14 @@ class Stats(NamedTuple):
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def needs_grad(call: Call) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in (call.q, call.k, call.v, *call.extras()):  # torch 2.10 cannot compile a named tuple's properties
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def is_transformed() -> bool:
@@ -87,36 +60,46 @@ def is_readable(tensor: Tensor) -> bool:
     return is_eager(tensor) and tensor.is_cpu and not is_transformed()
 
 
+def extremes_of(integers: Tensor) -> tuple[int, int]:
+    if integers.ndim == 1 and integers.numel() <= _MOST_LISTED:
+        values = integers.tolist()
+        return min(values), max(values)
+    least, greatest = torch.aminmax(integers)
+    return int(least), int(greatest)
+
+
 class TorchFramework:
     def __init__(self, q: Tensor) -> None:
         self.q = q
 
-    def convert(self, value: Any, name: str) -> Tensor:
+    def convert(self, value: object, name: str) -> Tensor:
         tensor = self._tensor(value, name, None)
         return tensor if tensor.dtype in (torch.bool, torch.int64) else tensor.long()
 
-    def floats(self, value: Any, name: str) -> Tensor:
-        if shapes.element_kind(value) == "bool":
-            raise TypeError(f"{name} takes numbers; got booleans, which belong in masks.allow or masks.block")
+    def floats(self, value: object, name: str) -> Tensor:
+        shapes.check_not_boolean(value, name)
         tensor = self._tensor(value, name, sum_dtype(self.q.dtype))
         if tensor.dtype not in _DTYPES:
             raise TypeError(f"{name} must have a floating-point dtype; got {tensor.dtype}")
         return tensor
 
+    def for_sums(self, array: Tensor) -> Tensor:
+        return array.to(sum_dtype(self.q.dtype))
+
+    def is_float64(self, array: Tensor) -> bool:
+        return array.dtype == torch.float64
+
     def broadcast_to(self, array: Tensor, shape: Sequence[int]) -> Tensor:
         return array.expand(shape)
 
     def extremes(self, array: Tensor) -> tuple[int, int] | None:
-        if not (is_readable(array) and array.numel()):
-            return None
-        least, greatest = torch.aminmax(array)
-        return int(least), int(greatest)
+        return extremes_of(array) if is_readable(array) and array.numel() else None
 
-    def _tensor(self, value: Any, name: str, dtype: torch.dtype | None) -> Tensor:
+    def _tensor(self, value: object, name: str, dtype: torch.dtype | None) -> Tensor:
         if isinstance(value, Tensor):
             _check_placement(value, name, self.q)
             return value
-        if hasattr(value, "strides"):
+        if hasattr(value, "strides") and hasattr(value, "copy"):
             value = value.copy()  # torch refuses NumPy's negative strides
         try:
             return torch.tensor(value, dtype=dtype, device=self.q.device)
@@ -129,41 +112,18 @@ def check_call(
     k: Tensor,
     v: Tensor | None,
     mask: Mask | None,
-    offset: Any,
+    offset: Offset,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     dropout: float = 0.0,
-    score_weight: Any = None,
+    score_weight: Numbers | None = None,
 ) -> Call:
     q, k, values = _check_tensors(q, k, k if v is None else v)
-    q_shape, k_shape, v_shape = q.shape, k.shape, values.shape
-    sizes = shapes.check_sizes(q_shape, k_shape, None if v is None else v_shape)
-    leading = sizes.leading
-    if len(leading) != 1 or not q_shape[0] == k_shape[0] == v_shape[0]:
-        q, k, values = (_flatten_leading(tensor, leading) for tensor in (q, k, values))
-    framework = TorchFramework(q)
-    if score_bias is not None:
-        score_bias = shapes.per_score(framework.floats(score_bias, "score_bias"), "score_bias", sizes, framework)
-        if score_bias.dtype == torch.float64 != q.dtype:  # narrowing it could turn a finite bias into a mask
-            raise TypeError(f"score_bias must be float32 or narrower when q is {q.dtype}; got torch.float64")
-    return Call(
-        q,
-        k,
-        values,
-        None if mask is None else check_mask(mask)._bind(sizes, framework),
-        shapes.check_offset(offset, sizes, framework),
-        shapes.check_scale(scale, sizes.head_dim),
-        None if softcap is None else shapes.check_softcap(softcap),
-        score_bias,
-        None if alibi is None else _per_head(alibi, "alibi", framework, sizes.heads),
-        None if sink_logits is None else _per_head(sink_logits, "sink_logits", framework, sizes.heads),
-        None if score_weight is None else _per_head(score_weight, "w", framework, sizes.heads, sizes.head_dim),
-        0.0 if type(dropout) is float and dropout == 0.0 else shapes.check_probability(dropout, "dropout"),
-        leading,
-    )
+    options = offset, scale, softcap, score_bias, alibi, sink_logits, dropout, score_weight
+    return bind_call(TorchFramework(q), q, k, None if v is None else values, mask, *options)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -195,12 +155,3 @@ def _autocast(tensor: Tensor) -> Tensor:
     if tensor.dtype in _DTYPES[:3] and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
-
-
-def _flatten_leading(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
-    trailing = tensor.shape[-3:]
-    return tensor.expand((*leading, *trailing)).reshape((math.prod(leading), *trailing))
-
-
-def _per_head(value: Any, name: str, framework: TorchFramework, *shape: int) -> Tensor:
-    return shapes.per_head(framework.floats(value, name), name, *shape).to(sum_dtype(framework.q.dtype))

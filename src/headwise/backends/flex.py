@@ -4,18 +4,20 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from headwise.backends import flex_blocks, reference
-from headwise.backends.call import Call, is_eager, is_transformed
+from headwise.backends.call import Call, is_eager, is_transformed, needs_grad
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
-from headwise.masks import Both, Either, KeyLengths, Mask, Place, Window, _pick
-from headwise.masks.shapes import is_integer
+from headwise.masks.kinds import Both, Either, KeyLengths, Mask, Place, Window, pick
+from headwise.masks.shapes import Array, is_integer
 
 NAME = "flex"
+
+T = TypeVar("T")
 
 _HEAD_SIZES = range(16, 257)  # Triton's least matrix side, and the largest that PyTorch has tile sizes for
 # Each form of mask, dtype and head size compiles once, and dynamo would give up after 8. The scale is a constant.
@@ -45,7 +47,7 @@ def refusal(call: Call) -> str | None:
     traced = torch.compiler.is_exporting() or not (is_eager(call.q) or torch.compiler.is_dynamo_compiling())
     if traced or is_transformed():
         return "it runs eagerly or under torch.compile, but under no other trace or transform"
-    if call.needs_grad() and call.score_bias is not None:
+    if needs_grad(call) and call.score_bias is not None:
         return "its gradients are wrong in rows whose score_bias is near the lowest float"
     if call.q.is_cpu:
         return _cpu_refusal(call)
@@ -69,7 +71,7 @@ def attend(call: Call) -> Tensor:
     if not q.is_cpu:
         q, k, v = (widen(tensor, _HEAD_SIZES[0]) for tensor in (q, k, v))
     terms: list[Any] = [q, k, v, call.score_bias, call.alibi, call.sink_logits]
-    if not call.needs_grad():  # the CPU kernel refuses whatever is marked for a gradient, even under no_grad
+    if not needs_grad(call):  # the CPU kernel refuses whatever is marked for a gradient, even under no_grad
         terms = [None if tensor is None else tensor.detach() for tensor in terms]
     run: Callable[..., Tensor] = _fused
     layout, in_callers_graph = _layout(call), torch.compiler.is_dynamo_compiling()
@@ -87,7 +89,7 @@ def attend(call: Call) -> Tensor:
 
 
 def _cpu_refusal(call: Call) -> str | None:
-    if call.needs_grad():
+    if needs_grad(call):
         return "it has no backward pass on a CPU"
     if call.sink_logits is not None:
         return "on a CPU it does not give the log-sum-exp that sink_logits need"
@@ -106,14 +108,14 @@ def _compiled(on_cpu: bool) -> Callable[..., Tensor]:
     # With symbolic sizes, the C++ that inductor writes for the CPU does not always compile.
     compiled = torch.compile(_fused, fullgraph=True, dynamic=False if on_cpu else None)
 
-    def run(*arguments: Any) -> Tensor:
+    def run(*arguments: object) -> Tensor:
         with torch._dynamo.config.patch(_COMPILER_SETTINGS):
             return compiled(*arguments)
 
     return run
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: T) -> T:
     """`value`, with each tensor in it copied by an operator that the compiler cannot see into."""
     if isinstance(value, Mask):
         return type(value)(*[_stored(part) for part in vars(value).values()])
@@ -141,7 +143,7 @@ def _fused(
     on_cpu = q.is_cpu
 
     def place(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Place:
-        return Place(sample, head, query.long(), key.long(), _pick(offset, sample))
+        return Place(sample, head, query.long(), key.long(), pick(offset, sample))
 
     def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return key >= 0 if mask is None else mask._sees(place(sample, head, query, key))
@@ -150,7 +152,7 @@ def _fused(
         if softcap is not None:
             score = softcap * torch.tanh(score / softcap)
         if score_bias is not None:
-            score = score + _pick(score_bias, sample, head, query, key).float()
+            score = score + pick(score_bias, sample, head, query, key).float()
             # The GPU kernel multiplies scores by log2(e), which would turn the lowest float into a mask.
             score = torch.where(score < _LOW, score / 4 + 0.75 * _LOW, score)
         if alibi is not None:
@@ -173,7 +175,7 @@ def _fused(
 def _layout(call: Call) -> _Layout:
     """Only masks made of plain numbers are cached. No test can tell that a tensor is unchanged without reading it."""
     device = call.q.device
-    sizes = call.q.shape[2], call.k.shape[2], call.needs_grad(), device
+    sizes = call.q.shape[2], call.k.shape[2], needs_grad(call), device
     # A CUDA graph would go on reading a cached layout after the cache had let it go.
     if is_eager(call.q) and not (call.q.is_cuda and torch.cuda.is_current_stream_capturing()):
         form = _plain_form(call.mask)
@@ -216,7 +218,7 @@ def _from_form(form: tuple[Any, ...]) -> Any:
 
 
 def _with_tensors(mask: Mask, device: torch.device) -> Mask:
-    def held(number: int | None, *shape: int) -> Any:
+    def held(number: int | None, *shape: int) -> Array:
         return None if number is None else torch.full(shape, number, dtype=torch.int64, device=device)
 
     if isinstance(mask, Both | Either):

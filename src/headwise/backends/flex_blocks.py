@@ -4,12 +4,12 @@ PyTorch's `create_block_mask` evaluates a mask at every query and key. Here each
 so no Q x K tensor is made and nothing is read back from the device.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from headwise.masks import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
+from headwise.masks.kinds import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
 from headwise.masks.shapes import is_integer
 
 BLOCK = 128
@@ -105,7 +105,7 @@ def _documents(ids: Tensor, grid: _Grid) -> Cover:
     )
 
 
-def _by_query_block(counts: Tensor, grid: _Grid) -> tuple[Any, Any]:
+def _by_query_block(counts: Tensor, grid: _Grid) -> tuple[Tensor, Tensor]:
     grouped = _grouped(counts, 1, grid.queries)[:, None]
     return grouped.amin(-1, keepdim=True), grouped.amax(-1, keepdim=True)
 

@@ -3,21 +3,19 @@
 Saved programs hold these names and contexts, so they must stay as they are.
 """
 
-from typing import Any
-
 import torch
 from torch.utils import _pytree as pytree
 
 from headwise import masks
 
 
-def _register(kind: Any, children: tuple[str, ...], constants: tuple[str, ...] = ()) -> None:
+def _register(kind: type[masks.Mask], children: tuple[str, ...], constants: tuple[str, ...] = ()) -> None:
     """The kind's fields are `children`, then `constants`."""
 
-    def flatten(mask: Any) -> tuple[list[Any], list[Any]]:
+    def flatten(mask: masks.Mask) -> tuple[list[object], list[object]]:
         return [getattr(mask, name) for name in children], [getattr(mask, name) for name in constants]
 
-    def flatten_with_keys(mask: Any) -> tuple[list[Any], list[Any]]:
+    def flatten_with_keys(mask: masks.Mask) -> tuple[list[object], list[object]]:
         return [(pytree.GetAttrKey(name), getattr(mask, name)) for name in children], flatten(mask)[1]
 
     pytree.register_pytree_node(

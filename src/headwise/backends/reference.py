@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from headwise.backends.call import Call, Stats, is_eager, is_readable, sum_dtype
-from headwise.masks import Place
-from headwise.masks import terms as mask_terms
+from headwise.masks.kinds import Place
+from headwise.masks.terms import booleans
 
 NAME = "reference"
 
@@ -90,7 +90,7 @@ def _visibility(call: Call, heads: Tensor | None, rows: Tensor | None) -> Tensor
     if call.mask is None:
         return None
     at = place(call, heads, rows)
-    visible = mask_terms.booleans(call.mask, at) if heads is None and rows is None else call.mask._sees(at)
+    visible = booleans(call.mask, at) if heads is None and rows is None else call.mask._sees(at)
     return visible if visible.ndim else visible.reshape(1, 1, 1, 1)
 
 

@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from headwise.backends import reference
-from headwise.backends.call import Call, is_eager, is_readable, is_transformed, sum_dtype
+from headwise.backends.call import Call, is_eager, is_readable, is_transformed, needs_grad, sum_dtype
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
 from headwise.masks import Mask
-from headwise.masks import terms as mask_terms
+from headwise.masks.terms import booleans, diagonal_of, joined, split_query_lengths, terms_of, varies_by_query
 
 NAME = "sdpa"
 
@@ -39,7 +39,7 @@ def refusal(call: Call) -> str | None:
             return f"its CUDA kernels take at most {GRID_LIMIT} samples or heads"
         if call.dropout == 1:
             return "its CUDA kernels need a dropout below 1"
-        if call.needs_grad() and not (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad):
+        if needs_grad(call) and not (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad):
             return "its CUDA kernels give a bias a gradient only if q, k or v has one too"
     return None
 
@@ -52,7 +52,7 @@ def needs_dense_mask(call: Call) -> bool:
     return (
         call.alibi is not None
         or (call.score_bias is not None and call.score_bias.shape[2] != 1)
-        or (mask is not None and mask_terms.varies_by_query(mask))
+        or (mask is not None and varies_by_query(mask))
     )
 
 
@@ -75,30 +75,30 @@ def attend(call: Call) -> Tensor:
             output = output[..., : call.v.shape[3]]
         if empty is not None:
             output = output.masked_fill(empty, 0)
-    if call.needs_grad() and not call.dropout and is_eager(call.q):
+    if needs_grad(call) and not call.dropout and is_eager(call.q):
         return _TwiceDifferentiable.apply(output, call, *call.inputs)
     return output
 
 
 def _form(call: Call) -> _Form:
-    terms = mask_terms.terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2], surely)
-    rows, terms = mask_terms.split_query_lengths(terms)
-    diagonal = mask_terms.diagonal_of(terms, call.offset)
+    terms = terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2], surely)
+    rows, terms = split_query_lengths(terms)
+    diagonal = diagonal_of(terms, call.offset)
     biased = _adds_to_scores(call) or (call.q.is_cpu and surely(call.k.shape[2] < _CPU_LANES))
     if not biased and diagonal is not None and surely(diagonal == 0):
-        return _Form(True, False, None, mask_terms.joined(rows))
-    return _Form(False, biased or len(terms) > 0, mask_terms.joined(terms), mask_terms.joined(rows))
+        return _Form(True, False, None, joined(rows))
+    return _Form(False, biased or len(terms) > 0, joined(terms), joined(rows))
 
 
 def _arguments(call: Call) -> tuple[dict[str, Any], Tensor | None]:
     """The keywords for PyTorch, and the rows of its result to zero."""
     form = _form(call)
-    bias, empty, swamped = _bias(call, form)
+    bias, empty, bias_only = _bias(call, form)
     q, k, v, scale = call.q, call.k, call.v, call.scale
     if empty is not None:  # a NaN in such a query would spoil the keys' gradients
         q = q.masked_fill(empty, 0)
-    if swamped is not None:  # whereas here it must reach the output
-        q = q * ~swamped
+    if bias_only is not None:  # whereas here it must reach the output
+        q = q * ~bias_only
     if scale <= 0:  # the kernels scale after masking, which would turn -inf into inf or NaN
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     if call.sink_logits is not None:  # a sink is one more key, of zeros, whose bias is its logit
@@ -131,7 +131,7 @@ def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor
     if call.alibi is not None:
         bias = bias - call.alibi[:, None, None] * reference.distances(at, dtype)
     if form.mask is not None:
-        bias = torch.where(mask_terms.booleans(form.mask, at), bias, -math.inf)
+        bias = torch.where(booleans(form.mask, at), bias, -math.inf)
     bias = bias.expand(-1, -1, -1, call.k.shape[2])
     top = bias.detach().amax(-1, keepdim=True)
     empty = top == -math.inf
@@ -142,8 +142,8 @@ def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor
     # Starting each row at 0 keeps the lowest float from overflowing in a kernel or in a half-precision mask, and from
     # swallowing the log-sum-exp that gradients are rebuilt from. A bias that large leaves nothing of q . k in a sum.
     bias = (bias - top).masked_fill_(empty, 0).to(call.q.dtype).contiguous()
-    swamped = top.abs() > 1 / torch.finfo(dtype).eps if _adds_to_scores(call) else None
-    return bias, _if_any(empty if blank is None else empty | blank), _if_any(swamped)
+    bias_only = top.abs() > 1 / torch.finfo(dtype).eps if _adds_to_scores(call) else None
+    return bias, _if_any(empty if blank is None else empty | blank), _if_any(bias_only)
 
 
 def _adds_to_scores(call: Call) -> bool:

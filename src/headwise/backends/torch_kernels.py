@@ -1,7 +1,5 @@
 """What the backends that call PyTorch's kernels share."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from headwise.backends.call import Call
 GRID_LIMIT = 65535  # samples and heads index the second and third axes of a CUDA launch grid
 
 
-def surely(condition: Any) -> bool:
+def surely(condition: bool) -> bool:
     """Whether a comparison of sizes holds for every size that a trace may be run with. It adds no guard."""
     if type(condition) is bool and not torch.compiler.is_compiling():
         return condition

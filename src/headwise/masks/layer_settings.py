@@ -1,10 +1,10 @@
 """Checks on the settings and inputs of `MultiHeadAttention`, shared by every framework."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from headwise.masks import Mask
-from headwise.masks.shapes import check_number, is_integer
+from headwise.masks.kinds import Mask
+from headwise.masks.shapes import Numbers, check_number, is_integer
 
 
 class Widths(NamedTuple):
@@ -19,14 +19,14 @@ class Widths(NamedTuple):
 
 
 def check_widths(
-    dim: Any,
-    num_heads: Any,
-    query_dim: Any,
-    key_dim: Any,
-    value_dim: Any,
-    head_dim: Any,
-    value_head_dim: Any,
-    num_kv_heads: Any,
+    dim: int,
+    num_heads: int,
+    query_dim: int | None,
+    key_dim: int | None,
+    value_dim: int | None,
+    head_dim: int | None,
+    value_head_dim: int | None,
+    num_kv_heads: int | None,
 ) -> Widths:
     """The layer's sizes, with each None replaced by its default."""
     dim, num_heads = check_count(dim, "dim"), check_count(num_heads, "num_heads")
@@ -43,7 +43,7 @@ def check_widths(
     return Widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
 
 
-def check_scoring(scoring: Any, scale: Any, softcap: Any, alibi: Any) -> str:
+def check_scoring(scoring: str, scale: float | None, softcap: float | None, alibi: Numbers | None) -> str:
     if scoring not in ("dot", "additive"):
         raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
     if scoring == "additive" and not (scale is None and softcap is None and alibi is None):
@@ -51,7 +51,7 @@ def check_scoring(scoring: Any, scale: Any, softcap: Any, alibi: Any) -> str:
     return scoring
 
 
-def check_slopes(alibi: Any, heads: int) -> tuple[float, ...]:
+def check_slopes(alibi: Numbers, heads: int) -> tuple[float, ...]:
     """Constant slopes stay Python numbers, which no cast rounds and no trip through the meta device loses."""
     slopes = alibi.tolist() if hasattr(alibi, "tolist") else alibi
     if not isinstance(slopes, list | tuple):
@@ -70,12 +70,12 @@ def check_inputs_agree(query: Sequence[int], key: Sequence[int], value: Sequence
         )
 
 
-def not_an_array(value: Any, name: str, expected: str) -> TypeError:
+def not_an_array(value: object, name: str, expected: str) -> TypeError:
     cure = ". Pass a mask by keyword, as mask=" if isinstance(value, Mask) else ""
     return TypeError(f"{name} must be {expected}; got {'a mask' if cure else type(value).__name__}{cure}")
 
 
-def check_count(value: Any, name: str) -> int:
+def check_count(value: object, name: str) -> int:
     if not is_integer(value):
         raise TypeError(f"{name} must be an int; got {type(value).__name__}")
     if value < 1:
@@ -83,5 +83,5 @@ def check_count(value: Any, name: str) -> int:
     return int(value)
 
 
-def _count_or(value: Any, name: str, default: int) -> int:
+def _count_or(value: object, name: str, default: int) -> int:
     return default if value is None else check_count(value, name)

@@ -7,16 +7,36 @@ Backends see one batch axis: the caller's leading axes, flattened.
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
-Array = Any  # a torch tensor, or a NumPy or MLX array
+Array = Any  # a torch tensor or an MLX array: they share their operators, but no type
+
+
+class Shaped(Protocol):
+    """A torch tensor, or a NumPy or MLX array, as a caller passes it."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+Numbers: TypeAlias = Shaped | Sequence["float | Numbers"]
+Offset: TypeAlias = int | Numbers | None
+Selection: TypeAlias = int | slice | Numbers | None
 
 
 class Framework(Protocol):
-    """The little that the checks need from torch or MLX."""
+    """The little that the checks need from torch or MLX, for a call with one device and dtype."""
 
-    def convert(self, value: Any, name: str) -> Array:
+    def convert(self, value: object, name: str) -> Array:
         """`value` as an array on the call's device, with any integer type widened to a signed one."""
+
+    def floats(self, value: object, name: str) -> Array:
+        """`value` as a floating-point array on the call's device."""
+
+    def for_sums(self, array: Array) -> Array:
+        """`array` in the type that the call's sums run in."""
+
+    def is_float64(self, array: Array) -> bool: ...
 
     def broadcast_to(self, array: Array, shape: Sequence[int]) -> Array: ...
 
@@ -64,7 +84,7 @@ def _mismatch(expected: str, q: Sequence[int], k: Sequence[int], v: Sequence[int
     return ValueError(f"expected {expected}; got q {list(q)}, k {list(k)}" + ("" if v is None else f", v {list(v)}"))
 
 
-def element_kind(value: Any) -> str:
+def element_kind(value: object) -> str:
     """What an array, a number or nested lists hold: "bool", "int", "float", "empty", or else a type's name."""
     if isinstance(value, (list, tuple, range)):
         kinds = {element_kind(item) for item in value} - {"empty"}
@@ -77,13 +97,13 @@ def element_kind(value: Any) -> str:
     return "bool" if "bool" in lowered else "int" if "int" in lowered else "float" if "float" in lowered else name
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     """Whether `value` is one whole number, concrete or symbolic (as in torch.export)."""
     kind = type(value)
     return kind is int or kind.__name__ == "SymInt" or (kind is not bool and isinstance(value, Integral))
 
 
-def check_number(value: Any, name: str) -> float:
+def check_number(value: float, name: str) -> float:
     if isinstance(value, bool) or not (isinstance(value, Real) or type(value).__name__ == "SymFloat"):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
     number = float(value)
@@ -92,13 +112,13 @@ def check_number(value: Any, name: str) -> float:
     return number
 
 
-def check_scale(scale: Any, head_dim: int) -> float:
+def check_scale(scale: float | None, head_dim: int) -> float:
     if scale is None:
         return head_dim**-0.5 if head_dim else 1.0
     return check_number(scale, "scale")
 
 
-def check_softcap(softcap: Any) -> float:
+def check_softcap(softcap: float) -> float:
     cap = check_number(softcap, "softcap")
     if cap <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap; got {softcap}")
@@ -107,17 +127,17 @@ def check_softcap(softcap: Any) -> float:
     return cap
 
 
-def check_probability(value: Any, name: str) -> float:
+def check_probability(value: float, name: str) -> float:
     probability = check_number(value, name)
     if not 0 <= probability <= 1:
         raise ValueError(f"{name} must be a probability from 0 to 1; got {value}")
     return probability
 
 
-def check_offset(offset: Any, sizes: Sizes, framework: Framework) -> Any:
+def check_offset(offset: Offset, sizes: Sizes, framework: Framework) -> int | Array:
     """The position of query 0 among the keys: an int, or an array [batch or 1]."""
     if offset is None:
-        start: Any = sizes.keys - sizes.queries
+        start: Array = sizes.keys - sizes.queries
         return start if isinstance(start, int) or is_integer(start) else start[None]  # torch.jit.trace gives tensors
     if is_integer(offset):
         if not isinstance(offset, Integral):
@@ -156,6 +176,11 @@ def per_score(array: Array, name: str, sizes: Sizes, framework: Framework) -> Ar
     return array if len(shape) == 4 else _flatten_leading(array, sizes, framework)
 
 
+def check_not_boolean(value: object, name: str) -> None:
+    if element_kind(value) == "bool":
+        raise TypeError(f"{name} takes numbers; got booleans, which belong in masks.allow or masks.block")
+
+
 def per_head(array: Array, name: str, *shape: int) -> Array:
     if list(array.shape) != list(shape):
         raise ValueError(f"expected {name} of shape {list(shape)}, one for each query head; got {list(array.shape)}")
@@ -174,7 +199,7 @@ def _flatten_leading(array: Array, sizes: Sizes, framework: Framework) -> Array:
     return framework.broadcast_to(array, (*sizes.leading, *trailing)).reshape((math.prod(sizes.leading), *trailing))
 
 
-def check_selection(chosen: Any, name: str, count: int) -> list[int]:
+def check_selection(chosen: Selection, name: str, count: int) -> list[int]:
     """The indices that an int, a slice, or a list or array of integers picks along an axis of `count`."""
     if isinstance(chosen, slice):
         return list(range(count)[chosen])

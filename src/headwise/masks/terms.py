@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
-from headwise.masks import Both, Dense, Either, KeyLengths, Mask, Padding, Place, QueryLengths, Window
+from headwise.masks.kinds import Both, Dense, Either, KeyLengths, Mask, Padding, Place, QueryLengths, Window
 from headwise.masks.shapes import Array, is_integer
 
 
 def terms_of(
-    mask: Mask | None, offset: Any, queries: int, keys: int, surely: Callable[[Any], bool] = bool
+    mask: Mask | None, offset: int | Array, queries: int, keys: int, surely: Callable[[bool], bool] = bool
 ) -> list[Mask]:
     """The `&`-ed parts of `mask`, less those that hide nothing. `surely` decides comparisons of symbolic sizes."""
     if mask is None:
@@ -29,7 +28,7 @@ def joined(terms: list[Mask]) -> Mask | None:
     return reduce(Both, terms) if terms else None
 
 
-def diagonal_of(terms: list[Mask], offset: Any) -> Any:
+def diagonal_of(terms: list[Mask], offset: int | Array) -> int | None:
     """The d for which the terms say just that key <= query + d, or None."""
     if len(terms) != 1 or not is_integer(offset):
         return None

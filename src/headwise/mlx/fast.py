@@ -6,13 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from headwise.masks import Both, Mask, Window, shapes
-from headwise.masks import terms as mask_terms
+from headwise.masks import shapes
+from headwise.masks.kinds import Both, Mask, Window
+from headwise.masks.terms import booleans, joined, split_query_lengths, terms_of
 from headwise.mlx import formula
 from headwise.mlx.call import Call, on_cpu
 
 
-def shortcut(q: Any, k: Any, v: Any, mask: Any, scale: Any) -> mx.array | None:
+def shortcut(q: mx.array, k: mx.array, v: mx.array, mask: Mask | None, scale: float | None) -> mx.array | None:
     """The output of a call that MLX can take as it is, or None. Checking a small call anew would add a tenth to it."""
     if not (type(q) is type(k) is type(v) is mx.array and (scale is None or type(scale) is float)):
         return None
@@ -46,14 +47,18 @@ def _keeps_precision(dtype: mx.Dtype) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _plain_options(
-    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], window: tuple[Any, Any] | None, scale: float | None
+    q: tuple[int, ...],
+    k: tuple[int, ...],
+    v: tuple[int, ...],
+    window: tuple[int | None, int | None] | None,
+    scale: float | None,
 ) -> dict[str, Any] | None:
     """MLX's keywords for arrays of these shapes, or None if it cannot take them as they are."""
     sizes = shapes.check_sizes(q, k, v)
     if len(q) != 4 or not q[0] == k[0] == v[0] or 0 in q or 0 in v:
         return None
     queries, keys = sizes.queries, sizes.keys
-    terms = mask_terms.terms_of(None if window is None else Window(*window), keys - queries, queries, keys)
+    terms = terms_of(None if window is None else Window(*window), keys - queries, queries, keys)
     options = _mask_options(terms, keys - queries, keys - queries)
     return None if options is None else {"scale": shapes.check_scale(scale, sizes.head_dim), **options}
 
@@ -76,14 +81,14 @@ def _attend(call: Call) -> mx.array:
     sinks = None if call.sink_logits is None else call.sink_logits.astype(q.dtype)
     kernel = functools.partial(mx.fast.scaled_dot_product_attention, scale=call.scale, sinks=sinks)
     queries, keys = q.shape[2], k.shape[2]
-    rows, terms = mask_terms.split_query_lengths(mask_terms.terms_of(call.mask, call.offset, queries, keys))
+    rows, terms = split_query_lengths(terms_of(call.mask, call.offset, queries, keys))
     if _is_biased(call):
-        q, bias, empty = _bias(call, mask_terms.joined(terms))
+        q, bias, empty = _bias(call, joined(terms))
         output = mx.where(empty, 0, kernel(q, k, v, mask=bias))
     elif (options := _mask_options(terms, call.offset, keys - queries)) is not None:
         output = kernel(q, k, v, **options)
     else:
-        visible = mask_terms.booleans(functools.reduce(Both, terms), formula.place(call))
+        visible = booleans(functools.reduce(Both, terms), formula.place(call))
         visible = visible if visible.ndim else visible[None]
         empty = ~visible.any(-1, keepdims=True)
         output = mx.where(empty, 0, kernel(q, k, v, mask=visible | empty))
@@ -103,7 +108,7 @@ def _bias(call: Call, mask: Mask | None) -> tuple[mx.array, mx.array, mx.array]:
     assert added is not None
     bias = added.astype(mx.float32)
     if mask is not None:
-        bias = mx.where(mask_terms.booleans(mask, at), bias, -math.inf)
+        bias = mx.where(booleans(mask, at), bias, -math.inf)
     top = mx.stop_gradient(bias).max(-1, keepdims=True)
     empty = top == -math.inf
     if not on_cpu():  # the lowest float would overflow in half precision, or when the kernel scales it by log2(e)

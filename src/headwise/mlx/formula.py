@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from headwise.masks import Place
+from headwise.masks.kinds import Place
 from headwise.mlx.call import Call, sum_dtype
 
 

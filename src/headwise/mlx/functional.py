@@ -1,11 +1,9 @@
 """Attention as functions of MLX arrays. Shapes, arguments and rules are those of `headwise.functional`."""
 
-from typing import Any
-
 import mlx.core as mx
 
 from headwise.masks import Mask
-from headwise.masks.shapes import check_selection
+from headwise.masks.shapes import Numbers, Offset, Selection, check_selection
 from headwise.mlx import fast, formula
 from headwise.mlx.call import check_call
 
@@ -16,12 +14,12 @@ def attention(
     v: mx.array,
     mask: Mask | None = None,
     *,
-    offset: Any = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     dropout: float = 0.0,
 ) -> mx.array:
     """Scaled dot-product attention, [..., H, Q, Dv], as in `headwise.attention`. Dropout follows `mx.random.seed`."""
@@ -39,7 +37,7 @@ def additive_attention(
     w: mx.array,
     mask: Mask | None = None,
     *,
-    offset: Any = None,
+    offset: Offset = None,
     dropout: float = 0.0,
 ) -> mx.array:
     """Attention with the unscaled score w . tanh(q + k), where w is [H, D]."""
@@ -54,14 +52,14 @@ def attention_weights(
     k: mx.array,
     mask: Mask | None = None,
     *,
-    heads: Any = None,
-    rows: Any = None,
-    offset: Any = None,
+    heads: Selection = None,
+    rows: Selection = None,
+    offset: Offset = None,
     scale: float | None = None,
     softcap: float | None = None,
-    score_bias: Any = None,
-    alibi: Any = None,
-    sink_logits: Any = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
     w: mx.array | None = None,
 ) -> mx.array:
     """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for. `w` makes scores additive."""
@@ -72,5 +70,5 @@ def attention_weights(
     return call.unflatten(shares.astype(q.dtype))
 
 
-def _indices(chosen: Any, name: str, count: int) -> mx.array | None:
+def _indices(chosen: Selection, name: str, count: int) -> mx.array | None:
     return None if chosen is None else mx.array(check_selection(chosen, name, count), dtype=mx.int64)

@@ -1,11 +1,13 @@
 """The multi-head attention layer as an MLX module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
 from headwise.masks import Mask, layer_settings, shapes
+from headwise.masks.shapes import Numbers, Offset, Selection
 from headwise.mlx import functional
 from headwise.mlx.formula import dropped
 
@@ -33,7 +35,7 @@ class MultiHeadAttention(nn.Module):
         scoring: str = "dot",
         scale: float | None = None,
         softcap: float | None = None,
-        alibi: Any = None,
+        alibi: Numbers | None = None,
     ) -> None:
         super().__init__()
         widths = layer_settings.check_widths(
@@ -64,8 +66,8 @@ class MultiHeadAttention(nn.Module):
         value: mx.array | None = None,
         *,
         mask: Mask | None = None,
-        score_bias: Any = None,
-        offset: Any = None,
+        score_bias: Numbers | None = None,
+        offset: Offset = None,
     ) -> mx.array:
         """The output, [..., Q, dim]. `key` defaults to `query`, and `value` to `key`."""
         heads = self.head_outputs(query, key, value, mask=mask, score_bias=score_bias, offset=offset)
@@ -79,8 +81,8 @@ class MultiHeadAttention(nn.Module):
         value: mx.array | None = None,
         *,
         mask: Mask | None = None,
-        score_bias: Any = None,
-        offset: Any = None,
+        score_bias: Numbers | None = None,
+        offset: Offset = None,
     ) -> mx.array:
         """Each head's output before `out_proj`, [..., H, Q, Dv]."""
         key = query if key is None else key
@@ -88,7 +90,9 @@ class MultiHeadAttention(nn.Module):
         q, k = self._queries_and_keys(query, key)
         v = _heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads)
         layer_settings.check_inputs_agree(query.shape, key.shape, value.shape)
-        attend: Any = functional.attention if self.scoring == "dot" else functional.additive_attention
+        attend: Callable[..., mx.array] = (
+            functional.attention if self.scoring == "dot" else functional.additive_attention
+        )
         dropout = self.dropout if self.training else 0.0
         return attend(q, k, v, mask=mask, offset=offset, dropout=dropout, **self._score_options(score_bias))
 
@@ -98,10 +102,10 @@ class MultiHeadAttention(nn.Module):
         key: mx.array | None = None,
         *,
         mask: Mask | None = None,
-        score_bias: Any = None,
-        offset: Any = None,
-        heads: Any = None,
-        rows: Any = None,
+        score_bias: Numbers | None = None,
+        offset: Offset = None,
+        heads: Selection = None,
+        rows: Selection = None,
     ) -> mx.array:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for."""
         q, k = self._queries_and_keys(query, query if key is None else key)
@@ -117,7 +121,7 @@ class MultiHeadAttention(nn.Module):
             _heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads),
         )
 
-    def _score_options(self, score_bias: Any) -> dict[str, Any]:
+    def _score_options(self, score_bias: Numbers | None) -> dict[str, Any]:
         if self.scoring == "dot":
             return {"score_bias": score_bias, "scale": self.scale, "softcap": self.softcap, "alibi": self.alibi}
         if score_bias is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headwise.backends.call import TorchFramework, is_eager, is_transformed
-from headwise.masks.shapes import element_kind
+from headwise.masks.shapes import Numbers, element_kind
 
 _FIRST_CAPACITY = 16
 
@@ -45,7 +45,7 @@ class KVCache:
     def __repr__(self) -> str:
         return f"<KVCache of {len(self)} keys>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A copy gets no spare room, so it never writes where the original will.
         old = self._contents
         trimmed = None if old is None else Contents(Tokens(old.keys.held), Tokens(old.values.held), old.memory)
@@ -65,7 +65,7 @@ class KVCache:
         """Forget everything, ready for another sequence."""
         self._contents = self._owner = None
 
-    def reorder(self, samples: Any) -> None:
+    def reorder(self, samples: Numbers) -> None:
         """Make sample i the old sample `samples[i]`, as beam search needs. Samples may repeat or be left out."""
         if element_kind(samples) not in ("int", "empty"):
             raise TypeError(f"reorder takes integers; got {element_kind(samples)}")
@@ -166,7 +166,7 @@ def _is_view_of(query: Tensor, key: Tensor) -> bool:
     return key.data_ptr() == query.data_ptr() and key.shape == query.shape
 
 
-def _same(given: Any, held: Tensor) -> bool:
+def _same(given: object, held: Tensor) -> bool:
     if given is None or given is held:
         return True
     if not isinstance(given, Tensor) or given.shape != held.shape:

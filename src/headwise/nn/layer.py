@@ -9,6 +9,7 @@ from headwise import functional
 from headwise.backends.call import TorchFramework
 from headwise.masks import Mask, shapes
 from headwise.masks.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
+from headwise.masks.shapes import Numbers, Offset, Selection
 from headwise.nn.cache import KVCache
 from headwise.nn.observers import Pass, is_observed, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
@@ -51,9 +52,9 @@ class MultiHeadAttention(nn.Module):
         scoring: str = "dot",
         scale: float | None = None,
         softcap: float | None = None,
-        alibi: Any = None,
+        alibi: Numbers | None = None,
         rotary: nn.Module | None = None,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -122,9 +123,9 @@ class MultiHeadAttention(nn.Module):
         value: Tensor | None = None,
         *,
         mask: Mask | None = None,
-        score_bias: Any = None,
-        offset: Any = None,
-        positions: Any = None,
+        score_bias: Numbers | None = None,
+        offset: Offset = None,
+        positions: Numbers | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """The output, [..., Q, dim]. `key` defaults to `query`, and `value` to `key`.
@@ -148,9 +149,9 @@ class MultiHeadAttention(nn.Module):
         value: Tensor | None = None,
         *,
         mask: Mask | None = None,
-        score_bias: Any = None,
-        offset: Any = None,
-        positions: Any = None,
+        score_bias: Numbers | None = None,
+        offset: Offset = None,
+        positions: Numbers | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """`forward` up to `out_proj`: each head's output, [..., H, Q, Dv]."""
@@ -190,11 +191,11 @@ class MultiHeadAttention(nn.Module):
         key: Tensor | None = None,
         *,
         mask: Mask | None = None,
-        score_bias: Any = None,
-        offset: Any = None,
-        positions: Any = None,
-        heads: Any = None,
-        rows: Any = None,
+        score_bias: Numbers | None = None,
+        offset: Offset = None,
+        positions: Numbers | None = None,
+        heads: Selection = None,
+        rows: Selection = None,
     ) -> Tensor:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
@@ -216,7 +217,7 @@ class MultiHeadAttention(nn.Module):
         return split_heads(project(projection, x, name, projection), heads, head_dim)
 
     def _placed(
-        self, q: Tensor, k: Tensor, offset: Any, positions: Any, cache: KVCache | None
+        self, q: Tensor, k: Tensor, offset: Offset, positions: Numbers | None, cache: KVCache | None
     ) -> tuple[Tensor, Tensor]:
         """This call's queries and keys after any rotary embedding."""
         if self.rotary is None:
@@ -231,7 +232,7 @@ class MultiHeadAttention(nn.Module):
         k = self.rotary(k, torch.arange(cached, cached + keys, device=k.device) if positions is None else positions)
         return self._placed_queries(q, cached + keys, offset, positions), k
 
-    def _placed_queries(self, q: Tensor, keys: int, offset: Any, positions: Any) -> Tensor:
+    def _placed_queries(self, q: Tensor, keys: int, offset: Offset, positions: Numbers | None) -> Tensor:
         if self.rotary is None:
             if positions is not None:
                 raise ValueError("positions are for rotary embedding, and this layer has none; masks use offset")
@@ -241,7 +242,7 @@ class MultiHeadAttention(nn.Module):
     def _for_query_heads(self, tensor: Tensor) -> Tensor:
         return tensor.index_select(-3, torch.tensor(self.kv_index, dtype=torch.int64, device=tensor.device))
 
-    def _score_options(self, score_bias: Any, offset: Any) -> dict[str, Any]:
+    def _score_options(self, score_bias: Numbers | None, offset: Offset) -> dict[str, Any]:
         if self.scoring == "additive":
             if score_bias is not None:
                 raise ValueError('score_bias needs scoring="dot": additive scores take a mask only')
@@ -259,7 +260,7 @@ class MultiHeadAttention(nn.Module):
             nn.init.uniform_(self.score_weight, -(self.head_dim**-0.5), self.head_dim**-0.5)
 
 
-def _query_positions(q: Tensor, keys: int, offset: Any) -> Tensor:
+def _query_positions(q: Tensor, keys: int, offset: Offset) -> Tensor:
     """[Q], or [B, Q] where each sample has an offset."""
     *leading, heads, queries, head_dim = q.shape
     if offset is None:
@@ -269,5 +270,5 @@ def _query_positions(q: Tensor, keys: int, offset: Any) -> Tensor:
     return torch.arange(queries, device=q.device) + (start[:, None] if isinstance(start, Tensor) else start)
 
 
-def _slopes(alibi: Any, heads: int) -> nn.Parameter | tuple[float, ...]:
+def _slopes(alibi: Numbers, heads: int) -> nn.Parameter | tuple[float, ...]:
     return shapes.per_head(alibi, "alibi", heads) if isinstance(alibi, nn.Parameter) else check_slopes(alibi, heads)

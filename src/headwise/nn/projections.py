@@ -1,7 +1,6 @@
 """From tokens to heads and back, with the checks that both layers make on their inputs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +29,7 @@ def in_projections(module: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor |
     return list(zip(weights, (None,) * 3 if bias is None else bias.chunk(3), strict=True))
 
 
-def check_tokens(x: Any, name: str, width: int) -> None:
+def check_tokens(x: object, name: str, width: int) -> None:
     if not isinstance(x, Tensor):
         raise not_an_array(x, name, "a torch.Tensor")
     if x.is_nested or x.layout != torch.strided:

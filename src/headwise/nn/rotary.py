@@ -1,14 +1,14 @@
 """Rotary position embedding."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from headwise.backends.call import TorchFramework, is_readable, sum_dtype
 from headwise.masks.layer_settings import check_count
-from headwise.masks.shapes import check_number, element_kind
+from headwise.masks.shapes import Numbers, check_number, element_kind
 
 _MOST_REMEMBERED = 64  # positions
 
@@ -34,7 +34,7 @@ class Rotary(nn.Module):
         if self.dim is not None:
             turned_width(self.dim, self.dim)
 
-    def forward(self, x: Tensor, positions: Any = None) -> Tensor:
+    def forward(self, x: Tensor, positions: Numbers | None = None) -> Tensor:
         """Turn x [..., H, L, D] to `positions`, which is [L] or [B, L]; the default counts from 0."""
         if not (isinstance(x, Tensor) and x.is_floating_point()):
             raise TypeError(f"x must be a floating-point tensor; got {getattr(x, 'dtype', type(x).__name__)}")
@@ -101,7 +101,7 @@ def _remembered_turns(turning: _Turning, positions: tuple[int, ...], shape: torc
         return _turns(turning, torch.tensor(positions, device="cpu").view(shape))
 
 
-def _check_positions(positions: Any, x: Tensor) -> Tensor:
+def _check_positions(positions: Numbers | None, x: Tensor) -> Tensor:
     samples, length = x.shape[0] if x.ndim > 3 else 1, x.shape[-2]
     if positions is None:
         return torch.arange(length, device=x.device)

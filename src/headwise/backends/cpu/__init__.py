@@ -4,22 +4,29 @@ import torch
 from torch import Tensor
 
 from headwise.backends import reference
-from headwise.backends.call import Call, Stats, is_eager, is_transformed
+from headwise.backends.call import Call, Stats, is_eager, is_transformed, needs_grad
 from headwise.backends.cpu import core, ops, program
 from headwise.backends.cpu.launch import Job
 
 NAME = "cpu"
 
 
-def refusal(call: Call) -> str | None:
+def tensor_refusal(q: Tensor) -> str | None:
+    """The part of `refusal` that holds for any call with these queries."""
     if core.absence is not None:
         return core.absence
-    if not call.q.is_cpu:
-        return f"the tensors are on {call.q.device}"
-    if call.q.dtype == torch.float64:
+    if not q.is_cpu:
+        return f"the tensors are on {q.device}"
+    if q.dtype is torch.float64:
         return "it has no float64 kernels"
     if is_transformed():
         return "its kernels do not follow torch.func or forward-mode differentiation"
+    return None
+
+
+def refusal(call: Call) -> str | None:
+    if (reason := tensor_refusal(call.q)) is not None:
+        return reason
     if not is_eager(call.q) and (torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()):
         return "ONNX and torch.jit.trace need PyTorch's own operators"
     if call.mask is not None and program.count_nodes(call.mask) > program.MOST_NODES:
@@ -34,7 +41,7 @@ def linear_memory(call: Call) -> bool:
 def attend(call: Call) -> Tensor:
     if not (call.q.numel() and call.v.numel()):
         return reference.attend(call)
-    saves = call.needs_grad()
+    saves = needs_grad(call)
     output = ops.attend(_job(call), saves)
     return output.to(call.q.dtype) if saves else output
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-MATRIX_UNITS_PAY_FROM = 128  # queries and keys
-
 
 def _load() -> tuple[Any, str | None]:
     """The core, or None and why."""

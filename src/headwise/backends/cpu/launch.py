@@ -130,9 +130,14 @@ def _readable(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
 
 def empty_like(model: Tensor, batch: int, heads: int, length: int, width: int, dtype: torch.dtype) -> Tensor:
     """Heads lie inside tokens in memory if they do in `model`, so that merging them afterwards costs nothing."""
-    _, head_stride, token_stride, _ = model.stride()
-    inner = (width, heads * width) if head_stride < token_stride else (length * width, width)
-    return model.new_empty_strided((batch, heads, length, width), (heads * length * width, *inner, 1), dtype=dtype)
+    own = _, head_stride, token_stride, _ = model.stride()
+    shape, per_sample = (batch, heads, length, width), heads * length * width
+    strides = (
+        (per_sample, width, heads * width, 1) if head_stride < token_stride else (per_sample, length * width, width, 1)
+    )
+    if type(model) is Tensor and strides == own and shape == model.shape and dtype is model.dtype:
+        return torch.empty_like(model)  # the same, in half the time
+    return model.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def _parts(heads: int) -> int:

@@ -3,7 +3,7 @@
 Exported programs name these operators, so their schemas must stay as they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,10 +26,12 @@ _BIAS = Job._fields.index("score_bias")
 _READABLE = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
-def _define(name: str, signature: str, real: Any, fake: Any) -> Any:
+def _define(
+    name: str, signature: str, real: Callable[..., object], fake: Callable[..., object]
+) -> torch._ops.OpOverload:
     """`real` and `fake` take a Job, then the operator's further arguments."""
 
-    def taking_job(function: Any) -> Any:
+    def taking_job(function: Callable[..., object]) -> Callable[..., object]:
         return lambda *arguments: function(Job(*arguments[:_JOB_SIZE]), *arguments[_JOB_SIZE:])
 
     torch.library.define(
@@ -124,7 +126,7 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.no_gradients = (None, None, [None] * len(job.mask_operands), None if job.mask_program else [], *[None] * 5)
 
 
-def _differentiate_operator(ctx: Any, d_output: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
+def _differentiate_operator(ctx: Any, d_output: Tensor | None, _: Tensor | None) -> tuple[object, ...]:
     return *_gradients(ctx, d_output, ctx.needs_input_grad[:_DIFFERENTIABLE]), *ctx.no_gradients
 
 

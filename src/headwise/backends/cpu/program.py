@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from headwise.masks import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
+from headwise.masks.kinds import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
 
 MOST_NODES = 255
 
