@@ -47,6 +47,14 @@ def test_long_plain_calls_go_to_matrix_units_that_the_core_does_not_use(monkeypa
     assert hw.explain(*[q.float()] * 3).backend == "cpu"
 
 
+@pytest.mark.parametrize(("has_amx", "dtypes"), [(False, ()), (True, (torch.bfloat16,))])
+def test_bfloat16_is_left_to_pytorch_only_with_amx(monkeypatch, has_amx, dtypes):
+    monkeypatch.delenv("HEADWISE_ISA", raising=False)
+    for feature, present in (("avx512_bf16", True), ("amx_tile", has_amx), ("amx_fp16", False)):
+        monkeypatch.setattr(torch.cpu, f"_is_{feature}_supported", lambda present=present: present)
+    assert core._matrix_unit_dtypes() == dtypes
+
+
 @pytest.mark.parametrize("chosen", [None, "cpu", "sdpa", "reference"])
 def test_the_shortcut_takes_the_calls_that_the_router_gives_the_core(monkeypatch, chosen):
     monkeypatch.setattr(core, "matrix_unit_dtypes", (torch.bfloat16,))

@@ -32,10 +32,10 @@ def _load() -> tuple[Any, str | None]:
 
 
 def _matrix_unit_dtypes() -> tuple[torch.dtype, ...]:
-    """The types in which PyTorch multiplies with instructions that the core does not use."""
+    """The types in which PyTorch multiplies with AMX. Against mere bfloat16 dot products, the core is the faster."""
     if os.environ.get("HEADWISE_ISA"):  # whoever names an instruction set wants the core
         return ()
-    has = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float16: torch.cpu._is_amx_fp16_supported()}
+    has = {torch.bfloat16: torch.cpu._is_amx_tile_supported(), torch.float16: torch.cpu._is_amx_fp16_supported()}
     return tuple(dtype for dtype, present in has.items() if present)
 
 
