@@ -58,10 +58,15 @@ public:
     }
 
 private:
+    // What the gradient of alibi needs of each row. Its terms are far larger than their sum.
+    struct RowSums {
+        double d_scores[kTile], d_scores_by_distance[kTile], weights[kTile], weights_by_distance[kTile];
+    };
+
     struct Tile {
         float peak[kTile], share[kTile];
         float expected[kTile];  // out . d_out, the mean of d_weights under the weights
-        float d_alibi[kTile];
+        RowSums sums;
         Dropout dropout;
         float *weights, *d_scores;                    // [kBlock x kTile]
         float *q, *d_out;                             // [D x kTile]
@@ -159,7 +164,7 @@ private:
         fill(tile.d_q, queries.count * k_stride_, 0);
         if (p_.weight.given) fill(tile.d_weight, queries.count * k_stride_, 0);
         if (p_.dropout) tile.dropout.start(p_, queries);
-        fill(tile.d_alibi, kTile, 0);
+        if (p_.alibi.given) tile.sums = {};
 
         // Summed in the order of d_weights, so that the two cancel exactly where one key has all the weight.
         fill(tile.expected, kTile, 0);
@@ -207,7 +212,7 @@ private:
         p_.dropout ? through_softmax<true>(queries, tile, visible.keys)
                    : through_softmax<false>(queries, tile, visible.keys);
 
-        if (a_.d_bias.given) add_to_bias(queries, visible.keys);
+        if (a_.d_bias.given && p_.bias.shape[3] > 1) add_to_bias(queries, visible.keys);
         if (p_.alibi.given) add_to_alibi(queries, tile, visible.keys);
         if (cap_slopes_) {
             for_each_vector(queries, keys, [&](Index key, Index lane) HW_LAMBDA {
@@ -259,11 +264,14 @@ private:
         }
     }
 
+    float* d_bias_at(const Queries& queries, Index key) const {
+        const Index samples = p_.bias.shape[0];
+        return a_.d_bias.at<float>(bias_copy_ * samples + queries.sample % samples, queries.head, queries.first, key);
+    }
+
     void add_to_bias(const Queries& queries, Span keys) const {
-        const View& view = a_.d_bias;
-        const Index samples = p_.bias.shape[0], down = view.stride[2], across = view.stride[3];
-        float* corner =
-            view.at<float>(bias_copy_ * samples + queries.sample % samples, queries.head, queries.first, keys.begin);
+        const Index down = a_.d_bias.stride[2], across = a_.d_bias.stride[3];
+        float* corner = d_bias_at(queries, keys.begin);
         // A tile's terms are summed before they join a total that the bias shares along an axis.
         if (down == 0) {
             for (Index key = 0; key < keys.size(); ++key) {
@@ -279,10 +287,30 @@ private:
     }
 
     void add_to_alibi(const Queries& queries, Tile& tile, Span keys) const {
-        const float first_lead = lead(p_, queries, keys.begin);
-        for_each_vector(queries, keys.size(), [&](Index key, Index lane) HW_LAMBDA {
-            add_to(tile.d_alibi + lane, -distances(first_lead, key, lane) * load(d_scores_ + key * kTile + lane));
-        });
+        const double first_lead = lead(p_, queries, keys.begin);
+        const int rows = int(queries.count);
+        RowSums& sums = tile.sums;
+        for (Index key = 0; key < keys.size(); ++key) {
+            const float *d_scores = d_scores_ + key * kTile, *weights = weights_ + key * kTile;
+            for (int row = 0; row < rows; ++row) {
+                const double distance = __builtin_fabs(first_lead - double(key) + row);
+                sums.d_scores[row] += d_scores[row], sums.d_scores_by_distance[row] += d_scores[row] * distance;
+                sums.weights[row] += weights[row], sums.weights_by_distance[row] += weights[row] * distance;
+            }
+        }
+    }
+
+    float sink_weight(const Queries& queries, const Tile& tile, Index row) const {
+        return p_.sinks.given ? exp(*p_.sinks.at<float>(queries.head) - tile.peak[row]) * tile.share[row] : 0;
+    }
+
+    // With the sink's, a row's d_scores should add up to zero. What rounding leaves would count once for each step of
+    // the row's mean distance, so it is taken out.
+    static float d_alibi(const Tile& tile, Index row, double sink) {
+        const RowSums& sums = tile.sums;
+        const double excess = sums.d_scores[row] - sink * tile.expected[row];
+        const double mean = sums.weights[row] > 0 ? sums.weights_by_distance[row] / sums.weights[row] : 0;
+        return float(excess * (1 - sink) * mean - sums.d_scores_by_distance[row]);
     }
 
     void finish(const Queries& queries, const Tile& tile) const {
@@ -291,9 +319,13 @@ private:
         };
         write_rows(Slice(a_.d_q, queries), {tile.d_q, k_stride_}, unless_empty(p_.scale));
         if (p_.weight.given) write_rows(Slice(a_.d_weight, queries), {tile.d_weight, k_stride_}, unless_empty(1));
+        // A bias that is the same for all of a row's keys only moves weight between them and the sink.
+        for (Index i = 0; a_.d_bias.given && p_.bias.shape[3] == 1 && i < queries.count; ++i)
+            d_bias_at(queries, 0)[i * a_.d_bias.stride[2]] += sink_weight(queries, tile, i) * tile.expected[i];
         for (Index i = 0; a_.d_rows.given && i < queries.count; ++i) {
             *a_.d_rows.at<float>(queries.sample, queries.head, queries.first + i, 0) = tile.expected[i];
-            *a_.d_rows.at<float>(queries.sample, queries.head, queries.first + i, 1) = tile.d_alibi[i];
+            *a_.d_rows.at<float>(queries.sample, queries.head, queries.first + i, 1) =
+                p_.alibi.given ? d_alibi(tile, i, sink_weight(queries, tile, i)) : 0;
         }
     }
 

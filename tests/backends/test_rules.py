@@ -115,6 +115,34 @@ def test_long_rows_stay_accurate(backend, queries):
         assert (hw.attention(q * 0, k, v * 0 + 1.1) - 1.1).abs().max() < 2e-6
 
 
+@SIZES
+def test_values_may_be_as_large_as_the_largest_float_over_the_keys(backend, queries, keys):
+    q, k, v = tensors(queries, keys)
+    size = -LOWEST / keys * 0.999
+    output = hw.attention(q * 0, k, v.fill_(size))
+    torch.testing.assert_close(output, torch.full_like(output, size), atol=0, rtol=1e-5)
+
+
+def test_the_reference_takes_values_of_any_size():
+    q, k, v = tensors(3, 300)
+    with hw.use_backend("reference"):
+        torch.testing.assert_close(hw.attention(q, k, v.fill_(1e38)), q.fill_(1e38), atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_gradients_that_cancel_along_long_rows_keep_the_bare_bound(kernels, seed):
+    """Far keys and values that share a mean make each term large, and leave the sum small."""
+    torch.manual_seed(seed)
+    q, k, v = tensors(5, 3000, batch=1)
+    options = {"offset": 6000, "alibi": torch.rand(4) / 3000, "score_bias": torch.randn(1, 4, 5, 1)}
+    case = Case(q, k, v + 3, None, None, options | ({"sink_logits": torch.randn(4) + 5} if seed % 2 else {}))
+    upstream = torch.randn_like(q)
+    exact, plain = (gradients(case.formula, inputs, upstream) for inputs in (case.as_float64(), case.floats()))
+    for name, found in gradients(case.ours, case.floats(), upstream).items():
+        allowed = formula.allowed_error(exact[name], plain[name], times=4, slack=case.slack(torch.float32))
+        formula.assert_within(found, exact[name], allowed, name)
+
+
 def test_gradients_over_many_queries_stay_accurate(backend):
     q, k, v = tensors(20000, 5, batch=1, heads=2, kv_heads=1, width=8)
     check_gradients(Case(q, k, v, None, None, {}))

@@ -76,10 +76,10 @@ def backward(job: Job, output: Tensor, softmax: Tensor, d_output: Tensor, bias_n
     if bias is not None and d_bias is not None:
         gradients.append(_add_up(d_bias, bias).to(bias.dtype))
     if job.alibi is not None and d_rows is not None:
-        gradients.append(d_rows[..., 1].sum((0, 2)))
+        gradients.append(d_rows[..., 1].double().sum((0, 2)).float())
     if job.sink_logits is not None and d_rows is not None:
-        peak, share = softmax.unbind(-1)
-        gradients.append(-((job.sink_logits[:, None] - peak).exp() * share * d_rows[..., 0]).sum((0, 2)))
+        peak, share = softmax.double().unbind(-1)
+        gradients.append(-((job.sink_logits[:, None] - peak).exp() * share * d_rows[..., 0]).sum((0, 2)).float())
     if d_weight is not None:
         gradients.append(d_weight.sum((0, 2)))
     return gradients
