@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear, pad
+from torch.nn.functional import linear, pad
 
 from headwise import masks
 from headwise.backends.call import TorchFramework, is_readable
+from headwise.backends.dropout import dropped
 from headwise.functional import attention, attention_weights
 from headwise.masks import shapes
 from headwise.masks.kinds import Dense, Mask, Padding
@@ -235,14 +236,14 @@ class MultiheadAttention(nn.MultiheadAttention):
         """The output [B, Q, embed_dim], and the weights [B, H, Q, K]."""
         mask = mask if keep is None else _both(mask, Padding(keep))
         options: dict[str, Any] = {"offset": 0, "score_bias": bias}
-        dropped = _number(self.dropout) if self.training else 0.0
+        share = _number(self.dropout) if self.training else 0.0
         weights = None
         if need_weights:
             weights = attention_weights(q, k, mask, **options)
-            weights = dropout(weights, dropped) if dropped else weights
+            weights = dropped(weights, share)
             heads = weights @ (v if keep is None else torch.where(keep[:, None, :, None], v, 0))  # 0 x NaN is NaN
         else:
-            heads = attention(q, k, v, mask, dropout=dropped, **options)
+            heads = attention(q, k, v, mask, dropout=share, **options)
         if is_observed(self):
             report(self, Pass(q, k, mask, options, False))
         return self.out_proj(merge_heads(heads)), weights

@@ -76,3 +76,25 @@ def test_recomputing_replays_the_mask(needs_core, how):
         checkpoint(attend, x, use_reentrant=how.startswith("reentrant")).square().sum().backward()
         found = x.grad
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "compiler", "budget"),
+    [
+        ("cpu", "inductor", 0),
+        ("cpu", "aot_eager", 0),
+        ("cpu", "aot_eager", 0.1),
+        ("sdpa", "aot_eager", 0),
+        ("reference", "aot_eager", 0),
+    ],
+)
+def test_a_compiler_that_saves_no_activations_replays_the_mask(needs_core, name, compiler, budget):
+    q, v = torch.randn(1, 1, 8, 8), torch.eye(8)[None, None].requires_grad_()
+    torch.compiler.reset()
+    with hw.use_backend(name), torch._functorch.config.patch(activation_memory_budget=budget):
+        compiled = torch.compile(lambda v: hw.attention(q, q, v, dropout=0.5), fullgraph=True, backend=compiler)
+        first, weights = compiled(v), compiled(v)
+        weights.sum().backward()
+    assert not torch.equal(first, weights)
+    torch.testing.assert_close(v.grad, weights.sum(2)[..., None].expand_as(v))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import headwise as hw
 from headwise import masks
@@ -85,6 +86,22 @@ def test_compiled_dropout_is_fresh_on_each_call_and_seeded():
     torch.manual_seed(1)
     assert torch.equal(compiled(x, keep), first)
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("inside_a_checkpoint", [False, True])
+def test_layers_replay_their_dropout_when_no_activations_are_saved(inside_a_checkpoint):
+    ours = hw.MultiHeadAttention(8, 2, bias=False, dropout=0.5, output_dropout=0.5)
+    drop_in = hw.compat.MultiheadAttention(8, 2, 0.5, bias=False)
+    x, value = torch.randn(6, 8), torch.randn(6, 8, requires_grad=True)
+
+    def total(value):
+        return ours(x, x, value).sum() + drop_in(x, x, value)[0].sum()
+
+    run = (lambda value: checkpoint(total, value, use_reentrant=False)) if inside_a_checkpoint else total
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        found = torch.compile(run, fullgraph=True, backend="aot_eager")(value)
+        found.backward()
+    assert_close((value.grad * value).sum(), found)  # as it is linear in the values
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headwise.backends.call import Call, Stats, is_eager, is_readable, sum_dtype
+from headwise.backends.dropout import dropped
 from headwise.masks.kinds import Place
 from headwise.masks.terms import booleans
 
@@ -31,8 +32,8 @@ def attend(call: Call, keep: Tensor | None = None) -> Tensor:
         weights, empty = _normalise(scores, call.sink_logits)
         if keep is not None:
             weights = weights * keep * (1 / (1 - call.dropout) if call.dropout < 1 else 0)
-        elif call.dropout:
-            weights = torch.nn.functional.dropout(weights, call.dropout)
+        else:
+            weights = dropped(weights, call.dropout)
         v = _for_query_heads(call.v, call, None, visible)
         return (weights @ v).masked_fill(empty, 0).to(call.q.dtype)
 

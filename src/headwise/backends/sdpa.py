@@ -1,5 +1,6 @@
 """PyTorch's `scaled_dot_product_attention`, with each call put in a form that its fused kernels get right."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from headwise.backends import reference
 from headwise.backends.call import Call, is_eager, is_readable, is_transformed, needs_grad, sum_dtype
+from headwise.backends.dropout import replayable
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
 from headwise.masks import Mask
 from headwise.masks.terms import booleans, diagonal_of, joined, split_query_lengths, terms_of, varies_by_query
@@ -68,7 +70,8 @@ def attend(call: Call) -> Tensor:
         return reference.attend(call)
     with reference.without_autocast(call.q):
         arguments, empty = _arguments(call)
-        output = scaled_dot_product_attention(**arguments)
+        run = functools.partial(scaled_dot_product_attention, **arguments)
+        output = replayable(run) if call.dropout else run()
         if output.shape[1] != call.q.shape[1]:
             output = output.reshape(*call.q.shape[:3], output.shape[3])
         if output.shape[3] != call.v.shape[3]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from headwise import functional
 from headwise.backends.call import TorchFramework
+from headwise.backends.dropout import dropped
 from headwise.masks import Mask, shapes
 from headwise.masks.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
 from headwise.masks.shapes import Numbers, Offset, Selection
@@ -140,7 +141,7 @@ class MultiHeadAttention(nn.Module):
             query, key, value, mask=mask, score_bias=score_bias, offset=offset, positions=positions, cache=cache
         )
         output = self.out_proj(merge_heads(heads))
-        return nn.functional.dropout(output, self.output_dropout) if self.training and self.output_dropout else output
+        return dropped(output, self.output_dropout) if self.training else output
 
     def head_outputs(
         self,

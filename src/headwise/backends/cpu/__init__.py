@@ -7,6 +7,7 @@ from headwise.backends import reference
 from headwise.backends.call import Call, Stats, is_eager, is_transformed, needs_grad
 from headwise.backends.cpu import core, ops, program
 from headwise.backends.cpu.launch import Job
+from headwise.backends.dropout import replayable
 
 NAME = "cpu"
 
@@ -61,7 +62,7 @@ def _job(call: Call) -> Job:
     if mask is not None:
         program.encode(mask, mask_program, mask_operands)
     offsets, offset = (offset, 0) if isinstance(offset, Tensor) else (None, offset)
-    seed = torch.randint(2**62, (), device="cpu") if dropout else None
+    seed = replayable(lambda: torch.randint(2**62, (), device="cpu")) if dropout else None
     return Job(
         q, k, v, score_bias, alibi, sink_logits, score_weight, offsets, seed, mask_operands, mask_program, offset,
         scale, softcap or 0.0, dropout,
