@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils import flop_counter
 
 import headwise as hw
 from headwise import masks
@@ -65,6 +66,31 @@ def test_the_shortcut_takes_the_calls_that_the_router_gives_the_core(monkeypatch
             for mask in (None, masks.causal() & masks.lengths(torch.tensor([3, 1])) & masks.lengths(2)):
                 routed = hw.explain(q, q, q, None).backend
                 assert (shortcut.attend(q, q, q, mask, None, None, None) is not None) == (routed == "cpu")
+
+
+def test_flops_are_counted_as_for_sdpa():
+    q, k, v = torch.randn(2, 4, 5, 8, requires_grad=True), torch.randn(2, 4, 7, 8), torch.randn(2, 4, 7, 3)
+    with flop_counter.FlopCounterMode(display=False) as counter:
+        output = hw.attention(q, k[:, :2], v[:, :2], masks.causal())
+    assert counter.get_total_flops() == flop_counter.sdpa_flop_count(q.shape, k.shape, v.shape)
+    upstream = torch.ones_like(output)
+    with counter:
+        output.backward(upstream)
+    assert counter.get_total_flops() == flop_counter.sdpa_backward_flop_count(output.shape, q.shape, k.shape, v.shape)
+    with counter:
+        hw.attention_stats(q, k)
+    assert counter.get_total_flops() == 2 * (2 * 4 * 5 * 7) * 8
+
+
+@pytest.mark.slow
+def test_a_flop_counter_may_be_older_than_the_first_call():
+    run = python(
+        "import torch, headwise as hw\n"
+        "from torch.utils.flop_counter import FlopCounterMode\n"
+        "with FlopCounterMode(display=False) as counter: hw.attention(*torch.ones(3, 1, 5, 8))\n"
+        "print(counter.get_total_flops())"
+    )
+    assert int(run.stdout) == 2 * 2 * 5 * 5 * 8, run.stderr
 
 
 def test_the_output_keeps_heads_inside_tokens_if_the_queries_do():

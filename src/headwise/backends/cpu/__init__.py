@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headwise.backends import reference
 from headwise.backends.call import Call, Stats, is_eager, is_transformed, needs_grad
-from headwise.backends.cpu import core, ops, program
+from headwise.backends.cpu import core, flops, ops, program
 from headwise.backends.cpu.launch import Job
 from headwise.backends.dropout import replayable
 
@@ -50,6 +50,7 @@ def attend(call: Call) -> Tensor:
 def stats(call: Call) -> Stats:
     if not (call.q.numel() and call.k.numel()):
         return reference.stats(call)
+    flops.tell_open_counters()
     rows, top_key, key_totals = ops.attention_stats(*_job(call))
     logsumexp, entropy, distance = rows.movedim(-1, 0).contiguous()
     return Stats(logsumexp, entropy, distance, top_key, key_totals)

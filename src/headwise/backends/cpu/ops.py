@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headwise.backends import reference
 from headwise.backends.call import Call, is_eager, is_transformed
-from headwise.backends.cpu import launch, program
+from headwise.backends.cpu import flops, launch, program
 from headwise.backends.cpu.launch import Job
 
 _JOB = (
@@ -64,11 +64,15 @@ attention_backward = _define(
     _fake_backward,
 )
 attention_stats = _define("attention_stats", f"({_JOB}) -> (Tensor, Tensor, Tensor)", launch.stats, launch.stats_arrays)
+flops.register(attention, 1, 1)
+flops.register(attention_backward, 3, 2)
+flops.register(attention_stats, 1, 0)
 
 
 def attend(job: Job, saves: bool) -> Tensor:
     """The output, in float32 if `saves`. Eager calls go around the dispatcher, which costs more than a small one."""
     if not _is_direct(job):
+        flops.tell_open_counters()
         return attention(*job, saves)[0]
     return _Direct.apply(job, *job[:_DIFFERENTIABLE]) if saves else launch.forward(job, False)[0]
 
