@@ -16,7 +16,7 @@ from headwise.masks import shapes
 from headwise.masks.kinds import Dense, Mask, Padding
 from headwise.masks.layer_settings import check_count
 from headwise.nn.observers import Pass, is_observed, report
-from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
+from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
@@ -120,6 +120,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if weights is not None and average_attn_weights:
             weights = weights.mean(-3) if self.num_heads else weights.sum(-3)
         return output, weights
+
+    def __prepare_scriptable__(self) -> None:
+        raise not_scriptable(self)
 
     def _forward_nested(self, x: Tensor, need_weights: bool, is_causal: bool) -> tuple[Tensor, Tensor | None]:
         """The input that nn.TransformerEncoder makes of a padded batch in inference."""

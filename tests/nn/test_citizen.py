@@ -46,6 +46,13 @@ def test_autocast(model):
     assert_close(*(torch.autograd.grad(output.sin().sum(), x)[0] for output in (found, expected)), 0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("name", ["layer", "drop-in", "patched encoder"])
+def test_torchscript_is_refused_in_one_line(name):
+    with pytest.raises(NotImplementedError, match=r"^torch.jit.script cannot .*: use torch.export$"):
+        torch.jit.script(SUBJECTS[name]())
+
+
 def test_double_backward(model):
     x, keep = inputs()
 

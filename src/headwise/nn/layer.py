@@ -13,7 +13,7 @@ from headwise.masks.layer_settings import check_inputs_agree, check_scoring, che
 from headwise.masks.shapes import Numbers, Offset, Selection
 from headwise.nn.cache import KVCache
 from headwise.nn.observers import Pass, is_observed, report
-from headwise.nn.projections import check_tokens, in_projections, merge_heads, project, split_heads
+from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
 from headwise.nn.rotary import Rotary, turned_width
 
 
@@ -207,6 +207,9 @@ class MultiHeadAttention(nn.Module):
         k = k if self.kv_index is None else self._for_query_heads(k)
         options = self._score_options(score_bias, offset)
         return functional.attention_weights(q, k, mask, heads=heads, rows=rows, **options)
+
+    def __prepare_scriptable__(self) -> None:
+        raise not_scriptable(self)
 
     def extra_repr(self) -> str:
         usual = {"num_kv_heads": self.num_heads, "dropout": 0, "output_dropout": 0, "scoring": "dot"}

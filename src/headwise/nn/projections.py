@@ -54,6 +54,10 @@ def project(projection: Callable[[Tensor], Tensor], x: Tensor, name: str, owner:
         raise
 
 
+def not_scriptable(layer: nn.Module) -> NotImplementedError:
+    return NotImplementedError(f"torch.jit.script cannot compile headwise's {type(layer).__name__}: use torch.export")
+
+
 def _is_one_token(length: int) -> bool:
     """One token needs no transpose, which spares a decoding step four operations. Traces must serve any length."""
     return type(length) is int and not torch.compiler.is_compiling() and length == 1
