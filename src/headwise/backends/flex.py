@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,15 @@ from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_group
 from headwise.masks.kinds import Both, Either, KeyLengths, Mask, Place, Window, pick
 from headwise.masks.shapes import Array, is_integer
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import FlexKernelOptions
+
 NAME = "flex"
 
 T = TypeVar("T")
 
 _HEAD_SIZES = range(16, 257)  # Triton's least matrix side, and the largest that PyTorch has tile sizes for
+_SMALL_HEAD, _LARGE_HEAD_BYTES = 128, 160 * 1024  # PyTorch's tiles for larger heads are made for an A100 or an H100
 # Each form of mask, dtype and head size compiles once, and dynamo would give up after 8. The scale is a constant.
 _COMPILER_SETTINGS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024, "specialize_float": True}
 _HAS_CPU_KERNEL = sys.platform != "darwin" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -53,8 +57,11 @@ def refusal(call: Call) -> str | None:
         return _cpu_refusal(call)
     if not call.q.is_cuda:
         return f"it has no kernel for {call.q.device.type} tensors"
-    if max(call.q.shape[3], call.v.shape[3]) > _HEAD_SIZES[-1]:
+    head_size = max(call.q.shape[3], call.v.shape[3])
+    if head_size > _HEAD_SIZES[-1]:
         return f"its head sizes end at {_HEAD_SIZES[-1]}"
+    if head_size > _SMALL_HEAD and _shared_memory(call.q.device) < _LARGE_HEAD_BYTES:
+        return f"on this GPU, head sizes over {_SMALL_HEAD} can need more shared memory than there is"
     if surely(call.q.shape[0] * call.q.shape[1] > GRID_LIMIT):
         return f"its CUDA kernels take at most {GRID_LIMIT} samples x heads"
     return None if torch.compiler.is_dynamo_compiling() or _has_triton() else "it needs Triton, and a GPU for it"
@@ -94,6 +101,19 @@ def _cpu_refusal(call: Call) -> str | None:
     if call.sink_logits is not None:
         return "on a CPU it does not give the log-sum-exp that sink_logits need"
     return None if _HAS_CPU_KERNEL else "its CPU kernel needs AVX2, and does not run on macOS"
+
+
+def _shared_memory(device: torch.device) -> int:
+    """The bytes that one block of threads may have, or 0 where torch does not say."""
+    properties = torch.cuda.get_device_properties(device) if torch.cuda.is_available() else None
+    return getattr(properties, "shared_memory_per_block_optin", 0)
+
+
+def _kernel_options(q: Tensor, k: Tensor) -> "FlexKernelOptions | None":
+    """For few queries PyTorch picks its decoding kernel, and raises if a group's queries do not fit one block."""
+    if q.is_cuda and is_grouped(q, k) and q.shape[2] * (q.shape[1] // k.shape[1]) > flex_blocks.BLOCK:
+        return {"BACKEND": "TRITON"}
+    return None
 
 
 @functools.cache
@@ -163,7 +183,9 @@ def _fused(
     named: dict[str, Any] = dict(zip(_BLOCK_LISTS, blocks, strict=True))
     block = flex_blocks.BLOCK
     block_mask = BlockMask(seq_lengths=(q.shape[2], k.shape[2]), **named, BLOCK_SIZE=(block, block), mask_mod=sees)
-    attention = functools.partial(flex_attention, q, k, v, modified, block_mask, scale, is_grouped(q, k))
+    attention = functools.partial(
+        flex_attention, q, k, v, modified, block_mask, scale, is_grouped(q, k), kernel_options=_kernel_options(q, k)
+    )
     if sink_logits is None:
         return attention()
     output, extra = attention(return_aux=AuxRequest(lse=True))

@@ -41,8 +41,11 @@ def refusal(call: Call) -> str | None:
             return f"its CUDA kernels take at most {GRID_LIMIT} samples or heads"
         if call.dropout == 1:
             return "its CUDA kernels need a dropout below 1"
-        if needs_grad(call) and not (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad):
-            return "its CUDA kernels give a bias a gradient only if q, k or v has one too"
+    if call.q.is_mps and call.dropout:
+        return "on Apple GPUs it ignores dropout or raises, by version"
+    bias_alone = needs_grad(call) and not (call.q.requires_grad or call.k.requires_grad or call.v.requires_grad)
+    if bias_alone and (call.q.is_cuda or call.q.is_mps):
+        return "its GPU kernels give a bias a gradient only if q, k or v has one too"
     return None
 
 
