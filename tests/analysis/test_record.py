@@ -8,7 +8,6 @@ from transformers import DynamicCache, GenerationMixin
 import headwise as hw
 from headwise import compat, masks
 from headwise.analysis import recording
-from headwise.nn import observers
 from tests.models.pairs import close, eager_and_patched, main_output
 from tests.tiny_models import FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 
@@ -192,7 +191,6 @@ def test_the_model_is_left_as_it_was_after_an_exception():
     with pytest.raises(ValueError, match="no head"), hw.record(model, "9.9"):
         pass
     assert state() == before
-    assert not observers._observers
 
 
 def test_a_copy_made_within_the_block_is_not_recorded():

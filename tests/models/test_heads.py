@@ -135,7 +135,7 @@ def test_torchs_layer_is_left_as_it_was_after_an_error():
     layer, x = nn.MultiheadAttention(8, 2), torch.randn(3, 8)
     twin, out_proj = copy.deepcopy(layer), layer.out_proj
     with hw.gate_heads(layer, {"0.0": 0.0}):
-        with pytest.raises(AssertionError):
+        with pytest.raises(ValueError, match="query"):
             layer(x[:, :4], x, x)
         assert layer.out_proj is out_proj
         assert_close(layer(x, x, x)[0], zeroed(twin, ["0.0"])(x, x, x)[0])

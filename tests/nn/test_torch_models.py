@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,6 @@ from torch import nn
 
 import headwise as hw
 from headwise import compat
-from headwise.nn.observers import observing
 from tests.nn.by_hand import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:enable_nested_tensor is True")
@@ -26,9 +26,8 @@ def encoder_layer():
 
 def passes_through(attention, run):
     """What `run` returns, and how often `attention` ran. A hook would itself turn torch's fast path off."""
-    seen = []
-    with observing(attention, seen.append):
-        return run(), len(seen)
+    with mock.patch.object(attention, "_attend", wraps=attention._attend) as spy:
+        return run(), spy.call_count
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

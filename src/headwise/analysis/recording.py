@@ -1,27 +1,27 @@
 """Keep attention maps while a model runs."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.stitching import SampleOrder, Tape, following_beams
+from headwise.analysis.stitching import History, SampleOrder, follow_beams
 from headwise.functional import attention_weights
+from headwise.models.edits import Edit
 from headwise.models.heads import attention_sites, resolve_heads
 from headwise.models.names import Head, HeadLike, Heads, stack_kind
-from headwise.models.patching import patched
+from headwise.models.patching import patch_with
 from headwise.models.structure import Site
-from headwise.models.torch_layers import keeping_padded_length
-from headwise.nn.observers import Pass, observing
+from headwise.models.torch_layers import keep_padded_length
+from headwise.nn.observers import Pass
 
 
 class Maps(Mapping[Head, Tensor]):
     """Each recorded head that has run, and its weights [B, Q, K]. A name serves as a key too."""
 
-    def __init__(self, places: dict[Head, tuple[Tape, int]]) -> None:
+    def __init__(self, places: dict[Head, tuple[History, int]]) -> None:
         self._places = places
 
     def __getitem__(self, head: HeadLike) -> Tensor:
@@ -29,18 +29,18 @@ class Maps(Mapping[Head, Tensor]):
             raise TypeError(f'a head is a Head or a name in quotes, such as "7.10"; got {head!r}')
         if head not in self._places:
             raise KeyError(f"head {head} is not among the {len(self._places)} being recorded")
-        tape, column = self._places[head]  # type: ignore[index]
-        if tape.is_empty:
+        history, column = self._places[head]  # type: ignore[index]
+        if history.is_empty:
             raise KeyError(f"head {head} has no map: its layer has not run inside the `record` block")
-        if tape.is_mixed:
+        if history.is_mixed:
             raise RuntimeError(
                 f"head {head} has no map: its cache was reordered by a search that `record` cannot follow. Record one "
                 "pass over the finished sequences instead"
             )
-        return tape.stitched().select(-3, column)
+        return history.stitched().select(-3, column)
 
     def __iter__(self) -> Iterator[Head]:
-        return (head for head, (tape, _) in self._places.items() if not tape.is_empty)
+        return (head for head, (history, _) in self._places.items() if not history.is_empty)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -50,40 +50,45 @@ class Maps(Mapping[Head, Tensor]):
 
 
 @contextmanager
-def record(model: nn.Module, heads: Heads | None = None) -> Iterator[Maps]:
+def record(model: nn.Module, heads: Heads | None = None, *, local: bool = False) -> Iterator[Maps]:
     """Keep the weights of `heads` (all by default) from the passes that `model` makes within the block.
 
     `maps[head]` is [B, Q, K], detached and before dropout. Passes that extend a cache are stitched, and any other pass
-    replaces the map. After beam search, there is one map for each sequence returned.
+    replaces the map. After beam search, there is one map for each sequence returned. With `local`, only the calling
+    thread's passes are kept.
     """
-    with patched(model), keeping_padded_length(model), ExitStack() as stack:
+    with Edit(local=local) as edit:
+        patch_with(edit, model)
+        keep_padded_length(edit, model)
         chosen = resolve_heads(model, heads)
         wanted = set(chosen)
         places = {}
-        tapes = []
+        histories = []
         sites = attention_sites(model)
         for number, site in enumerate(sites):
             columns = [column for column, head in enumerate(site.heads) if head in wanted]
             if not columns:
                 continue
-            tapes.append(tape := Tape())
-            places.update({site.heads[column]: (tape, kept) for kept, column in enumerate(columns)})
-            recorder = _Recorder(site, columns, tape)
-            stack.enter_context(observing(site.module, recorder.keep))
+            histories.append(history := History())
+            places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
+            recorder = _Recorder(site, columns, history)
+            edit.observe(site.module, recorder.keep)
             if (leader := _self_attention_of(site, sites[:number], sites[number:])) is not None:
-                stack.enter_context(observing(leader.module, recorder.follow))
-        stack.enter_context(following_beams(model, tapes))
+                edit.observe(leader.module, recorder.follow)
+        follow_beams(edit, model, histories)
         yield Maps({head: places[head] for head in chosen})
 
 
 @contextmanager
 def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: Heads | None = None) -> Iterator[None]:
     """Show `observer` each pass of the attention modules that hold `heads`. Nothing is computed or kept."""
-    with patched(model), keeping_padded_length(model), ExitStack() as stack:
+    with Edit() as edit:
+        patch_with(edit, model)
+        keep_padded_length(edit, model)
         wanted = set(resolve_heads(model, heads))
         for site in attention_sites(model):
             if wanted.intersection(site.heads):
-                stack.enter_context(observing(site.module, partial(observer, site)))
+                edit.observe(site.module, partial(observer, site))
         yield
 
 
@@ -94,29 +99,27 @@ class _AttentionIsOver(BaseException):
 @contextmanager
 def without_task_head(model: nn.Module) -> Iterator[None]:
     """End the block where a transformers model's attention is over: logits can be far larger than the maps."""
-    thread = threading.get_ident()
 
     def stop(*_: object) -> None:
-        if threading.get_ident() == thread:
-            raise _AttentionIsOver
+        raise _AttentionIsOver
 
-    with ExitStack() as stack:
+    with Edit(local=True) as edit:
         body = getattr(model, "base_model", None)
         if isinstance(body, nn.Module) and {site.module for site in attention_sites(model)} <= set(body.modules()):
-            stack.enter_context(body.register_forward_hook(stop))
+            edit.after(body, stop)
             # T5 is its own base model, and OPT calls only a part of its one.
             if isinstance(vocabulary := getattr(model, "lm_head", None), nn.Module):
-                stack.enter_context(vocabulary.register_forward_pre_hook(stop))
+                edit.before(vocabulary, stop)
         with suppress(_AttentionIsOver):
             yield
 
 
 class _Recorder:
-    """Puts one attention module's passes on its tape."""
+    """Puts one attention module's passes in its history."""
 
-    def __init__(self, site: Site, columns: list[int], tape: Tape) -> None:
+    def __init__(self, site: Site, columns: list[int], history: History) -> None:
         self.heads = None if len(columns) == len(site.heads) else columns
-        self.tape = tape
+        self.history = history
         # transformers' caches may be preallocated, or cut back, so a pass says where its queries stand.
         self.is_positioned = site.causal
         self.order = SampleOrder()
@@ -134,12 +137,12 @@ class _Recorder:
         if self.led is not None:
             row, reordered = self.led
         else:
-            row = _position(seen) if self.is_positioned else self.tape.end if seen.extends_cache else 0
+            row = _position(seen) if self.is_positioned else self.history.end if seen.extends_cache else 0
             written = row - seen.first_key + weights.shape[-2]
             if self.is_positioned and written < weights.shape[-1] and not weights[..., written:].any():
                 weights = weights[..., :written].clone()
             reordered = self.order.has_changed(seen, seen.first_key + weights.shape[-1])
-        self.tape.write(weights, row, seen.first_key, reordered=reordered)
+        self.history.write(weights, row, seen.first_key, reordered=reordered)
 
 
 def _position(seen: Pass) -> int:

@@ -1,19 +1,17 @@
 """Join the pieces of attention maps that generation makes, step by step."""
 
 import copy
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from headwise.models.edits import Edit, lasting_attribute
 from headwise.nn.observers import Pass
 
 _KEYS_COMPARED = 16
+_FOLLOWERS = "_headwise_follower_"
 
 
 class Piece(NamedTuple):
@@ -31,7 +29,7 @@ class Piece(NamedTuple):
         return self._replace(weights=self.weights[..., :-cut, :]) if cut > 0 else self
 
 
-class Tape:
+class History:
     """The passes of one attention module that belong to one sequence."""
 
     def __init__(self) -> None:
@@ -125,60 +123,43 @@ def _join(pieces: list[Piece]) -> Tensor:
     return whole
 
 
-# Beam search shuffles its batch at each step, and tells no hook. So it is wrapped while any recording lasts: on the
-# class, since a wrapper on the model would travel with its copies. The method is private: should it go or change, the
-# search runs as it is, and SampleOrder notices the shuffling.
-_followed: dict[object, tuple[nn.Module, list[Tape]]] = {}
-_lock = threading.Lock()
+def follow_beams(edit: Edit, model: nn.Module, histories: list[History]) -> None:
+    """Have a beam search leave in `histories` those of the sequences that it returns.
+
+    The search shuffles its batch at each step, and tells no hook. `generate` looks it up on the model's class, so the
+    model gets a subclass. The method is private: should it go, SampleOrder notices the shuffling.
+    """
+    for module in model.modules():
+        if hasattr(type(module), "_beam_search"):
+            edit.set(module, "__class__", _following(lasting_attribute(module, "__class__")))
+            edit.set(module, f"{_FOLLOWERS}{id(edit)}", lambda: histories if edit.applies() else [])
 
 
-@contextmanager
-def following_beams(model: nn.Module, tapes: list[Tape]) -> Iterator[None]:
-    """Within the block, a beam search leaves on `tapes` the history of the sequences that it returns."""
-    mixin: Any = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-    if not hasattr(mixin, "_beam_search"):
-        yield
-        return
-    key = object()
-    with _lock:
-        if not _followed:
-            mixin._beam_search = _followed_search(mixin._beam_search)
-        _followed[key] = (model, tapes)
-    try:
-        yield
-    finally:
-        with _lock:
-            del _followed[key]
-            if not _followed:
-                mixin._beam_search = mixin._beam_search.__wrapped__
-
-
-def _followed_search(search: Callable) -> Callable:
-    @wraps(search)
-    def followed(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        parts = set(model.modules())
-        watched = [held for owner, held in list(_followed.values()) if not parts.isdisjoint(owner.modules())]
-        tapes = [tape for held in watched for tape in held]
-        if not tapes or not {"generation_config", "logits_processor"} <= kwargs.keys():
-            return search(model, *args, **kwargs)
+@cache
+def _following(kind: Any) -> type:
+    def search(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        followers = [value for name, value in vars(model).copy().items() if name.startswith(_FOLLOWERS)]
+        histories = [history for follower in followers for history in follower()]
+        if not histories or not {"generation_config", "logits_processor"} <= kwargs.keys():
+            return kind._beam_search(model, *args, **kwargs)
 
         def count_step(_: Tensor, scores: Tensor) -> Tensor:
-            for tape in tapes:
-                tape.step = (tape.step or 0) + 1
+            for history in histories:
+                history.step = (history.step or 0) + 1
             return scores
 
         asked, processors = kwargs["generation_config"], kwargs["logits_processor"]
         kwargs.update(generation_config=copy.copy(asked), logits_processor=type(processors)([*processors, count_step]))
         kwargs["generation_config"].return_dict_in_generate = True
-        for tape in tapes:
-            tape.step = 0
+        for history in histories:
+            history.step = 0
         try:
-            result = search(model, *args, **kwargs)
+            result = kind._beam_search(model, *args, **kwargs)
         finally:
-            for tape in tapes:
-                tape.step = None
-        for tape in tapes:
-            tape.choose_beams(getattr(result, "beam_indices", None))
+            for history in histories:
+                history.step = None
+        for history in histories:
+            history.choose_beams(getattr(result, "beam_indices", None))
         return result if asked.return_dict_in_generate else result.sequences
 
-    return followed
+    return type(kind.__name__, (kind,), {"_beam_search": search, "__module__": kind.__module__})

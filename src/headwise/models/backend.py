@@ -10,6 +10,7 @@ from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
 from headwise.models.backend_masks import ModelMask, make_mask
+from headwise.models.patching import NAME
 from headwise.nn.observers import Pass, is_observed, report
 
 try:
@@ -19,11 +20,9 @@ except ImportError as error:  # a private name, for which there is no public one
         "headwise does not support this release of transformers: pip install 'transformers==5.27.*'"
     ) from error
 
-NAME = "headwise"
-
 
 class Replaced(NamedTuple):
-    """What a config and its sub-configs used before patching. Unpickling one imports, and so registers, the backend."""
+    """In models that the first release pickled: what a config and its sub-configs used before patching."""
 
     implementations: tuple[str | None, ...]
 
@@ -42,6 +41,9 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output [B, Q, H, Dv], and the weights where the model was asked for them."""
+    for keyword in ("sinks", "block_indices"):
+        if kwargs.get(keyword) is not None:
+            raise TypeError(f"{type(module).__name__} needs the option `{keyword}`, which headwise lacks")
     weights_wanted = kwargs.get("output_attentions") or _model_collects_weights()
     offset: int | Tensor | None = None
     first_key = 0

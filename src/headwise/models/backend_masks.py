@@ -44,6 +44,20 @@ class ModelMask:
     def additive(self) -> Tensor:
         return stock.eager_mask(**self.request)
 
+    def to(self, *args: Any, **kwargs: Any) -> "ModelMask | Tensor":
+        """A `device_map` sends every argument to its layer's device, which is no reason to make the mask dense."""
+        here = torch.empty(0, dtype=self.request["dtype"], device=self.request["device"])
+        there = here.to(*args, **kwargs)
+        if there.dtype != here.dtype:
+            return self.additive().to(there)
+        if there.device == here.device:
+            return self
+        request = {**self.request, "device": there.device}
+        mask, offset, request = tree_map_only(
+            Tensor, lambda part: part.to(there.device), (self.mask, self.offset, request)
+        )
+        return ModelMask(mask, offset, self.first_key, request)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)

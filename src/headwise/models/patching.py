@@ -1,21 +1,28 @@
 """Run a whole model's attention on headwise, and put it back."""
 
-import inspect
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
+from headwise import compat
 from headwise.models.adapters.transformers import uses_attention_interface
+from headwise.models.edits import Change, Edit, all_or_nothing, lasting_attribute, note, notes, undo
 from headwise.models.heads import is_known_attention, unwrapped
-from headwise.models.torch_layers import stock_attention, swap_in, swap_out
+from headwise.models.torch_layers import patch_torch_layers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# Per-token sinks and block selection change the answer, and reach the attention function by these keywords alone.
-_UNSUPPORTED_KEYWORDS = ("sinks", "block_indices")
+NAME = "headwise"  # of our attention function, in a transformers config
+_IMPLEMENTATION = "_attn_implementation_internal"
+
+# Per-token sinks and block selection change the answer. Any other module that asks for them is refused as it runs.
+_UNSUPPORTED = {"sinks": r"Inkling2\w*(Sliding|Full)Attention", "block_indices": "MiniMaxM3VLAttention"}
 
 
 def patch(model: Model) -> Model:
@@ -24,70 +31,81 @@ def patch(model: Model) -> Model:
     `model` is a transformers model, or any module that holds such models, torch's attention layers or ours. If any of
     its transformers attention cannot be patched, this raises TypeError and changes nothing.
     """
-    _check_patchable(model)
-    holders = _config_holders(model)
-    swap_in(model)
-    if holders:
-        from headwise.models import quirks
-        from headwise.models.backend import NAME, Replaced
-
-        trees = [_config_tree(holder.config) for holder in holders]
-        for holder, tree in zip(holders, trees, strict=True):
-            if holder.config._attn_implementation != NAME:
-                holder._headwise_replaced = Replaced(tuple(config._attn_implementation for config in tree))
-            quirks.hold_on(holder)
-        for tree in trees:
-            for config in tree:
-                config._attn_implementation_internal = NAME
-                quirks.allow_saving(config)
+    with Edit(lasting=True) as edit:
+        patch_with(edit, model)
     return model
+
+
+def patch_with(edit: Edit, model: nn.Module) -> None:
+    """Patch `model` for as long as `edit` lasts."""
+    _check_patchable(model)
+    patch_torch_layers(edit, model)
+    users: dict[int, tuple[PreTrainedConfig, list[nn.Module]]] = {}
+    for holder in _config_holders(model):
+        from headwise.models.backend import attend
+
+        edit.set(holder, "_headwise_attention", attend)  # unpickling this imports, and so registers, the backend
+        for config in _config_tree(holder.config):
+            users.setdefault(id(config), (config, []))[1].append(holder)
+        if holder.config.model_type == "whisper" and hasattr(holder, "layers"):
+            edit.before(holder, _stay_patched, with_kwargs=True)
+        if hasattr(holder, "save_pretrained") and any(part.output_attentions for part in _config_tree(holder.config)):
+            edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
+    for config, holders in users.values():
+        edit.set(config, _IMPLEMENTATION, NAME, owners=holders)
 
 
 def unpatch(model: Model) -> Model:
     """Give `model` back the attention that it had before `patch`, in place."""
     holders = _config_holders(unwrapped(model))
-    swap_out(model)
-    if not holders:
-        return model
-    from headwise.models.backend import NAME
-
-    for holder in holders:
-        if (replaced := _unmark(holder)) is not None:
-            for config, earlier in zip(_config_tree(holder.config), replaced.implementations, strict=False):
-                if config._attn_implementation == NAME:
-                    config._attn_implementation_internal = earlier
-    # What is left was built from a patched config, so it gets what transformers would have chosen.
-    for holder in holders:
-        for config in _config_tree(holder.config):
-            if config._attn_implementation == NAME:
-                config._attn_implementation_internal = "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager"
+    with all_or_nothing(model):
+        for name, module in model.named_modules():
+            _read_first_release(module)
+            swapped = any(change.after is compat.MultiheadAttention for change in notes(module))
+            if swapped and module.num_heads * module.head_dim != module.embed_dim:  # type: ignore[operator]
+                raise ValueError(
+                    f"cannot unpatch {name or 'the layer'}: it has lost heads, "
+                    "and torch's layer cannot run without them"
+                )
+        undo(model)
+        # What is left was built from a patched config, so it gets what transformers would have chosen.
+        for holder in holders:
+            for config in _config_tree(holder.config):
+                if lasting_attribute(config, _IMPLEMENTATION) == NAME:
+                    usual = "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager"
+                    note(holder, Change(config, (None, _IMPLEMENTATION), usual, NAME))
+        undo(model)
     return model
 
 
-@contextmanager
-def patched(model: Model) -> Iterator[Model]:
-    """Patch `model` for a block, then leave every part of it as it was, patched or not."""
-    _check_patchable(model)
-    holders = _config_holders(model)
-    configs = [(config, config._attn_implementation) for holder in holders for config in _config_tree(holder.config)]
-    unmarked = [holder for holder in holders if "_headwise_replaced" not in vars(holder)]
-    stock_layers = nn.ModuleList(stock_attention(model).values())
-    try:
-        yield patch(model)
-    finally:
-        for config, implementation in configs:
-            config._attn_implementation_internal = implementation
-        for holder in unmarked:
-            _unmark(holder)
-        swap_out(stock_layers)
+def _read_first_release(module: Any) -> None:
+    """Turn the marks on a model that the first release patched and pickled into notes."""
+    if vars(module).pop("_headwise_swapped", False):
+        note(module, Change(module, (None, "__class__"), nn.MultiheadAttention, compat.MultiheadAttention))
+        ours = compat.insist_on_being_called
+    elif (replaced := vars(module).pop("_headwise_replaced", None)) is not None:
+        for config, earlier in zip(_config_tree(module.config), replaced.implementations, strict=False):
+            note(module, Change(config, (None, _IMPLEMENTATION), earlier, NAME))
+        ours = _stay_patched  # type: ignore[assignment]
+    else:
+        return
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is ours]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
-def _unmark(holder: nn.Module) -> Any:
-    """Take off what `patch` put on a module, and return its note of the attention that it replaced."""
-    from headwise.models import quirks
+def _stay_patched(module: Any, args: object, kwargs: dict[str, object]) -> None:
+    """Whisper's `generate` switches the model to eager attention for good when asked for token timestamps."""
+    if kwargs.get("output_attentions") and module.config._attn_implementation == "eager":
+        setattr(module.config, _IMPLEMENTATION, NAME)
 
-    quirks.let_go(holder)
-    return holder.__dict__.pop("_headwise_replaced", None)
+
+def _save_as_eager(model: Any, *args: object, **kwargs: object) -> None:
+    """transformers will not save a config that has `output_attentions` set unless its attention is eager."""
+    with Edit() as edit:
+        for config in _config_tree(model.config):
+            edit.set(config, _IMPLEMENTATION, "eager")
+        type(model).save_pretrained(model, *args, **kwargs)
 
 
 def _check_patchable(model: nn.Module) -> None:
@@ -113,9 +131,8 @@ def _check_patchable(model: nn.Module) -> None:
 def _obstacle(module: nn.Module) -> str | None:
     kind = type(module)
     if uses_attention_interface(module):
-        constants = inspect.unwrap(kind.forward).__code__.co_consts
-        for keyword in _UNSUPPORTED_KEYWORDS:
-            if any(isinstance(names, tuple) and keyword in names for names in constants):
+        for keyword, classes in _UNSUPPORTED.items():
+            if re.fullmatch(classes, kind.__name__):
                 return f"needs the option `{keyword}`, which headwise lacks"
     elif kind.__name__.endswith("Attention") and not any(map(is_known_attention, module.modules())):
         return "computes attention itself, and not through transformers' AttentionInterface"
@@ -131,6 +148,6 @@ def _config_holders(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module.__dict__.get("config"), kind)]
 
 
-def _config_tree(config: Any) -> list[Any]:
+def _config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
     children = [getattr(config, name, None) for name in config.sub_configs]
     return [config, *(below for child in children if hasattr(child, "sub_configs") for below in _config_tree(child))]

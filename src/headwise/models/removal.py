@@ -1,9 +1,7 @@
 """Cut heads, or other units, out of a model's matrices."""
 
-import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -12,13 +10,12 @@ from torch import Tensor, nn
 
 from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache, trial_inputs
 from headwise.models.copies import frozen_copy
-from headwise.models.gates import is_intercepted
+from headwise.models.edits import all_or_nothing, is_in_use
 from headwise.models.heads import attention_sites, structure_of
 from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.structure import Site, UnitGroup
-from headwise.nn.observers import is_observed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,7 +33,7 @@ def remove_heads(model: Model, heads: Heads) -> Model:
     sites = [site for site in present if doomed.intersection(site.heads)]
     check_cuttable(model, sites)
     _try_out(model, {site: _kept(site, doomed) for site in sites if site.is_guess})
-    with _undone_on_failure(model):
+    with all_or_nothing(model):
         cut_sites(sites, doomed)
         for owner in models_in(model):
             inside = set(owner.modules())
@@ -61,7 +58,7 @@ def check_cuttable(model: nn.Module, groups: Sequence[UnitGroup]) -> None:
     for group in groups:
         problem = f"cannot remove {'heads' if isinstance(group, Site) else 'units'} from "
         problem += group.path or type(model).__name__
-        if isinstance(group, Site) and (is_intercepted(group) or is_observed(group.module)):
+        if isinstance(group, Site) and (is_in_use(group.module) or is_in_use(group.output.module)):
             raise ValueError(
                 f"{problem} inside a `gate_heads` or `record` block, which counts on the heads that it started with: "
                 "leave the block first"
@@ -152,21 +149,3 @@ def _head_outputs(model: nn.Module, cuts: dict[str, Sequence[int]], *, gate: boo
     with torch.no_grad():
         twin(**trial_inputs(twin))
     return seen
-
-
-@contextmanager
-def _undone_on_failure(model: nn.Module) -> Iterator[None]:
-    """Cutting replaces attributes and never writes into a tensor, so shallow copies can undo it."""
-    configs = [owner.config for owner in models_in(model)]
-    saved = [
-        (thing, type(thing), {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(thing).items()})
-        for thing in (*model.modules(), *configs)
-    ]
-    try:
-        yield
-    except BaseException:
-        for thing, kind, attributes in saved:
-            thing.__class__ = kind
-            vars(thing).clear()
-            vars(thing).update(attributes)
-        raise

@@ -1,7 +1,6 @@
 """How attention modules show their queries and keys to whoever is recording."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -20,28 +19,28 @@ class Pass(NamedTuple):
     first_key: int = 0  # how many earlier keys a sliding cache has dropped
 
 
-Observer = Callable[[Pass], None]
+class Observer:
+    """Kept among an attention module's forward pre-hooks, so that whatever heeds hooks calls the module."""
 
-# Kept outside the modules, so that copying or saving a model never carries an observer along.
-_observers: dict[int, tuple[Observer, ...]] = {}
+    def __init__(self, see: Callable[[Pass], None], applies: Callable[[], bool]) -> None:
+        self.see, self.applies = see, applies
+
+    def __call__(self, *_: object) -> None:
+        pass
+
+    def __deepcopy__(self, _: object) -> "Observer":
+        return Observer(self.see, lambda: False)
 
 
 def is_observed(module: nn.Module) -> bool:
-    return len(_observers) > 0 and id(module) in _observers
+    return len(module._forward_pre_hooks) > 0 and len(_observers(module)) > 0
 
 
 def report(module: nn.Module, seen: Pass) -> None:
-    for observer in _observers.get(id(module), ()):
-        observer(seen)
+    for observer in _observers(module):
+        observer.see(seen)
 
 
-@contextmanager
-def observing(module: nn.Module, observer: Observer) -> Iterator[None]:
-    key = id(module)
-    _observers[key] = (*_observers.get(key, ()), observer)
-    try:
-        yield
-    finally:
-        _observers[key] = tuple(other for other in _observers[key] if other is not observer)
-        if not _observers[key]:
-            del _observers[key]
+def _observers(module: nn.Module) -> list[Observer]:
+    hooks = tuple(module._forward_pre_hooks.values())  # at once, as another thread may be adding one
+    return [hook for hook in hooks if isinstance(hook, Observer) and hook.applies()]

@@ -14,8 +14,10 @@ MOVED = {
     "headwise.analysis.roles.find_roles": "headwise.analysis.roles.find.find_roles",
     "headwise.models.adapter.EmptiedProjection": "headwise.models.adapters.pruned.EmptiedProjection",
     "headwise.models.adapter.StandInConfig": "headwise.models.adapters.pruned.StandInConfig",
+    "headwise.analysis.stitching.Tape": "headwise.analysis.stitching.History",
     "headwise.models.checkpoints.load": "headwise.checkpoints.saving.load",
     "headwise.models.checkpoints.save": "headwise.checkpoints.saving.save",
+    "headwise.models.quirks._switch_back": "headwise.models.patching._stay_patched",
     "headwise.models.stub.PrunedModel": "headwise.checkpoints.stub.PrunedModel",
 }
 
