@@ -15,6 +15,7 @@ from headwise.compat import insist_on_being_called
 from headwise.nn.observers import Observer, Pass
 
 _NOTES = "_headwise_edits"
+_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _ABSENT = ...  # pickles as itself
 
 Place = tuple[str | None, str | int]  # an attribute (None, name), or an entry (table, key) in a module's hooks
@@ -23,7 +24,7 @@ Place = tuple[str | None, str | int]  # an attribute (None, name), or an entry (
 class Change(NamedTuple):
     """A lasting change. It is noted on a module, and so goes wherever that is copied."""
 
-    target: object
+    target: object  # None for that module itself, which a cycle would keep in memory
     place: Place
     before: object
     after: object
@@ -103,7 +104,7 @@ class Edit:
                 self._undo.callback(_put_lasting, target, place, before)
                 for owner in [target] if isinstance(target, nn.Module) else owners:
                     self._undo.callback(_put, owner, (None, _NOTES), _get(owner, (None, _NOTES)))
-                    note(owner, Change(target, place, before, value))
+                    note(owner, Change(None if owner is target else target, place, before, value))
                 _put_lasting(target, place, value)
 
     def _withdraw(self, target: object, place: Place) -> None:
@@ -153,7 +154,8 @@ def undo(model: nn.Module) -> None:
     """Take back every lasting edit in `model`. A value that the user has since put in the place of ours stays."""
     with _lock:
         for module in model.modules():
-            for target, place, before, after in reversed(vars(module).pop(_NOTES, ())):
+            for other, place, before, after in reversed(vars(module).pop(_NOTES, ())):
+                target = module if other is None else other
                 if before is _ABSENT or _is_same(_lasting_value(target, place), after):
                     _put_lasting(target, place, before)
 
@@ -165,16 +167,18 @@ def lasting_attribute(target: object, name: str) -> Any:
 
 
 def is_in_use(module: nn.Module) -> bool:
-    """Whether a temporary edit is on the module."""
-    return id(module) in _layers
+    """Whether a temporary edit has a hook on the module."""
+    return any(table for table, _ in tuple(_layers.get(id(module), ())))
 
 
 def is_hooked(modules: Iterable[nn.Module]) -> bool:
     """Whether anything needs these modules to be called: a user's hook, a gate or a recording."""
     for module in modules:
-        before = module._forward_pre_hooks
-        if module._forward_hooks or (before and tuple(before.values()) != (insist_on_being_called,)):
-            return True
+        if module._forward_hooks or module._forward_pre_hooks:
+            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+                # transformers leaves its own on for good, and they act only in a pass that asks for their outputs.
+                if hook is not insist_on_being_called and getattr(hook, "__module__", None) != _OUTPUT_CAPTURING:
+                    return True
     return bool(_global_forward_hooks or _global_forward_pre_hooks)
 
 

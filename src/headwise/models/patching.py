@@ -81,7 +81,7 @@ def unpatch(model: Model) -> Model:
 def _read_first_release(module: Any) -> None:
     """Turn the marks on a model that the first release patched and pickled into notes."""
     if vars(module).pop("_headwise_swapped", False):
-        note(module, Change(module, (None, "__class__"), nn.MultiheadAttention, compat.MultiheadAttention))
+        note(module, Change(None, (None, "__class__"), nn.MultiheadAttention, compat.MultiheadAttention))
         ours = compat.insist_on_being_called
     elif (replaced := vars(module).pop("_headwise_replaced", None)) is not None:
         for config, earlier in zip(_config_tree(module.config), replaced.implementations, strict=False):
