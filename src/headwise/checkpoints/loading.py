@@ -6,49 +6,62 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict
 
 import torch
 
-from headwise.checkpoints.checksums import verify_checksums, weight_files
+from headwise.checkpoints.checksums import verify_checksums
+from headwise.checkpoints.limits import check_counts, check_size
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.manifest import read_manifest
 from headwise.models.patching import patch
 from headwise.support.extras import require
 from headwise.support.files import PathLike
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers.feature_extraction_utils import FeatureExtractionMixin
+    from transformers.image_processing_base import ImageProcessingMixin
+
+Processor: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | ImageProcessingMixin"
+Device = torch.device | str | int
+Dtype = torch.dtype | str
+
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _PROCESSOR_FILES = ("token*", "vocab*", "*.model", "*processor_config.json")
-_MOST_WEIGHTS_A_BYTE = 8  # generous, for tied and quantised ones
 _UNUSED_IN_INFERENCE = ("pooler.", "masked_spec_embed")
 
 
 class Pretrained(NamedTuple):
-    model: Any
-    processor: Any  # a tokenizer for text, a processor for images or audio; None where the source has neither
+    model: "PreTrainedModel"
+    processor: "Processor | None"  # a tokenizer for text, a processor for images or audio, if the source has one
 
 
-def load_pretrained(source: PathLike, device: Any = "cpu", dtype: str = "float32") -> Pretrained:
+class _LoadingInfo(TypedDict):
+    missing_keys: set[str]
+    unexpected_keys: set[str]
+    mismatched_keys: set[tuple[str, torch.Size, torch.Size]]
+
+
+def load_pretrained(source: PathLike, device: Device = "cpu", dtype: Dtype = "float32") -> Pretrained:
     """The model in its saved class, patched and in eval mode, and what prepares its inputs."""
     model = load_model(source, device, dtype)
     return Pretrained(model, load_processor(model))
 
 
-def load_model(source: PathLike, device: Any = "cpu", dtype: Any = None) -> Any:
+def load_model(source: PathLike, device: Device = "cpu", dtype: Dtype | None = None) -> "PreTrainedModel":
     """Never runs code from `source`. With no `dtype`, the weights keep the one they were saved in."""
-    transformers = require("transformers", "transformers")
+    require("transformers", "transformers")
     device, dtype, name = parse_device(device), parse_dtype(dtype), _checked_source(source)
     with quiet_transformers(), _explaining_failure(name):
-        config = _read_config(transformers, name)
+        config = _read_config(name)
         is_ours = hasattr(config, "headwise")
-        stored_bytes = 0
         if is_ours and Path(name).is_dir():
             verify_checksums(Path(name), read_manifest(config.headwise))
-            stored_bytes = sum(file.stat().st_size for file in weight_files(Path(name)))
         # Ours replaces the attention that the config names, which may be missing here or be code to fetch from the hub.
         if config._attn_implementation not in ("eager", "sdpa"):
             config._attn_implementation = None
-        model, info = _cut_when_built(_saved_class(transformers, config), stored_bytes).from_pretrained(
+        model, info = _cut_when_built(_saved_class(config), name).from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -62,7 +75,7 @@ def load_model(source: PathLike, device: Any = "cpu", dtype: Any = None) -> Any:
     return patch(model.to(device).eval())
 
 
-def load_processor(model: Any) -> Any:
+def load_processor(model: "PreTrainedModel") -> "Processor | None":
     """The tokenizer or processor in the place that `model` came from, or None."""
     transformers = require("transformers", "transformers")
     name, folder = model.name_or_path, Path(model.name_or_path)
@@ -85,7 +98,7 @@ def load_processor(model: Any) -> Any:
     return None if is_text and len(processor) <= len(processor.all_special_tokens) + 1 else processor
 
 
-def narrowest_dtype(model: Any) -> torch.dtype:
+def narrowest_dtype(model: "PreTrainedModel") -> torch.dtype:
     """The dtype of `model`, or the one it was stored in if loading widened it."""
     with quiet_transformers():
         config = require("transformers", "transformers").AutoConfig.from_pretrained(
@@ -111,7 +124,7 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def parse_device(device: Any) -> torch.device:
+def parse_device(device: Device) -> torch.device:
     try:
         torch.zeros(1, device=device).cpu()
     except Exception:  # torch raises a different kind for each absent backend
@@ -121,7 +134,7 @@ def parse_device(device: Any) -> torch.device:
     return torch.device(device)
 
 
-def parse_dtype(dtype: Any) -> torch.dtype | str:
+def parse_dtype(dtype: Dtype | None) -> torch.dtype | str:
     if dtype is None:
         return "auto"
     if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
@@ -145,7 +158,9 @@ def _checked_source(source: PathLike) -> str:
     return str(source)
 
 
-def _read_config(transformers: Any, name: str) -> Any:
+def _read_config(name: str) -> "PreTrainedConfig":
+    import transformers
+
     if Path(name).is_dir():
         file = Path(name, "config.json")
         if not file.is_file():
@@ -157,6 +172,7 @@ def _read_config(transformers: Any, name: str) -> Any:
     else:
         _check_reachable(name)
     try:
+        check_counts(transformers.PreTrainedConfig.get_config_dict(name)[0])
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         if Path(name).is_dir():
@@ -164,7 +180,7 @@ def _read_config(transformers: Any, name: str) -> Any:
         raise _hub_failure(error) from error
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def _read_json(file: Path) -> dict[str, object]:
     try:
         entries = json.loads(file.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:
@@ -200,7 +216,9 @@ def _hub_failure(error: BaseException) -> OSError:
     )
 
 
-def _saved_class(transformers: Any, config: Any) -> Any:
+def _saved_class(config: "PreTrainedConfig") -> "type[PreTrainedModel]":
+    import transformers
+
     names = config.architectures
     saved = getattr(transformers, names[0], None) if names else None
     if isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel):
@@ -211,23 +229,22 @@ def _saved_class(transformers: Any, config: Any) -> Any:
     return bare[0] if isinstance(bare, tuple) else bare
 
 
-def _cut_when_built(model_class: Any, stored_bytes: int) -> Any:
+def _cut_when_built(model_class: "type[PreTrainedModel]", name: str) -> "type[PreTrainedModel]":
     """A class whose `from_pretrained` fills a model of exactly `model_class`, cut to its config beforehand."""
+    from transformers.utils import cached_file
 
-    def build(_: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+    folder = Path(cached_file(name, "config.json")).parent  # for a hub name, where the weights will be downloaded
+
+    def build(_: type, config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> "PreTrainedModel":
         model = model_class(config, *args, **kwargs)
         cut_to_config(model)
-        # No memory is taken yet, but transformers would fill every weight that does not fit before it said so.
-        if stored_bytes and (count := model.num_parameters()) > _MOST_WEIGHTS_A_BYTE * stored_bytes:
-            raise ValueError(
-                f"it is damaged: config.json implies {count:,} weights, in files of {stored_bytes:,} bytes"
-            )
+        check_size(model, folder)
         return model
 
     return type(model_class.__name__, (model_class,), {"__new__": build, "__module__": model_class.__module__})
 
 
-def _check_weights(info: dict[str, Any], *, strict: bool, exact: bool) -> None:
+def _check_weights(info: _LoadingInfo, *, strict: bool, exact: bool) -> None:
     """transformers fills what is missing with random numbers, and carries on."""
     if info["mismatched_keys"]:
         name, stored, wanted = min(info["mismatched_keys"])
