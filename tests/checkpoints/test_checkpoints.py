@@ -194,7 +194,7 @@ def set_manifest(**entries):
 
 
 DAMAGE = {
-    "newer version of headwise": set_manifest(format=2, kept_heads="anything"),
+    "newer version of headwise": set_manifest(format=99, kept_heads="anything"),
     "no format number": set_manifest(format=True),
     "rising order": set_manifest(kept_heads={"0": [2, 2]}),
     "kept heads in config.json have been changed": set_manifest(kept_heads={"0": [0, 1, 2, 3, 4]}),

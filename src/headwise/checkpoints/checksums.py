@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from headwise.models.manifest import Manifest
 
@@ -44,7 +44,7 @@ def verify_checksums(folder: Path, manifest: Manifest) -> None:
                 )
 
 
-def _read_header(source: BinaryIO) -> dict[str, Any]:
+def _read_header(source: BinaryIO) -> dict[str, dict[str, object]]:
     size = int.from_bytes(source.read(8), "little")
     try:
         header = json.loads(source.read(size)) if size <= _MAX_HEADER else None
@@ -55,7 +55,7 @@ def _read_header(source: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def _digest(header: dict[str, Any], tensors: BinaryIO, manifest: Manifest) -> str:
+def _digest(header: dict[str, dict[str, object]], tensors: BinaryIO, manifest: Manifest) -> str:
     """The kept heads count too: other heads in equal number would fit the shapes, and give wrong answers."""
     layout = {name: entry for name, entry in header.items() if name != "__metadata__"}
     digest = hashlib.sha256(json.dumps([manifest.kept_heads, layout], sort_keys=True, separators=(",", ":")).encode())

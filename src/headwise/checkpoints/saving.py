@@ -8,21 +8,25 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from headwise.checkpoints.checksums import WEIGHT_FILES, add_checksums
-from headwise.checkpoints.loading import load_model, load_processor, quiet_transformers
-from headwise.checkpoints.stub import STUB, cut_to_config, write_stub
+from headwise.checkpoints.loading import Device, Dtype, Processor, load_model, load_processor, quiet_transformers
+from headwise.checkpoints.stub import cut_to_config
 from headwise.models.heads import attention_sites, unwrapped
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
+from headwise.models.saved_code import CODE_FILE, update_config, write_code
 from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 # What a save may write. Anything else in a folder that is saved over is the user's, and stays.
-_MODEL_FILES = ("config.json", "generation_config.json", *WEIGHT_FILES, "model.safetensors.index.json", f"{STUB}.py")
+_MODEL_FILES = ("config.json", "generation_config.json", *WEIGHT_FILES, "model.safetensors.index.json", CODE_FILE)
 _PROCESSOR_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -39,7 +43,7 @@ _PROCESSOR_FILES = (
 )
 
 
-def save(model: nn.Module, folder: PathLike, *, tokenizer: Any = None) -> None:
+def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = None) -> None:
     """Write a transformers model to `folder`, which must be new, empty or an earlier checkpoint of headwise's.
 
     `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. If this raises,
@@ -52,7 +56,7 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: Any = None) -> None:
         write_checkpoint(model, draft, tokenizer)
 
 
-def load(folder: PathLike, *, device: Any = "cpu", dtype: Any = None) -> Any:
+def load(folder: PathLike, *, device: Device = "cpu", dtype: Dtype | None = None) -> "PreTrainedModel":
     """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
 
     It also opens ordinary checkpoints, and those that transformers 4 pruned. It runs no code from the folder.
@@ -81,7 +85,7 @@ def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iter
                 _carry_over(entry, draft / entry.name)
 
 
-def check_savable(model: Any) -> dict[str, Any]:
+def check_savable(model: nn.Module) -> dict[str, object]:
     """Raise unless `load` could rebuild this model from its class and its config. Returns the config's new entry."""
     transformers = require("transformers", "transformers")
     name = type(model).__name__
@@ -108,7 +112,7 @@ def check_savable(model: Any) -> dict[str, Any]:
     return entry
 
 
-def write_checkpoint(model: Any, draft: Path, tokenizer: Any = None) -> None:
+def write_checkpoint(model: "PreTrainedModel", draft: Path, tokenizer: "Processor | None" = None) -> None:
     entry = check_savable(model)
     if tokenizer is None:
         tokenizer = _original_processor(model)
@@ -124,16 +128,12 @@ def write_checkpoint(model: Any, draft: Path, tokenizer: Any = None) -> None:
             raise
         raise OSError(f"cannot write the checkpoint: {error}") from error
     add_checksums(draft, read_manifest(entry))
-
-    config = json.loads((draft / "config.json").read_text(encoding="utf-8"))
-    config["headwise"] = entry
-    config.pop("auto_map", None)
+    update_config(draft, headwise=entry, auto_map=None)
     if entry["kept_heads"] or entry["added_biases"]:
-        config["auto_map"] = write_stub(draft, model.config)
-    (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        write_code(draft, model.config)
 
 
-def _original_processor(model: nn.Module) -> Any:
+def _original_processor(model: "PreTrainedModel") -> "Processor | None":
     try:
         return load_processor(model)
     except (OSError, ValueError, ImportError) as error:

@@ -1,7 +1,7 @@
 """Rebuild a pruned model from its config, for `load` and for the few lines of code in a saved folder."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -10,16 +10,10 @@ from headwise.models.heads import attention_sites
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
 from headwise.models.removal import check_cuttable, cut_sites, note_removal
 from headwise.models.structure import Site
-from headwise.models.tasks import auto_classes
+from headwise.support.files import PathLike
 
-STUB = "modeling_headwise"
-
-_STUB_START = '''"""With headwise installed, this lets transformers load a pruned model."""
-
-import transformers
-
-from headwise import PrunedModel
-'''
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class PrunedModel:
@@ -28,7 +22,7 @@ class PrunedModel:
     The code in every saved folder derives from it: `class BertModel(PrunedModel, transformers.BertModel)`.
     """
 
-    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
         cut_to_config(self)
 
@@ -39,7 +33,11 @@ class PrunedModel:
 
     @classmethod
     def from_pretrained(
-        cls, pretrained_model_name_or_path: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any
+        cls,
+        pretrained_model_name_or_path: PathLike | None,
+        *args: Any,
+        output_loading_info: bool = False,
+        **kwargs: Any,
     ) -> Any:
         """As in transformers, but damaged weights, and missing attention weights, are errors."""
         source = pretrained_model_name_or_path
@@ -53,15 +51,7 @@ class PrunedModel:
         return (model, info) if output_loading_info else model
 
 
-def write_stub(folder: Path, config: Any) -> dict[str, str]:
-    """Write a class for each task of the family, so that a pruned model can take a new head. Returns the auto_map."""
-    names = {auto: kind.__name__ for auto, kind in auto_classes(config).items()}
-    classes = [f"\n\nclass {name}(PrunedModel, transformers.{name}):\n    pass\n" for name in sorted({*names.values()})]
-    (folder / f"{STUB}.py").write_text(_STUB_START + "".join(classes), encoding="utf-8")
-    return {auto: f"{STUB}.{name}" for auto, name in names.items()}
-
-
-def cut_to_config(model: Any) -> None:
+def cut_to_config(model: "PreTrainedModel") -> None:
     """Give a newly built model the shapes that its config records."""
     config = model.config
     if not hasattr(config, "headwise") and not getattr(config, "pruned_heads", None):
@@ -88,7 +78,7 @@ def cut_to_config(model: Any) -> None:
     note_removal(model, manifest.added_biases)
 
 
-def _from_version_4(pruned: Any, sites: dict[str, Site]) -> Manifest:
+def _from_version_4(pruned: object, sites: dict[str, Site]) -> Manifest:
     """transformers 4 listed the removed heads, by the number of a layer in the first stack."""
     if not isinstance(pruned, dict) or not all(map(is_index_list, pruned.values())):
         raise ValueError('config.json is damaged: "pruned_heads" must give each layer a list of heads')

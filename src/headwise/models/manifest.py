@@ -1,7 +1,7 @@
 """The "headwise" entry in a checkpoint's config: the format version, and which heads each pruned layer kept."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -20,7 +20,7 @@ def layer_name(site: Site) -> str:
     return f"{site.stack}.{site.layer}" if site.stack else str(site.layer)
 
 
-def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, Any]:
+def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, object]:
     sites = attention_sites(model, emptied=True)
     return {
         "format": FORMAT,
@@ -29,10 +29,9 @@ def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, A
     }
 
 
-def read_manifest(entry: Any) -> Manifest:
+def read_manifest(entry: object) -> Manifest:
     """Check the form of an entry. Whether it fits the model shows once that is built."""
-    version = entry.get("format") if isinstance(entry, dict) else None
-    if type(version) is not int or version < 1:
+    if not isinstance(entry, dict) or type(version := entry.get("format")) is not int or version < 1:
         raise ValueError('config.json is damaged: its "headwise" entry has no format number')
     if version > FORMAT:
         raise ValueError(
@@ -49,5 +48,5 @@ def read_manifest(entry: Any) -> Manifest:
     return Manifest(kept, biases)
 
 
-def is_index_list(value: Any) -> bool:
+def is_index_list(value: object) -> bool:
     return isinstance(value, list) and all(type(index) is int and index >= 0 for index in value)

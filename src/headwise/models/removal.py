@@ -15,6 +15,7 @@ from headwise.models.heads import attention_sites, structure_of
 from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads, choose_heads
+from headwise.models.saved_code import always_save_code
 from headwise.models.structure import Site, UnitGroup
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -95,11 +96,12 @@ def cut_sites(sites: Iterable[Site], doomed: set[Head]) -> None:
 
 
 def note_removal(model: nn.Module, added_biases: Iterable[str]) -> None:
-    """Let a transformers model generate, and let its own `save_pretrained` write a folder that `load` opens."""
+    """Let a transformers model generate, and let its own `save_pretrained` write a folder that opens again."""
     sites = attention_sites(model, emptied=True)
     vars(model.config)["headwise"] = manifest_entry(model, added_biases)
     if any(hasattr(site.module, "kept_heads") for site in sites):
         size_static_cache(model, sites)
+        always_save_code(model)
 
 
 def _kept(site: Site, doomed: set[Head]) -> list[int]:
