@@ -1,4 +1,4 @@
-"""The examples in the README and the docs run, and their links lead somewhere."""
+"""The examples in the README and the docs run, their links lead somewhere, and the reference matches the code."""
 
 import re
 import subprocess
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,3 +45,16 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {name}#{anchor}")
     assert not broken
+
+
+def test_the_reference_has_the_signatures_and_flags_of_the_code():
+    _, start, rest = reference.PAGE.read_text().partition(reference.START)
+    assert start + rest == reference.generated(), "run python -m tests.reference"
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    homes = [ROOT / name for name in ("src", "csrc", "tests", "benchmarks")]
+    present = {f"/{path.relative_to(ROOT).as_posix()}" for home in homes for path in home.rglob("*")}
+    named = re.findall(r"`([\w/]+(?:\.py|\.h|\.cpp|/))`", prose_of(ROOT / "docs" / "architecture.md"))
+    assert named
+    assert not [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}") for path in present)]
