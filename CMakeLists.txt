@@ -29,27 +29,47 @@ if(HEADWISE_SANITIZE)
 endif()
 
 # nanobind optimises its target for size, so everything but the bindings is in a library of its own.
-add_library(core STATIC csrc/attention/mask.cpp csrc/runtime/request.cpp csrc/runtime/threads.cpp)
+add_library(core STATIC
+  csrc/attention/mask.cpp
+  csrc/linear/attend.cpp csrc/linear/batch.cpp csrc/linear/part.cpp csrc/linear/projection.cpp csrc/linear/stack.cpp
+  csrc/linear/sublayers.cpp
+  csrc/runtime/memory.cpp csrc/runtime/request.cpp csrc/runtime/threads.cpp)
 target_compile_options(core PRIVATE ${optimise} -Wall -Wextra)
 
-function(add_kernels name)
-  add_library(${name} OBJECT csrc/runtime/kernels.cpp)
-  target_compile_options(${name} PRIVATE ${optimise} -Wall -Wextra -Wno-psabi -ffp-contract=off -DHEADWISE_ISA=${name} ${ARGN})
-  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+function(add_kernels folder name)
+  add_library(${folder}_${name} OBJECT csrc/${folder}/kernels.cpp)
+  target_compile_options(${folder}_${name} PRIVATE
+                         ${optimise} -Wall -Wextra -Wno-psabi -ffp-contract=off -DHEADWISE_ISA=${name} ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${folder}_${name}>)
 endfunction()
 
-add_kernels(baseline)
+function(add_instruction_set name)
+  add_kernels(runtime ${name} ${ARGN})
+  add_kernels(linear ${name} ${ARGN})
+endfunction()
+
+add_instruction_set(baseline)
+include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" targets_x86)
 check_cxx_symbol_exists(__aarch64__ "" targets_arm)
 if(HEADWISE_WIDE)
   add_compile_definitions(HEADWISE_WIDE)
 elseif(targets_x86)
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512
-              $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized) # GCC 12 warns of its own headers
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized) # GCC 12 warns of its own headers
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx512})
+  add_kernels(linear avx512_vnni ${avx512} -mavx512vnni -DHEADWISE_DOT)
+  check_cxx_compiler_flag(-mavxvnni knows_avx_vnni)
+  if(knows_avx_vnni)
+    add_kernels(linear avx2_vnni ${avx2} -mavxvnni -DHEADWISE_DOT)
+    target_compile_definitions(core PRIVATE HEADWISE_AVX_VNNI)
+  endif()
 elseif(targets_arm)
-  add_kernels(neon -DHEADWISE_NEON)
+  add_instruction_set(neon -DHEADWISE_NEON)
+  add_kernels(linear neon_dot -march=armv8.2-a+dotprod -DHEADWISE_NEON -DHEADWISE_DOT)
 endif()
 
 if(HEADWISE_DRIVER)

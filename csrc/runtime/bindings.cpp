@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention/mask.h"
+#include "linear/part.h"
 #include "runtime/checks.h"
 #include "runtime/request.h"
 #include "runtime/threads.h"
@@ -41,6 +42,7 @@ Type type_of(nb::dlpack::dtype dtype) {
     if (is(Code::Bfloat, 16)) return Type::bfloat16;
     if (is(Code::Float, 16)) return Type::float16;
     if (is(Code::Int, 64)) return Type::int64;
+    if (is(Code::Int, 8)) return Type::int8;
     require(is(Code::Bool, 8), "an array has a dtype that the core does not take");
     return Type::boolean;
 }
@@ -85,9 +87,32 @@ void run(int task, const nb::tuple& inputs, std::vector<Index> mask_program, con
     execute(request);
 }
 
+struct Handle {
+    Shared<Part> part;
+};
+
+Handle build(int kind, std::vector<double> numbers, const nb::tuple& arrays, const nb::tuple& parts) {
+    Recipe recipe{std::move(numbers), views(arrays), {}};
+    for (const nb::handle part : parts) recipe.parts.push_back(part.is_none() ? nullptr : nb::cast<Handle>(part).part);
+    const nb::gil_scoped_release released;
+    return {build_part(kind, recipe)};
+}
+
+void run_part(const Handle& handle, std::vector<Index> numbers, const nb::tuple& inputs, const nb::tuple& outputs) {
+    const Call call{std::move(numbers), views(inputs), views(outputs)};
+    const nb::gil_scoped_release released;
+    handle.part->run(call);
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
+    nb::set_leak_warnings(false);  // models often outlive the interpreter
+    nb::class_<Handle>(module, "Part").def("run", run_part).def("bytes", [](const Handle& handle) {
+        return handle.part->bytes();
+    });
+    module.def("build", build);
+    module.def("projection_instruction_set", [](bool wants_dot) { return selected_linear_kernels(wants_dot).name; });
     module.def("run", run);
     module.def("use_tensor_type", use_tensor_type);
     module.def("borrow_threads", borrow_threads);

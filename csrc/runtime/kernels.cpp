@@ -5,9 +5,6 @@
 #include "attention/short.h"
 #include "attention/stats.h"
 
-#define HW_QUOTED(name) #name
-#define HW_NAME(name) HW_QUOTED(name)
-
 namespace headwise::HEADWISE_ISA {
 namespace {
 

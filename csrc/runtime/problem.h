@@ -7,12 +7,14 @@
 #include <cstdint>
 
 #define HW_INLINE inline __attribute__((always_inline))
+#define HW_QUOTED(name) #name
+#define HW_NAME(name) HW_QUOTED(name)
 
 namespace headwise {
 
 using Index = std::int64_t;
 
-enum class Type { float32, bfloat16, float16, int64, boolean };
+enum class Type { float32, bfloat16, float16, int64, boolean, int8 };
 
 // A strided array of up to four axes. Strides count elements, and are 0 along an axis of size 1, so that it broadcasts.
 struct View {

@@ -1,12 +1,12 @@
 #include "runtime/threads.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <exception>
-#include <memory>
 #include <new>
 #include <stdexcept>
 #include <vector>
+
+#include "runtime/memory.h"
 
 namespace headwise {
 
@@ -17,6 +17,17 @@ public:
     alignas(64) std::atomic<Index> next{0};
 };
 
+class Shares {
+public:
+    struct alignas(64) Share {
+        std::atomic<Index> next;
+        Index end;
+        Index finished;  // how many shares its owner has found empty, starting with its own
+    };
+    Share* shares;
+    Index count;
+};
+
 namespace {
 
 using Callback = void (*)(std::int64_t begin, std::int64_t end, void* context);
@@ -25,19 +36,42 @@ std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
 
 // Waking a thread costs about as long as this many multiply-adds take.
 constexpr double kWorkPerThread = 1e5;
-constexpr Index kCacheLine = 64;
-constexpr Index kLargestKept = Index{4} << 20;
+constexpr Index kAlwaysKept = Index{4} << 20, kLargestKept = Index{64} << 20;
+constexpr Index kMostIdleCalls = 16;
 
 // Scratch objects nest, and ask for the same sizes in the same order call after call: a stack of buffers fits that.
 struct Buffers {
     struct Buffer {
-        std::unique_ptr<void, decltype(&std::free)> memory{nullptr, std::free};
-        Index bytes = 0;
+        Memory memory;
+        Index last_needed = 0;  // the last call that used half of it
     };
     std::vector<Buffer> stack;
     std::size_t in_use = 0;
+    Index calls = 0;
 };
 thread_local Buffers buffers;
+thread_local bool is_in_shared_job = false;
+
+// Calls job(thread) on each thread, and throws again what one of them threw.
+template <class Job>
+void fork_and_join(Index threads, Job job) {
+    if (threads <= 1) return job(0);
+    std::exception_ptr failure;
+    std::atomic<bool> failed{false};
+    auto guarded = [&](Index thread) {
+        is_in_shared_job = true;
+        try {
+            job(thread);
+        } catch (...) {
+            if (!failed.exchange(true)) failure = std::current_exception();
+        }
+        is_in_shared_job = false;
+    };
+    const Callback callback = [](Index thread, Index, void* f) { (*static_cast<decltype(guarded)*>(f))(thread); };
+    if (torch_parallel_for(0, threads, 1, callback, &guarded) != 0)
+        throw std::runtime_error("PyTorch could not start its threads");
+    if (failure) std::rethrow_exception(failure);
+}
 
 }  // namespace
 
@@ -48,7 +82,8 @@ void borrow_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads)
 
 Index threads_for(double work) {
     std::uint32_t count = 1;
-    if (work < 2 * kWorkPerThread || !torch_parallel_for || torch_get_num_threads(&count) != 0) return 1;
+    if (work < 2 * kWorkPerThread || is_in_shared_job || !torch_parallel_for || torch_get_num_threads(&count) != 0)
+        return 1;
     return work < count * kWorkPerThread ? Index(work / kWorkPerThread) : count;
 }
 
@@ -64,45 +99,53 @@ Span claim(Queue& queue) {
 void run_jobs(Index items, Index grain, Index threads, void (*job)(const void*, Queue&), const void* context) {
     if (items == 0) return;
     Queue queue{items, grain, lesser(threads, items)};
-    if (queue.threads <= 1) return job(context, queue);
+    fork_and_join(queue.threads, [&](Index) { job(context, queue); });
+}
 
-    std::exception_ptr failure;
-    std::atomic<bool> failed{false};
-    auto guarded = [&] {
-        try {
-            job(context, queue);
-        } catch (...) {
-            if (!failed.exchange(true)) failure = std::current_exception();
-        }
-    };
-    const Callback callback = [](std::int64_t, std::int64_t, void* f) { (*static_cast<decltype(guarded)*>(f))(); };
-    if (torch_parallel_for(0, queue.threads, 1, callback, &guarded) != 0)
-        throw std::runtime_error("PyTorch could not start its threads");
-    if (failure) std::rethrow_exception(failure);
+Span claim(Shares& all, Index thread) {
+    for (Index& finished = all.shares[thread].finished; finished < all.count; ++finished) {
+        Shares::Share& share = all.shares[(thread + finished) % all.count];
+        if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+        if (const Index item = share.next.fetch_add(1, std::memory_order_relaxed); item < share.end)
+            return {item, share.end};
+    }
+    return {0, 0};
+}
+
+void run_shares(Index items, Index threads, void (*job)(const void*, Shares&, Index), const void* context) {
+    if (items == 0) return;
+    constexpr Index kMostShares = 256;
+    Shares::Share each[kMostShares];
+    Shares all{each, lesser(lesser(threads, items), kMostShares)};
+    for (Index i = 0; i < all.count; ++i)
+        new (each + i) Shares::Share{{i * items / all.count}, (i + 1) * items / all.count, 0};
+    fork_and_join(all.count, [&](Index thread) { job(context, all, thread); });
 }
 
 void* Scratch::take_bytes(Index bytes) {
     Buffers& mine = buffers;
     if (mine.in_use == mine.stack.size()) mine.stack.emplace_back();
     Buffers::Buffer& buffer = mine.stack[mine.in_use];
-    bytes = greater(1, ceil_div(bytes, kCacheLine)) * kCacheLine;
 #ifdef HEADWISE_SANITIZE
     buffer = {};  // a larger buffer from an earlier call would hide an overrun
 #endif
-    if (buffer.bytes < bytes) {
+    if (buffer.memory.bytes() < greater(bytes, 1)) {
         buffer = {};
-        buffer.memory.reset(std::aligned_alloc(kCacheLine, bytes));
-        if (!buffer.memory) throw std::bad_alloc();
-        buffer.bytes = bytes;
+        buffer.memory = Memory(bytes);
     }
+    if (2 * bytes >= buffer.memory.bytes()) buffer.last_needed = mine.calls;
     ++mine.in_use, ++taken_;
-    return buffer.memory.get();
+    return buffer.memory.as<void>();
 }
 
 Scratch::~Scratch() {
     Buffers& mine = buffers;
-    for (; taken_ > 0; --taken_)
-        if (Buffers::Buffer& buffer = mine.stack[--mine.in_use]; buffer.bytes > kLargestKept) buffer = {};
+    if (taken_ == 0 || (mine.in_use -= taken_) > 0) return;
+    ++mine.calls;
+    for (Buffers::Buffer& buffer : mine.stack) {
+        const bool is_idle = mine.calls - buffer.last_needed > kMostIdleCalls;
+        if (buffer.memory.bytes() > (is_idle ? kAlwaysKept : kLargestKept)) buffer = {};
+    }
 }
 
 }  // namespace headwise

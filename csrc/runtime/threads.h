@@ -8,7 +8,7 @@ namespace headwise {
 // The addresses of torch_parallel_for and torch_get_num_threads. Until they are given, the caller does all the work.
 void borrow_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
 
-// How many threads are worth waking for this many multiply-adds.
+// How many threads are worth waking for this many multiply-adds. Within a job that threads already share, one.
 Index threads_for(double work);
 
 class Queue;
@@ -18,7 +18,14 @@ Span claim(Queue& queue);
 void run_jobs(Index items, Index grain, Index threads, void (*job)(const void* context, Queue& queue),
               const void* context);
 
-// Aligned memory that lasts as long as this object. A thread reuses it from call to call.
+class Shares;
+// The next item of this thread's share, or of another's once its own is done. The span runs on to that share's end.
+Span claim(Shares& shares, Index thread);
+void run_shares(Index items, Index threads, void (*job)(const void* context, Shares& shares, Index thread),
+                const void* context);
+
+// Aligned memory that lasts as long as this object. A thread reuses it from call to call, and frees a large buffer
+// that several calls in a row have had little use for.
 class Scratch {
 public:
     Scratch() = default;
@@ -55,6 +62,32 @@ void for_each_item(const Plan& plan, Index items, Index threads, Index grain = 1
         }
     };
     for_each_span<OneByOne>(plan, items, grain, threads);
+}
+
+template <class Visit>
+void for_each_run_of(Index items, Index grain, Index threads, const Visit& visit) {
+    for_each_span<const Visit&>(visit, items, grain, threads);
+}
+
+// As for_each_item, but each thread starts on a fixed share, so it can fetch what comes next and finds what it left in
+// its cache. It builds one Worker(plan, thread), and calls it with each item and whether that ends a share.
+template <class Worker, class Plan>
+void for_each_in_shares(const Plan& plan, Index items, Index threads) {
+    const auto job = [](const void* context, Shares& shares, Index thread) {
+        Worker worker(*static_cast<const Plan*>(context), thread);
+        for (Span left; !(left = claim(shares, thread)).empty();) worker(left.begin, left.size() == 1);
+    };
+    run_shares(items, threads, job, &plan);
+}
+
+template <class Visit>
+void for_each_index(Index items, Index threads, const Visit& visit) {
+    struct Worker {
+        const Visit& visit;
+        Worker(const Visit& shared, Index) : visit(shared) {}
+        void operator()(Index item, bool) const { visit(item); }
+    };
+    for_each_in_shares<Worker>(visit, items, threads);
 }
 
 }  // namespace headwise

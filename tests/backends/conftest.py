@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import headwise as hw
-from headwise.backends.cpu import core
+from headwise.backends.cpu import core, packed
 from tests.backends import driver
 
 NATIVE = core.native.instruction_sets() if core.native else []
@@ -34,6 +34,12 @@ def kernels(request, monkeypatch):
 @pytest.fixture(params=["reference", *NATIVE, *BUILDS])
 def backend(request, monkeypatch):
     yield from use_kernels(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[True, False], ids=["dot", "no-dot"])
+def packing(request, kernels, monkeypatch):
+    """Each of those kernels, with and without the processor's dot instruction."""
+    monkeypatch.setattr(packed, "uses_dot_instructions", request.param)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "linear/part.h"
 #include "runtime/request.h"
 #include "runtime/threads.h"
 
@@ -39,9 +40,9 @@ T receive() {
     return value;
 }
 
-using Memory = std::list<std::vector<char>>;
+using Arrays = std::list<std::vector<char>>;
 
-std::vector<View> receive_views(Memory& memory) {
+std::vector<View> receive_views(Arrays& memory) {
     std::vector<View> views(receive());
     for (View& view : views) {
         const Index rank = receive();
@@ -57,32 +58,56 @@ std::vector<View> receive_views(Memory& memory) {
     return views;
 }
 
+template <class T = Index>
+std::vector<T> receive_list() {
+    std::vector<T> values(receive());
+    for (T& value : values) value = receive<T>();
+    return values;
+}
+
+enum Command { attend, build, run_part };
+std::vector<Shared<Part>> parts;
+
+void serve(Index command, Arrays& inputs, Arrays& outputs) {
+    if (command == attend) {
+        Request request;
+        request.task = Task(receive()), request.offset = receive(), request.seed = receive();
+        request.scale = receive<double>(), request.softcap = receive<double>(), request.dropout = receive<double>();
+        request.mask_program = receive_list();
+        request.inputs = receive_views(inputs);
+        request.mask_operands = receive_views(inputs);
+        request.arrays = receive_views(outputs);
+        execute(request);
+    } else if (command == build) {
+        const int kind = int(receive());
+        Recipe recipe{receive_list<double>(), receive_views(inputs), {}};
+        for (const Index number : receive_list()) recipe.parts.push_back(number < 0 ? nullptr : parts[number]);
+        parts.push_back(build_part(kind, recipe));
+    } else {
+        const Part& part = *parts[receive()];
+        part.run({receive_list(), receive_views(inputs), receive_views(outputs)});
+    }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
     if (std::string(arguments[1]) != "best") select_instruction_set(arguments[1]);
     borrow_threads(std::uintptr_t(parallel_for), std::uintptr_t(get_num_threads));
     for (;;) {
-        Memory inputs, outputs;
-        Request request;
+        Arrays inputs, outputs;
+        const Index command = receive();
         thread_count = receive();
-        request.task = Task(receive()), request.offset = receive(), request.seed = receive();
-        request.scale = receive<double>(), request.softcap = receive<double>(), request.dropout = receive<double>();
-        request.mask_program.resize(receive());
-        for (Index& word : request.mask_program) word = receive();
-        request.inputs = receive_views(inputs);
-        request.mask_operands = receive_views(inputs);
-        request.arrays = receive_views(outputs);
-
         std::string error;
+        Index is_index_error = 0;
         try {
-            execute(request);
-        } catch (const std::invalid_argument& refusal) {
-            error = refusal.what();
+            serve(command, inputs, outputs);
+        } catch (const std::logic_error& refusal) {
+            error = refusal.what(), is_index_error = dynamic_cast<const std::out_of_range*>(&refusal) != nullptr;
             outputs.clear();
         }
-        const Index length = Index(error.size());
-        send(&length, sizeof length), send(error.data(), error.size());
+        const Index header[] = {is_index_error, Index(error.size())};
+        send(header, sizeof header), send(error.data(), error.size());
         for (const std::vector<char>& array : outputs) send(array.data(), array.size());
         std::fflush(stdout);
     }

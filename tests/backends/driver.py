@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import itertools
 import platform
 import shutil
 import struct
@@ -25,7 +26,9 @@ if platform.machine() == "x86_64":
         [CROSS_COMPILER, "qemu-aarch64"],
     )
 
-TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool)
+TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8)
+ATTEND, BUILD, RUN_PART = range(3)
+ERRORS = (ValueError, IndexError)
 
 
 def missing_tools(name):
@@ -43,6 +46,10 @@ def start(name):
 
 def integers(values):
     return struct.pack(f"<{len(values)}q", *values)
+
+
+def counted(values):
+    return integers([len(values), *values])
 
 
 def extent(tensor):
@@ -66,6 +73,7 @@ def pack(tensors):
 class Driver:
     def __init__(self, command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.part_numbers = itertools.count()
         atexit.register(self.process.communicate)
 
     def read(self, count):
@@ -73,14 +81,29 @@ class Driver:
         assert len(data) == count, "the driver died: see its error output"
         return data
 
-    def run(self, task, inputs, program, operands, offset, scale, softcap, dropout, seed, arrays):
-        header = integers([torch.get_num_threads(), task, offset, seed]) + struct.pack("<3d", scale, softcap, dropout)
-        self.process.stdin.write(
-            header + integers([len(program), *program]) + pack(inputs) + pack(operands) + pack(arrays)
-        )
+    def ask(self, command, request, outputs=()):
+        self.process.stdin.write(integers([command, torch.get_num_threads()]) + request)
         self.process.stdin.flush()
-        if error := self.read(struct.unpack("<q", self.read(8))[0]):
-            raise ValueError(error.decode())
-        for t in arrays:
+        kind, length = struct.unpack("<2q", self.read(16))
+        if error := self.read(length):
+            raise ERRORS[kind](error.decode())
+        for t in outputs:
             if t is not None:
                 ctypes.memmove(t.data_ptr(), self.read(extent(t)), extent(t))
+
+    def run(self, task, inputs, program, operands, offset, scale, softcap, dropout, seed, arrays):
+        header = integers([task, offset, seed]) + struct.pack("<3d", scale, softcap, dropout)
+        self.ask(ATTEND, header + counted(program) + pack(inputs) + pack(operands) + pack(arrays), arrays)
+
+    def build(self, kind, numbers, arrays, parts):
+        header = integers([kind, len(numbers)]) + struct.pack(f"<{len(numbers)}d", *numbers)
+        self.ask(BUILD, header + pack(arrays) + counted([part.number if part else -1 for part in parts]))
+        return Part(self, next(self.part_numbers))
+
+
+class Part:
+    def __init__(self, driver, number):
+        self.driver, self.number = driver, number
+
+    def run(self, numbers, inputs, outputs):
+        self.driver.ask(RUN_PART, integers([self.number]) + counted(numbers) + pack(inputs) + pack(outputs), outputs)
