@@ -8,6 +8,7 @@
 #include "attention/mask.h"
 #include "linear/part.h"
 #include "runtime/checks.h"
+#include "runtime/fingerprint.h"
 #include "runtime/request.h"
 #include "runtime/threads.h"
 
@@ -112,6 +113,7 @@ NB_MODULE(_core, module) {
         return handle.part->bytes();
     });
     module.def("build", build);
+    module.def("fingerprint", fingerprint<view_of>);
     module.def("projection_instruction_set", [](bool wants_dot) { return selected_linear_kernels(wants_dot).name; });
     module.def("run", run);
     module.def("use_tensor_type", use_tensor_type);
