@@ -1,13 +1,13 @@
-"""Tiny random models of the 16 transformers families, and inputs for them. Nothing is downloaded."""
+"""Tiny random models of the transformers families, and inputs for them. Nothing is downloaded."""
 
 import torch
 import transformers
 
 VOCAB = 64
 _TOKENS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-_DECODER = {**_ENCODER, **_TOKENS, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8, "hidden_size": 48}
-_IMAGES = {**_ENCODER, "image_size": 16, "patch_size": 8}
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+_DECODER = {**SMALL, **_TOKENS, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8, "hidden_size": 48}
+_IMAGES = {**SMALL, "image_size": 16, "patch_size": 8}
 _TWO_STACKS = {
     **_TOKENS,
     "d_model": 32,
@@ -20,19 +20,35 @@ _TWO_STACKS = {
     "decoder_start_token_id": 1,
 }
 
-# Two layers a stack. Four heads of size 8, or six on two KV heads in the Llama-like families.
+# Two layers a stack. Four heads of size 8, or six in BLOOM and, on two KV heads, in the Llama-like families.
 _RECIPES = {
-    "bert": ("BertForSequenceClassification", {**_ENCODER, **_TOKENS}),
-    "roberta": ("RobertaForMaskedLM", {**_ENCODER, **_TOKENS}),
+    "bert": ("BertForSequenceClassification", {**SMALL, **_TOKENS}),
+    "roberta": ("RobertaForMaskedLM", {**SMALL, **_TOKENS}),
+    "electra": ("ElectraForSequenceClassification", {**SMALL, **_TOKENS, "embedding_size": 16}),
+    "mpnet": ("MPNetModel", {**SMALL, **_TOKENS}),
+    "albert": ("AlbertForSequenceClassification", {**SMALL, **_TOKENS, "embedding_size": 16, "num_hidden_groups": 2}),
+    "deberta_v2": (
+        "DebertaV2ForSequenceClassification",
+        {
+            **SMALL,
+            **_TOKENS,
+            "pooler_hidden_size": 32,
+            "relative_attention": True,
+            "pos_att_type": ["p2c", "c2p"],
+            "position_buckets": 8,
+            "share_att_key": True,
+        },
+    ),
     "distilbert": (
         "DistilBertForSequenceClassification",
         {**_TOKENS, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
     ),
     "modernbert": (
         "ModernBertForMaskedLM",
-        {**_ENCODER, **_TOKENS, "cls_token_id": 1, "sep_token_id": 2, "local_attention": 4},
+        {**SMALL, **_TOKENS, "cls_token_id": 1, "sep_token_id": 2, "local_attention": 4},
     ),
     "gpt2": ("GPT2LMHeadModel", {**_TOKENS, "n_embd": 32, "n_layer": 2, "n_head": 4}),
+    "bloom": ("BloomForCausalLM", {**_TOKENS, "hidden_size": 48, "n_layer": 2, "n_head": 6}),
     "vit": ("ViTForImageClassification", _IMAGES),
     "dinov2": ("Dinov2Model", _IMAGES),
     "t5": (
@@ -47,7 +63,7 @@ _RECIPES = {
     "wav2vec2": (
         "Wav2Vec2ForCTC",
         {
-            **_ENCODER,
+            **SMALL,
             **_TOKENS,
             "conv_dim": (8, 8),
             "conv_kernel": (4, 3),
@@ -69,7 +85,7 @@ _RECIPES = {
 }
 
 FAMILIES = tuple(_RECIPES)
-CAUSAL = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2")
+CAUSAL = ("gpt2", "bloom", "llama", "mistral", "qwen2", "qwen3", "gemma2")
 SEQ2SEQ = ("t5", "bart", "whisper")
 GENERATING = (*CAUSAL, *SEQ2SEQ)
 
@@ -81,6 +97,13 @@ def tiny_model(family, *, seed=0, architecture=None, **config):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return with_lively_weights(model_class(model_class.config_class(**{**settings, **config})))
+
+
+def other_model(model_type, **config):
+    """The body of a model of any type, with eager attention."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **{**SMALL, **_TOKENS, **config})
+    return with_lively_weights(transformers.AutoModel.from_config(config, attn_implementation="eager"))
 
 
 def with_lively_weights(model):

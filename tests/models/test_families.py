@@ -35,8 +35,8 @@ def test_every_layer_runs_on_headwise_with_no_dense_mask(family, calls):
     _, ours = eager_and_patched(family)
     ours(**tiny_inputs(family))
     assert len(calls) == len({(head.stack, head.layer) for head in hw.list_heads(ours)})
-    assert not any("allow" in repr(call.mask) for call in calls)
-    assert family == "t5" or all(call.score_bias is None for call in calls)
+    assert family == "deberta_v2" or not any("allow" in repr(call.mask) for call in calls)  # it makes its own
+    assert family in ("t5", "mpnet", "deberta_v2", "bloom") or all(call.score_bias is None for call in calls)
 
 
 @pytest.mark.parametrize("hidden", [[0, 1], [5, 6], [0, 3, 6]], ids=["left", "right", "holes"])
@@ -84,7 +84,7 @@ def test_chunked_prefill_and_a_window_that_fills(family, cache):
     close(found.logits, expected.logits)
 
 
-@pytest.mark.parametrize("family", CAUSAL)
+@pytest.mark.parametrize("family", [family for family in CAUSAL if family != "bloom"])  # which takes no positions
 def test_packed_sequences_stay_apart_and_symbolic(family, calls):
     eager, ours = eager_and_patched(family)
     inputs = {

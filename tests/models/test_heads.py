@@ -13,15 +13,16 @@ import headwise as hw
 from headwise.models.gates import gating
 from headwise.models.heads import attention_sites, resolve_heads
 from tests.models.helpers import assert_close, forward, some_heads, zeroed
-from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model, with_lively_weights
-
-SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-
-
-def other_model(model_type, **config):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **{**SMALL, "vocab_size": 64, "pad_token_id": 0, **config})
-    return with_lively_weights(transformers.AutoModel.from_config(config, attn_implementation="eager"))
+from tests.tiny_models import (
+    CAUSAL,
+    FAMILIES,
+    SEQ2SEQ,
+    SMALL,
+    other_model,
+    tiny_inputs,
+    tiny_model,
+    with_lively_weights,
+)
 
 
 def layers(model):
@@ -41,7 +42,7 @@ def test_names_and_gates_in_every_family(family):
     assert torch.equal(forward(model, family), before)
 
 
-@pytest.mark.parametrize("model_type", ["electra", "opt", "gpt_neox", "phi", "phi3", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["camembert", "opt", "gpt_neox", "phi", "phi3", "gemma3_text"])
 def test_other_families_are_listed_gated_and_recorded(model_type):
     model = other_model(model_type, **({"word_embed_proj_dim": 32, "ffn_dim": 48} if model_type == "opt" else {}))
     assert hw.list_heads(model) == [f"{layer}.{index}" for layer in range(2) for index in range(4)]
@@ -78,6 +79,11 @@ def test_stacks_of_other_models():
     assert layers(towers) == ["left.0", "left.1", "right.0", "pool.0"]
     with pytest.raises(ValueError, match="no attention layers in Linear"):
         hw.list_heads(nn.Linear(2, 2))
+
+
+def test_layers_with_no_attention_keep_their_numbers():
+    kinds = ["conv", "full_attention", "conv", "full_attention"]
+    assert layers(other_model("lfm2", num_hidden_layers=4, layer_types=kinds, num_key_value_heads=2)) == ["1", "3"]
 
 
 def test_a_head_and_its_name():

@@ -13,6 +13,7 @@ from tests.models.pairs import main_output
 pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("without_gradients")]
 
 TEXTS = [SENTENCE, "Wolves hunt in packs, and they"]
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 
 
 def load(name, auto_class):
@@ -39,9 +40,23 @@ def assert_same_tokens(eager, ours, inputs):
     assert torch.equal(ours.generate(**inputs, **options, cache_implementation="static"), expected)
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"])
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased", MPNET]
+)
 def test_encoders(name):
     assert_agree(*load(name, "AutoModel"), tokens(name, [*TEXTS, " ".join(PASSAGES[:3])]))
+
+
+def test_mpnet_is_recorded_pruned_and_saved(tmp_path):
+    (eager, ours), inputs, heads = load(MPNET, "AutoModel"), tokens(MPNET, TEXTS), ["0.3", "5.*", "11.0"]
+    with hw.record(ours, ["7.2"]) as maps:
+        ours(**inputs)
+    torch.testing.assert_close(
+        maps["7.2"], eager(**inputs, output_attentions=True).attentions[7][:, 2], atol=2e-5, rtol=0
+    )
+    hw.save(hw.remove_heads(ours, heads), tmp_path)
+    with hw.gate_heads(eager, dict.fromkeys(heads, 0.0)):
+        assert_agree(eager, hw.load(tmp_path), inputs)
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

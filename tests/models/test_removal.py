@@ -9,12 +9,13 @@ from torch import nn
 
 import headwise as hw
 from headwise.models import removal
+from headwise.models.heads import attention_sites
 from tests.models.helpers import assert_close, count_parameters, first_layers, forward, generate, some_heads, zeroed
-from tests.tiny_models import FAMILIES, GENERATING, tiny_inputs, tiny_model, with_lively_weights
+from tests.tiny_models import FAMILIES, GENERATING, other_model, tiny_inputs, tiny_model, with_lively_weights
 
 
 def stock_model(family, **config):
-    return tiny_model(family, attn_implementation="eager" if family == "gemma2" else "sdpa", **config)
+    return tiny_model(family, attn_implementation="eager" if family == "gemma2" else None, **config)
 
 
 @pytest.mark.parametrize("choose", [some_heads, first_layers, hw.list_heads])
@@ -37,7 +38,7 @@ def test_removed_equals_gated_to_zero(family, choose):
             assert_close(run(model, family), gated)
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2", "modernbert", "t5", "llama"])
+@pytest.mark.parametrize("family", ["bert", "gpt2", "modernbert", "t5", "llama", "mpnet", "bloom"])
 def test_pruning_again_and_again_keeps_names_and_answers(family):
     original = hw.patch(tiny_model(family))
     model, order = copy.deepcopy(original), hw.list_heads(original)
@@ -81,6 +82,7 @@ def test_an_emptied_layer_keeps_no_attention_weights():
     [
         ("llama", {"cache_implementation": "static", "prefill_chunk_size": 3}),
         ("gpt2", {"cache_implementation": "static", "prefill_chunk_size": 3}),
+        ("bloom", {"cache_implementation": "static"}),
         ("mistral", {"cache_implementation": "static"}),
         ("t5", {"cache_implementation": "static"}),
         ("bart", {"num_beams": 2}),
@@ -114,6 +116,64 @@ def test_xlm_roberta():
     assert_close(forward(hw.remove_heads(model, first_layers(model)), "roberta"), expected)
 
 
+@pytest.mark.parametrize("choose", [some_heads, first_layers])
+@pytest.mark.parametrize(
+    ("model_type", "like", "config"),
+    [
+        ("ernie", "bert", {}),
+        ("deit", "vit", {"image_size": 16, "patch_size": 8}),
+        ("granite", "llama", {"num_key_value_heads": 2}),
+        ("gpt_neox", "llama", {}),  # q, k and v lie head by head
+        ("phi3", "llama", {"num_key_value_heads": 2}),  # they lie side by side, and are not thirds
+    ],
+)
+def test_a_known_layout_under_another_name(model_type, like, config, choose, tmp_path):
+    model = other_model(model_type, **config)
+    expected = forward(zeroed(model, choose(model)), like)
+    assert_close(forward(hw.remove_heads(model, choose(model)), like), expected)
+    hw.save(model, tmp_path)
+    assert_close(forward(hw.load(tmp_path), like), expected)
+
+
+def test_a_known_layout_that_computes_something_else_fails_its_trial():
+    model = other_model("granite")
+    for layer in model.layers:  # a norm over all heads at once, which changes when some go
+        layer.self_attn.q_proj.register_forward_hook(lambda _, args, q: nn.functional.layer_norm(q, q.shape[-1:]))
+    for each in (model, other_model("olmo2")):
+        size = count_parameters(each)
+        with pytest.raises(ValueError, match="trial pass"):
+            hw.remove_heads(each, ["0.1"])
+        assert count_parameters(each) == size
+
+
+def test_a_layer_that_albert_shares_is_one_layer():
+    model = tiny_model("albert", num_hidden_layers=3, num_hidden_groups=1)
+    assert hw.list_heads(model) == ["0.0", "0.1", "0.2", "0.3"]
+    expected = forward(zeroed(model, ["0.1"]), "albert")
+    assert_close(forward(hw.remove_heads(model, ["0.1"]), "albert"), expected)
+
+
+@pytest.mark.parametrize("choose", [some_heads, first_layers])
+@pytest.mark.parametrize(
+    "config",
+    [{"share_att_key": False}, {"pos_att_type": ["c2p"], "conv_kernel_size": 3}, {"relative_attention": False}],
+)
+def test_other_kinds_of_deberta(config, choose):
+    model = tiny_model("deberta_v2", architecture="DebertaV2Model", **config)
+    expected = forward(zeroed(model, choose(model)), "deberta_v2")
+    assert_close(forward(hw.remove_heads(model, choose(model)), "deberta_v2"), expected)
+    assert_close(forward(hw.patch(model), "deberta_v2"), expected)
+
+
+@pytest.mark.parametrize("family", ["mpnet", "deberta_v2", "bloom"])
+def test_unpatching_gives_back_a_familys_own_attention_where_it_is_whole(family):
+    model = tiny_model(family)
+    expected, stock = forward(zeroed(model, ["0.1"]), family), type(attention_sites(model)[1].module)
+    hw.unpatch(hw.remove_heads(hw.patch(model), ["0.1"]))
+    assert type(attention_sites(model)[1].module) is stock
+    assert_close(forward(model, family), expected)
+
+
 def test_whisper_times_words_by_the_same_heads():
     model = tiny_model("whisper", attn_implementation="eager")
     removed = ["cross.1.0", "cross.1.2", *(f"cross.0.{index}" for index in range(4))]
@@ -133,7 +193,7 @@ def test_whisper_times_words_by_the_same_heads():
     assert not hasattr(model.generation_config, "alignment_heads")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "t5", "llama", "bloom"])
 def test_a_pruned_model_copies_pickles_and_trains(family):
     model = tiny_model(family)
     model.get_input_embeddings().requires_grad_(False)

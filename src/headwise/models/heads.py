@@ -1,7 +1,6 @@
 """Find a model's attention modules, name their heads, and gather them into a `Structure`."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
@@ -54,14 +53,14 @@ def structure_of(model: nn.Module) -> Structure:
             f"found no attention layers in {type(model).__name__}: it must be a transformers model, or hold "
             "headwise.MultiHeadAttention or torch.nn.MultiheadAttention"
         )
-    # A layer's number is its place in its stack. An emptied module stays there, and a shared one has one place.
-    layers: Counter[str] = Counter()
-    found = []
-    for path, name in zip(paths, _stack_names(paths, modules), strict=True):
-        found.append(
-            _adapter(modules[path]).describe(Place(modules, path), name, layers[name], _is_cross(path, modules))
-        )
-        layers[name] += 1
+    names = dict(zip(paths, _stack_names(paths, modules), strict=True))
+    layers: dict[str, int] = {}
+    for stack in set(names.values()):
+        layers |= _layer_numbers([path for path in paths if names[path] == stack], modules)
+    found = [
+        _adapter(modules[path]).describe(Place(modules, path), names[path], layers[path], _is_cross(path, modules))
+        for path in paths
+    ]
     stacks = tuple(_stacks(found, modules))
     groups = [group for stack in stacks for block in stack.blocks for group in block.sublayers]
     sites = {group.path: group for group in groups if isinstance(group, Site)}
@@ -131,6 +130,16 @@ def _stack_names(paths: list[str], modules: dict[str, nn.Module]) -> list[str]:
             prefix = _shortest_prefix(place, places) or (paths[keys.index((place, cross))],)
             names[place, cross] = ".".join((*prefix, "cross") if cross and place else prefix)
     return [names[key] for key in keys]
+
+
+def _layer_numbers(paths: list[str], modules: dict[str, nn.Module]) -> dict[str, int]:
+    """A transformers model numbers its own layers, those with no attention too. Any other's go by their order."""
+    if within := _layer_list(paths[0]):
+        own = [path.split(".")[len(within)] for path in paths if path != ".".join(within)]
+        is_numbered = len(set(own)) == len(paths) and all(map(str.isdigit, own))
+        if is_numbered and transformers_adapter.family_of(modules[".".join(within[:-1])]) != "other":
+            return dict(zip(paths, map(int, own), strict=True))
+    return {path: number for number, path in enumerate(paths)}
 
 
 def _layer_list(path: str) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, o
     sites = attention_sites(model, emptied=True)
     return {
         "format": FORMAT,
-        "kept_heads": {layer_name(s): list(s.module.kept_heads) for s in sites if hasattr(s.module, "kept_heads")},
+        "kept_heads": {layer_name(site): [head.index for head in site.heads] for site in sites if site.is_cut},
         "added_biases": list(added_biases),
     }
 

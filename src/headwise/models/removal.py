@@ -99,7 +99,7 @@ def note_removal(model: nn.Module, added_biases: Iterable[str]) -> None:
     """Let a transformers model generate, and let its own `save_pretrained` write a folder that opens again."""
     sites = attention_sites(model, emptied=True)
     vars(model.config)["headwise"] = manifest_entry(model, added_biases)
-    if any(hasattr(site.module, "kept_heads") for site in sites):
+    if any(site.is_cut for site in sites):
         size_static_cache(model, sites)
         always_save_code(model)
 

@@ -83,6 +83,10 @@ class Site(UnitGroup):
         return self.size
 
     @property
+    def is_cut(self) -> bool:
+        return "kept_heads" in vars(self.module)
+
+    @property
     def kv_heads(self) -> int:
         return len(set(self.kv_index))
 

@@ -1,10 +1,13 @@
 """What a transformers model is for."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 
 from headwise.support.extras import require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Task = Literal[
     "sequence-classification",
@@ -42,7 +45,7 @@ _AUTO_CLASSES: dict[str, Task] = {
 
 def task_of(model: nn.Module) -> Task:
     """By the model's class. A transformers model with no task head is "embedding", and any other module "other"."""
-    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     if not hasattr(getattr(inner, "config", None), "model_type"):
         return "other"
     return next(
@@ -50,7 +53,7 @@ def task_of(model: nn.Module) -> Task:
     )
 
 
-def auto_classes(config: Any) -> dict[str, Any]:
+def auto_classes(config: "PreTrainedConfig") -> dict[str, type[nn.Module]]:
     """The model class that each Auto class, by name, gives for this config."""
     transformers = require("transformers", "transformers")
     found = {auto: getattr(transformers, auto)._model_mapping.get(type(config), None) for auto in _AUTO_CLASSES}

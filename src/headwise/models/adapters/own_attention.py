@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.bloom.modeling_bloom import BloomAttention
 from transformers.models.deberta_v2.modeling_deberta_v2 import DisentangledSelfAttention
@@ -19,10 +20,10 @@ class MPNet(MPNetSelfAttention):
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Any = None,
+        attention_mask: Tensor | None = None,
         position_bias: Tensor | None = None,
         output_attentions: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> tuple[Tensor | None, ...]:
         size = self.attention_head_size
         q, k, v = (_by_head(project(hidden_states), size) for project in (self.q, self.k, self.v))
@@ -67,11 +68,11 @@ class Bloom(BloomAttention):
         hidden_states: Tensor,
         residual: Tensor,
         alibi: Tensor,
-        attention_mask: Any,
-        layer_past: Any = None,
+        attention_mask: Tensor | None,
+        layer_past: Cache | None = None,
         use_cache: bool = False,
         output_attentions: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Attended:
         q, k, v = self._reshape(self.query_key_value(hidden_states))
         if layer_past is not None:
@@ -104,17 +105,18 @@ def _by_head(projected: Tensor, size: int) -> Tensor:
 
 
 def _attend(
-    module: Any,
+    module: nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Any,
+    mask: Tensor | None,
     bias: Tensor | None,
     scale: float,
     dropout: nn.Dropout,
     weights_wanted: bool,
 ) -> Attended:
-    function = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager_attention_forward)
+    config = vars(module).get("config")  # gone if another thread's `record` block has just ended
+    function = ALL_ATTENTION_FUNCTIONS.get(getattr(config, "_attn_implementation", ""), eager_attention_forward)
     options = {"position_bias": bias, "scaling": scale, "dropout": dropout.p * dropout.training}
     output, weights = function(module, q, k, v, mask, output_attentions=weights_wanted, **options)
     return output.flatten(2), weights

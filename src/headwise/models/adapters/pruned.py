@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from headwise.nn.observers import is_observed
@@ -22,8 +23,8 @@ class StandInConfig:
 
     _attn_implementation = _NAME
 
-    def __init__(self, config: Any, kv_index: tuple[int, ...] | None) -> None:
-        self.real: Any = config.real if isinstance(config, StandInConfig) else config
+    def __init__(self, config: "PreTrainedConfig | StandInConfig", kv_index: tuple[int, ...] | None) -> None:
+        self.real: PreTrainedConfig = config.real if isinstance(config, StandInConfig) else config
         self.kv_index = kv_index  # each query head's KV head, where the groups are uneven
 
     def __getattr__(self, name: str) -> Any:
@@ -46,7 +47,7 @@ class EmptiedProjection(nn.Linear):
 
 
 def attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     if not module.kept_heads:
         output = _depending_on(query, key, value) if module.training else query

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from headwise.models.adapters.layouts import Place, Plan, site_at, split
 from headwise.models.linear import Linear
 from headwise.models.names import Head
 from headwise.models.structure import FeedForward, Site, UnitGroup
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # These act before the softmax. Any other part with weights might mix the heads' outputs, which would defeat a gate.
 _HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_attention_bias"}
@@ -154,13 +157,13 @@ def _empty(group: UnitGroup, placeholder: int) -> None:
         vars(projection).update(in_features=inputs, out_features=outputs)
 
 
-def models_in(model: nn.Module) -> list[Any]:
+def models_in(model: nn.Module) -> list["PreTrainedModel"]:
     """The transformers models in `model`, innermost first: where two share a config, the outer has the last word."""
     library = sys.modules.get("transformers.modeling_utils")
     return [module for module in model.modules() if library and isinstance(module, library.PreTrainedModel)][::-1]
 
 
-def trial_inputs(model: Any) -> dict[str, Tensor]:
+def trial_inputs(model: "PreTrainedModel") -> dict[str, Tensor]:
     """A small seeded batch for a model of text or images."""
     config, generator = model.config, torch.Generator().manual_seed(0)
     tokens = torch.randint(min(100, getattr(config.get_text_config(), "vocab_size", 1)), (2, 6), generator=generator)
@@ -184,7 +187,7 @@ def size_static_cache(model: nn.Module, sites: Sequence[Site]) -> None:
         vars(model)["_get_static_cache_init_shape"] = partial(tuple, (counts, causal[0].head_size))
 
 
-def renumber_alignment_heads(model: Any, sites: Sequence[Site], doomed: set[Head]) -> None:
+def renumber_alignment_heads(model: "PreTrainedModel", sites: Sequence[Site], doomed: set[Head]) -> None:
     """Whisper times its words by some cross-attention heads, which it knows by their positions in the tensors."""
     aligned = getattr(getattr(model, "generation_config", None), "alignment_heads", None)
     cut = {getattr(site.module, "layer_idx", None): site.heads for site in sites if site.cross}
