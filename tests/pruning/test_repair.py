@@ -42,18 +42,21 @@ def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
         assert found[head] == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_residual_stream_is_found_and_replay_changes_nothing(family):
+@pytest.mark.parametrize(
+    ("family", "config"), [*((family, {}) for family in FAMILIES), ("albert", {"num_hidden_layers": 6})]
+)
+def test_the_residual_stream_is_found_and_replay_changes_nothing(family, config):
     with measuring():
-        predictor, batch = Predictor(tiny_model(family)), tiny_inputs(family)
-        whole, replay = streams(predictor, batch, predictor.sites), Replay(predictor)
+        predictor, batch = Predictor(tiny_model(family, **config)), tiny_inputs(family)
+        whole, replay = streams(predictor, batch, predictor.sites, 10**6), Replay(predictor)
         assert len(whole) == len(predictor.sites)
         for site, (inputs, stream) in whole.items():
             # Gemma 2 normalises the output before it joins the stream, and DINOv2 scales it.
             assert torch.allclose(stream, site.output.module(inputs), atol=1e-6) == (family in ("gemma2", "dinov2"))
             with replay.before(site, 0):
-                assert_close(streams(predictor, batch, [site])[site].outputs, stream)
+                assert_close(streams(predictor, batch, [site], len(stream))[site].outputs, stream)
         assert replay.saved
+        assert not config or len(stream) == 3 * batch["input_ids"].numel()  # each of ALBERT's two layers runs thrice
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -62,7 +65,7 @@ def test_the_stream_is_input_plus_attention_in_torchs_layers(batch_first):
     with measuring():
         predictor = Predictor(model)
         site = predictor.sites[0]
-        found = streams(predictor, {"src": x}, [site])[site].outputs
+        found = streams(predictor, {"src": x}, [site], 1)[site].outputs
         expected = x + site.module(x, x, x)[0]
     assert_close(found, (expected if batch_first else expected.transpose(0, 1)).flatten(0, 1))
 

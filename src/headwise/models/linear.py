@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+INPUT_SCALES = "_headwise_int8"  # on a module that runs in int8: for each weight's name, a factor a column
+
 
 class Rows(NamedTuple):
     """Some rows of the parameter `name`: from `start` to `stop`, in each of its `repeats` equal stretches."""
@@ -35,20 +37,20 @@ class Linear:
     @property
     def weight(self) -> Tensor:
         """[outputs, inputs], with LoRA merged."""
-        whole = getattr(self._base, self.weights.name)
+        whole = getattr(self.base, self.weights.name)
         for adapter in self._adapters:
             whole = whole + self.module.get_delta_weight(adapter).to(whole.dtype)  # type: ignore[operator]
-        return self.weights.read(whole.T if self._is_transposed else whole)
+        return self.weights.read(whole.T if self.is_transposed else whole)
 
     @property
     def bias(self) -> Tensor | None:
-        whole = getattr(self._base, self.biases.name)
+        whole = getattr(self.base, self.biases.name)
         return None if whole is None else self.biases.read(whole)
 
     @property
     def in_features(self) -> int:
         """As the module states it, which holds for packed and sharded weights too. 0 if it does not say."""
-        return getattr(self._base, "in_features", getattr(self._base, "nx", 0))
+        return getattr(self.base, "in_features", getattr(self.base, "nx", 0))
 
     @property
     def is_whole(self) -> bool:
@@ -74,10 +76,10 @@ class Linear:
         if type(lora).__module__ != "peft.tuners.lora.layer":
             return self.is_plain
         is_simple = not lora.lora_variant and not any(lora.lora_bias.values())
-        return is_simple and not (lora.merged and lora.disable_adapters) and Linear(self._base).is_plain
+        return is_simple and not (lora.merged and lora.disable_adapters) and Linear(self.base).is_plain
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(self.module.parameters(recurse=self._base is not self.module))
+        return list(self.module.parameters(recurse=self.base is not self.module))
 
     @torch.no_grad()
     def write(self, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -88,21 +90,24 @@ class Linear:
         for rows, values in ((self.weights, weight), (self.biases, bias)):
             if values is not None:
                 whole = getattr(self.module, rows.name)
-                place = rows.view(whole.T if self._is_transposed and whole.ndim == 2 else whole)
+                place = rows.view(whole.T if self.is_transposed and whole.ndim == 2 else whole)
                 place.copy_(values.reshape(place.shape))
 
     def keep_columns(self, columns: Sequence[int]) -> None:
-        keep_along(self.module, self.weights.name, columns, axis=int(not self._is_transposed))
-        setattr(self.module, "nx" if self._is_transposed else "in_features", len(columns))
+        keep_along(self.module, self.weights.name, columns, axis=int(not self.is_transposed))
+        setattr(self.module, "nx" if self.is_transposed else "in_features", len(columns))
+        if self.weights.name in (scales := vars(self.module).get(INPUT_SCALES, {})):
+            vars(self.module)[INPUT_SCALES] = scales | {self.weights.name: scales[self.weights.name][list(columns)]}
 
     @property
-    def _base(self) -> nn.Module:
+    def base(self) -> nn.Module:
+        """The module under any LoRA."""
         return self.module._modules.get("base_layer") or self.module
 
     @property
-    def _is_transposed(self) -> bool:
+    def is_transposed(self) -> bool:
         """A Conv1D keeps its weight as [inputs, outputs]."""
-        return "nf" in vars(self._base)
+        return "nf" in vars(self.base)
 
     @property
     def _adapters(self) -> list[str]:
@@ -116,7 +121,7 @@ def keep_rows(choices: Iterable[tuple[Linear, Sequence[int]]]) -> None:
     """Cut each projection to these of its rows. The parts of a fused matrix must come in one call."""
     kept: dict[tuple[nn.Module, str, int], list[int]] = {}
     for linear, chosen in choices:
-        for rows, axis in ((linear.weights, int(linear._is_transposed)), (linear.biases, 0)):
+        for rows, axis in ((linear.weights, int(linear.is_transposed)), (linear.biases, 0)):
             if (whole := getattr(linear.module, rows.name)) is not None:
                 places = rows.read(torch.arange(whole.shape[axis], device="cpu")).tolist()
                 kept.setdefault((linear.module, rows.name, axis), []).extend(places[row] for row in chosen)

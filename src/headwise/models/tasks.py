@@ -53,8 +53,8 @@ def task_of(model: nn.Module) -> Task:
     )
 
 
-def auto_classes(config: "PreTrainedConfig") -> dict[str, type[nn.Module]]:
-    """The model class that each Auto class, by name, gives for this config."""
+def auto_classes(config: "PreTrainedConfig") -> dict[str, tuple[type[nn.Module], ...]]:
+    """The model classes that each Auto class, by name, gives for this config."""
     transformers = require("transformers", "transformers")
     found = {auto: getattr(transformers, auto)._model_mapping.get(type(config), None) for auto in _AUTO_CLASSES}
-    return {auto: kind for auto, kind in found.items() if kind is not None}
+    return {auto: kinds if isinstance(kinds, tuple) else (kinds,) for auto, kinds in found.items() if kinds}

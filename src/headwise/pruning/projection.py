@@ -87,9 +87,7 @@ class Projection:
 
 
 def _write(site: Site, weight: Tensor, bias: Tensor) -> None:
-    site.output.weight.copy_(weight)
-    if site.output.bias is not None:
-        site.output.bias.copy_(bias)
+    site.output.write(weight, None if site.output.bias is None else bias)
 
 
 def _damped(gram: Tensor, free: Tensor, ridge: float) -> Tensor:

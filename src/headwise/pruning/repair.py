@@ -38,7 +38,7 @@ def repair(original: Predictor, selection: Selection, fitted: list[Batch], held_
             if at not in aim:
                 continue
             with replay.before(projection.site, number):
-                inputs, stream = streams(pruned, batch, [projection.site])[projection.site]
+                inputs, stream = streams(pruned, batch, [projection.site], len(aim[at].weights))[projection.site]
             weights, wanted = (part.to(grams) for part in aim.pop(at))
             read = weights != 0
             scale, side = weights[read, None].sqrt(), int(number >= len(fitted))
@@ -50,9 +50,10 @@ def repair(original: Predictor, selection: Selection, fitted: list[Batch], held_
 
 
 def _aims(original: Predictor, pruned: Predictor, batch: Batch) -> dict[int, _Aim]:
-    wanted = streams(original, batch, original.sites)
+    seen = gradients(pruned, batch)
+    wanted = streams(original, batch, original.sites, sum(len(tokens.inputs) for tokens in seen.values()))
     aims = {}
-    for site, (_, gradient) in gradients(pruned, batch).items():
+    for site, (_, gradient) in seen.items():
         at, weights = pruned.sites.index(site), token_weights(gradient)
         if original.sites[at] in wanted:
             aims[at] = _Aim(weights.cpu(), wanted[original.sites[at]].outputs[weights != 0].cpu())

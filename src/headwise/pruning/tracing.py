@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 
 
 class Tokens(NamedTuple):
+    """Of every call of a projection in one pass: layers may share their weights."""
+
     inputs: Tensor  # [N, heads * head_size]
     outputs: Tensor  # [N, width]
 
@@ -28,36 +31,45 @@ def gradients(predictor: Predictor, batch: Batch) -> dict[Site, Tokens]:
 
     Padding has a gradient of zero, as has any token that the model never reads.
     """
-    seen: dict[Site, Tokens] = {}
+    calls: list[_Call] = []
 
-    def nudge(site: Site, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
-        if site in seen:
-            return None
-        seen[site] = Tokens(args[0].detach(), torch.zeros_like(output, requires_grad=True))
-        return output + seen[site].outputs
+    def nudge(site: Site, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        calls.append(_Call(site, args[0].detach(), torch.zeros_like(output, requires_grad=True)))
+        return output + calls[-1].outputs
 
     with _hooked(predictor.sites, nudge), torch.enable_grad():
         prediction = predictor(batch)
     if not prediction.rows.requires_grad:
         raise ValueError("no gradient reaches the heads: the model must not detach its output or run under no_grad")
     probe = prediction.probe(1.0 if predictor.is_language_model else _TEMPERATURE)
-    nudges = [tokens.outputs for tokens in seen.values()]
-    found = torch.autograd.grad(prediction.rows, nudges, probe, materialize_grads=True)
-    return {
-        site: Tokens(tokens.inputs.flatten(0, -2), gradient.flatten(0, -2).to(probe.dtype))
-        for (site, tokens), gradient in zip(seen.items(), found, strict=True)
-    }
+    found = torch.autograd.grad(prediction.rows, [call.outputs for call in calls], probe, materialize_grads=True)
+    return _by_site([call._replace(outputs=each.to(probe.dtype)) for call, each in zip(calls, found, strict=True)])
 
 
-def streams(predictor: Predictor, batch: Batch, sites: Sequence[Site]) -> dict[Site, Tokens]:
-    """The inputs of these projections, and the residual stream once their outputs have joined it; then the pass stops.
+def streams(predictor: Predictor, batch: Batch, sites: Sequence[Site], rows: int) -> dict[Site, Tokens]:
+    """The inputs of these projections, and the residual stream once their outputs have joined it.
 
-    Where an output is scaled or normalised before it joins, the stream is the output alone.
+    The pass stops once they have given `rows` rows. Where an output is scaled or normalised before it joins, the stream
+    is the output alone.
     """
-    watcher = _StreamWatcher(sites)
+    watcher = _StreamWatcher(sites, rows)
     with _hooked(predictor.sites, watcher.projected), suppress(_Enough), watcher:
         predictor.run(batch)
-    return {site: Tokens(*(part.flatten(0, -2) for part in tokens)) for site, tokens in watcher.seen.items()}
+    return _by_site(watcher.calls)
+
+
+class _Call(NamedTuple):
+    site: Site
+    inputs: Tensor
+    outputs: Tensor
+
+
+def _by_site(calls: list[_Call]) -> dict[Site, Tokens]:
+    seen: dict[Site, Tokens] = {}
+    for site, *parts in calls:
+        tokens = Tokens(*(part.flatten(0, -2) for part in parts))  # type: ignore[attr-defined]
+        seen[site] = Tokens(*map(torch.cat, zip(seen[site], tokens, strict=True))) if site in seen else tokens
+    return seen
 
 
 class _Enough(Exception):
@@ -67,24 +79,25 @@ class _Enough(Exception):
 class _StreamWatcher(TorchFunctionMode):
     """Finds the residual connection of any architecture: it is the first sum that has the projection's output in it."""
 
-    def __init__(self, sites: Sequence[Site]) -> None:
+    def __init__(self, sites: Sequence[Site], rows: int) -> None:
         super().__init__()
-        self.sites = sites
-        self.seen: dict[Site, Tokens] = {}
+        self.sites, self.rows_left = sites, rows
+        self.calls: list[_Call] = []
         self.waiting: tuple[Tensor, Tensor] | None = None  # an output, and the copy that becomes the stream
 
     def projected(self, site: Site, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         self._move_on()
-        if site in self.sites and site not in self.seen:
-            self.seen[site] = Tokens(args[0], output.clone())
-            self.waiting = (output, self.seen[site].outputs)
+        if site in self.sites:
+            self.calls.append(_Call(site, args[0], output.clone()))
+            self.rows_left -= output.shape[:-1].numel()
+            self.waiting = (output, self.calls[-1].outputs)
 
     def _move_on(self) -> None:
         self.waiting = None
-        if len(self.seen) == len(self.sites):
+        if self.rows_left <= 0:
             raise _Enough
 
-    def _stream_like(self, tensor: Any) -> Tensor | None:
+    def _stream_like(self, tensor: object) -> Tensor | None:
         """If `tensor` is the awaited output or a view of it, the same view of the stream."""
         if self.waiting is None or not isinstance(tensor, Tensor):
             return None
@@ -94,7 +107,7 @@ class _StreamWatcher(TorchFunctionMode):
         same = (tensor.shape, tensor.stride()) == (output.shape, output.stride())
         return stream if same else stream.as_strided(tensor.shape, tensor.stride())
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if func in _ADDITIONS and len(args) == 2:
             for ours, other in (args, args[::-1]):
                 if (stream := self._stream_like(ours)) is not None and getattr(other, "shape", None) == stream.shape:
@@ -117,27 +130,30 @@ class Replay:
             path = ".".join(parts[: next((depth for depth, part in enumerate(parts) if part.isdigit()), 0)])
             if isinstance(stack := predictor.model.get_submodule(path), nn.ModuleList):
                 self.stacks[path] = stack
-        self.saved: dict[tuple[int, str], tuple[int, Any]] = {}  # for a batch and a stack: a layer, and its output
+        self.saved: dict[tuple[int, str], tuple[int, object]] = {}  # for a batch and a stack: a step, and its output
 
     @contextmanager
     def before(self, site: Site, batch_number: int) -> Iterator[None]:
         """For one pass that ends at `site`."""
         reached: list[None] = []
 
-        def forward(real: Callable[..., Any], key: tuple[int, str], layer: int, *args: Any, **kwargs: Any) -> Any:
+        def forward(
+            real: Callable, key: tuple[int, str], steps: Iterator[int], *args: object, **kwargs: object
+        ) -> object:
             known, output = self.saved.get(key, (-1, None))
-            if layer > known:
+            if (step := next(steps)) > known:
                 output = real(*args, **kwargs)
                 if not reached:
-                    self.saved[key] = (layer, output)
+                    self.saved[key] = (step, output)
             return output
 
         with ExitStack() as undo:
             undo.enter_context(site.output.module.register_forward_pre_hook(lambda *_: reached.append(None)))
             for path, stack in self.stacks.items():
-                for layer, module in enumerate(stack):
+                steps = count()  # a shared layer takes several
+                for module in dict.fromkeys(stack):
                     undo.callback(setattr, module, "forward", module.forward)
-                    module.forward = partial(forward, module.forward, (batch_number, path), layer)
+                    module.forward = partial(forward, module.forward, (batch_number, path), steps)
             yield
 
 

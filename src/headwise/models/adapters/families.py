@@ -15,6 +15,7 @@ class Layout:
     output: str
     counts: tuple[str, ...] = ()  # attributes that hold the number of heads
     widths: tuple[str, ...] = ()  # attributes that hold the heads' total width
+    counts_by_config: bool = False  # it reads its number of heads from the config on each pass
     interleaved: bool = False  # a fused projection gives q, k and v for one head, then for the next
     shared_bias: bool = False  # it is handed a position bias with a row for each of the original heads
     extras: tuple[str, ...] = ()  # projections that it may have, with rows for each head
@@ -220,7 +221,7 @@ OTHERS = Family(
         for layout in (
             *(layout for family in FAMILIES.values() for layout in family.layouts if not layout.stand_in),
             Layout(_QKV, "dense"),
-            Layout({"qkv_proj": "q k v"}, "o_proj"),
+            Layout({"qkv_proj": "q k v"}, "o_proj", counts_by_config=True),
             _NEOX,
         )
     ),

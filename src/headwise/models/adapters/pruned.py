@@ -19,7 +19,7 @@ _FEW_QUERIES = 32
 
 
 class StandInConfig:
-    """The model's own config in all but the name of its attention function."""
+    """The model's own config in all but the name of its attention function, and its number of heads."""
 
     _attn_implementation = _NAME
 

@@ -136,8 +136,10 @@ def _after_heads_cut(layout: Layout, place: Place, site: Site, kept: Sequence[in
     if (stand_in := stand_in_for(module)) is not None:
         module.__class__, module.config = stand_in, getattr(place.nearest("config"), "config", None)
     is_uneven = len(set(groups)) > 1
-    if not kept or layout.shared_bias or is_uneven or isinstance(module.config, StandInConfig):
+    is_special = layout.shared_bias or layout.counts_by_config or isinstance(module.config, StandInConfig)
+    if not kept or is_uneven or is_special:
         module.config = StandInConfig(module.config, kv_index if is_uneven else None)
+        vars(module.config)["num_attention_heads"] = count
 
 
 def after_units_cut(group: FeedForward, kept: Sequence[int]) -> None:
