@@ -174,6 +174,20 @@ def test_unpatching_gives_back_a_familys_own_attention_where_it_is_whole(family)
     assert_close(forward(model, family), expected)
 
 
+def test_a_family_with_its_own_attention_is_recorded_under_accelerates_hooks_and_left_whole():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, inputs = tiny_model("mpnet"), tiny_inputs("mpnet")
+    expected, module = model(**inputs, output_attentions=True).attentions[1][:, 2], attention_sites(model)[1].module
+    hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
+    before = type(module), set(vars(module))
+    with hw.record(model, ["1.2"]) as maps:
+        model(**inputs)
+        with pytest.raises(ValueError, match="leave the block first"):
+            hw.remove_heads(model, ["0.0"])
+    assert_close(maps["1.2"], expected)
+    assert (type(module), set(vars(module))) == before
+
+
 def test_whisper_times_words_by_the_same_heads():
     model = tiny_model("whisper", attn_implementation="eager")
     removed = ["cross.1.0", "cross.1.2", *(f"cross.0.{index}" for index in range(4))]

@@ -150,6 +150,13 @@ def notes(module: nn.Module) -> tuple[Change, ...]:
     return vars(module).get(_NOTES, ())
 
 
+def set_for_good(module: nn.Module, name: str, value: object) -> None:
+    """Set a plain attribute, or "__class__", so that `undo` leaves it."""
+    if notes(module):
+        vars(module)[_NOTES] = tuple(change for change in notes(module) if change.place != (None, name))
+    _put_lasting(module, (None, name), value)
+
+
 def undo(model: nn.Module) -> None:
     """Take back every lasting edit in `model`. A value that the user has since put in the place of ours stays."""
     with _lock:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import nn
 
 from headwise import compat
-from headwise.models.adapters.transformers import uses_attention_interface
+from headwise.models.adapters.layouts import Place
+from headwise.models.adapters.transformers import stand_in_attributes, uses_attention_interface
 from headwise.models.edits import Change, Edit, all_or_nothing, lasting_attribute, note, notes, undo
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import patch_torch_layers
@@ -53,6 +54,10 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
             edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
     for config, holders in users.values():
         edit.set(config, _IMPLEMENTATION, NAME, owners=holders)
+    modules = dict(model.named_modules())
+    for path in [path for path, module in modules.items() if lasting_attribute(module, "config") is None]:
+        for name, value in stand_in_attributes(Place(modules, path)).items():
+            edit.set(modules[path], name, value)
 
 
 def unpatch(model: Model) -> Model:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from headwise.models.adapters.families import FAMILIES, OTHERS, Layout
 from headwise.models.adapters.layouts import Place, Plan, site_at, split
+from headwise.models.edits import set_for_good
 from headwise.models.linear import Linear
 from headwise.models.names import Head
 from headwise.models.structure import FeedForward, Site, UnitGroup
@@ -59,6 +60,16 @@ def stand_in_for(module: nn.Module) -> type[nn.Module] | None:
 
             return getattr(own_attention, layout.stand_in)
     return None
+
+
+def stand_in_attributes(place: Place) -> dict[str, object]:
+    """What to set on the module here so that it takes its stand-in, if it has one."""
+    if (stand_in := stand_in_for(place.module)) is None:
+        return {}
+    attributes = {"config": getattr(place.nearest("config"), "config", None), "__class__": stand_in}
+    if "_old_forward" in vars(place.module):  # where accelerate keeps it
+        attributes["_old_forward"] = partial(stand_in.forward, place.module)
+    return attributes
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -133,8 +144,8 @@ def _after_heads_cut(layout: Layout, place: Place, site: Site, kept: Sequence[in
     sizes = dict.fromkeys(layout.counts, count) | dict.fromkeys(layout.widths, count * site.size)
     sizes |= {"num_key_value_groups": max(groups, default=1), "num_key_value_heads": len(groups) or 1}
     vars(module).update({name: value for name, value in sizes.items() if name in vars(module)})
-    if (stand_in := stand_in_for(module)) is not None:
-        module.__class__, module.config = stand_in, getattr(place.nearest("config"), "config", None)
+    for name, value in stand_in_attributes(place).items():
+        set_for_good(module, name, value)
     is_uneven = len(set(groups)) > 1
     is_special = layout.shared_bias or layout.counts_by_config or isinstance(module.config, StandInConfig)
     if not kept or is_uneven or is_special:
