@@ -167,11 +167,12 @@ def test_an_unreachable_speed_up_names_the_nearest():
     assert hw.prune(model, vectors(), speedup=6.61, **QUICK).heads.after == 1
 
 
-def test_an_interrupt_leaves_the_model_whole(monkeypatch):
-    def interrupt(*_):
+@pytest.mark.parametrize("step", ["repair_in_order", "Report"])
+def test_an_interrupt_leaves_the_model_whole(step, monkeypatch):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pruning, "repair_in_order", interrupt)
+    monkeypatch.setattr(pruning, step, interrupt)
     model = seeded(Classifier).train()
     state = state_of(model)
     with pytest.raises(KeyboardInterrupt):

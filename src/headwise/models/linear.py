@@ -1,6 +1,6 @@
 """One way to read, write and cut a projection, however its module stores it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,7 +82,9 @@ class Linear:
         return list(self.module.parameters(recurse=self.base is not self.module))
 
     @torch.no_grad()
-    def write(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def write(
+        self, weight: Tensor, bias: Tensor | None = None, put: Callable[[Tensor, Tensor], object] = Tensor.copy_
+    ) -> None:
         """In place, into plain weights. A whole projection with no bias gains the one given."""
         whole = getattr(self.module, self.weights.name)
         if bias is not None and self.bias is None:
@@ -91,7 +93,7 @@ class Linear:
             if values is not None:
                 whole = getattr(self.module, rows.name)
                 place = rows.view(whole.T if self.is_transposed and whole.ndim == 2 else whole)
-                place.copy_(values.reshape(place.shape))
+                put(place, values.reshape(place.shape))
 
     def keep_columns(self, columns: Sequence[int]) -> None:
         keep_along(self.module, self.weights.name, columns, axis=int(not self.is_transposed))

@@ -62,8 +62,7 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
 
 def unpatch(model: Model) -> Model:
     """Give `model` back the attention that it had before `patch`, in place."""
-    holders = _config_holders(unwrapped(model))
-    with all_or_nothing(model):
+    with all_or_nothing(unwrapped(model)):
         for name, module in model.named_modules():
             _read_first_release(module)
             swapped = any(change.after is compat.MultiheadAttention for change in notes(module))
@@ -74,7 +73,7 @@ def unpatch(model: Model) -> Model:
                 )
         undo(model)
         # What is left was built from a patched config, so it gets what transformers would have chosen.
-        for holder in holders:
+        for holder in _config_holders(model):
             for config in _config_tree(holder.config):
                 if lasting_attribute(config, _IMPLEMENTATION) == NAME:
                     usual = "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager"

@@ -33,11 +33,15 @@ class Projection:
 
     def use(self, matrix: Tensor) -> None:
         self.matrix = matrix
-        _write(self.site, matrix[:, :-1], matrix[:, -1])
+        self.site.output.write(matrix[:, :-1], self._bias)
 
-    def write_kept(self, site: Site) -> None:
-        """Into the same projection of a model that has really lost the heads."""
-        _write(site, self.matrix[:, :-1][:, self.columns[:-1]], self.matrix[:, -1])
+    def kept_part(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias for a model that has really lost the heads."""
+        return self.matrix[:, :-1][:, self.columns[:-1]], self._bias
+
+    @property
+    def _bias(self) -> Tensor | None:
+        return None if self.site.output.bias is None else self.matrix[:, -1]
 
     def features(self, inputs: Tensor) -> Tensor:
         return nn.functional.pad(inputs.to(self.original.dtype), (0, 1), value=1.0)
@@ -84,10 +88,6 @@ class Projection:
             total += ((leftover @ judged[free][:, free]) @ leftover.mT * harm).sum((1, 2))
         found = iter((total / grams[:, -1, -1].sum().clamp(min=1e-30)).tolist())
         return [next(found) if keep else torch.inf for keep in self.kept]
-
-
-def _write(site: Site, weight: Tensor, bias: Tensor) -> None:
-    site.output.write(weight, None if site.output.bias is None else bias)
 
 
 def _damped(gram: Tensor, free: Tensor, ridge: float) -> Tensor:

@@ -8,6 +8,7 @@ from numbers import Integral
 import torch
 from torch import nn
 
+from headwise.models.edits import Edit, all_or_nothing
 from headwise.models.gates import gate_heads
 from headwise.models.heads import attention_sites, list_heads, unwrapped
 from headwise.models.names import Head
@@ -92,26 +93,27 @@ def prune(
     if max_drop is not None and verdict.drop > max_drop:
         notes.append("The budget held on calibration data only: calibrate on examples more like these, or lower it.")
     before = (len(list_heads(model)), costs.parameter_count(model), costs.kv_cache_bytes(model))
-    _commit(model, run.selection)
-    cache = costs.kv_cache_bytes(model)
-    kind = "evaluation" if evaluation is not None else "held-out" if data.held_out_examples else "calibration"
-    return Report(
-        removed=run.selection.removed,
-        heads=Change(before[0], run.selection.left),
-        parameters=Change(before[1], costs.parameter_count(model)),
-        kv_cache_bytes=None if before[2] is None or cache is None else Change(before[2], cache),
-        seconds=seconds,
-        timed_shape=tuple(main_input(run.timed).shape),
-        measure=judge.measure,
-        quality=Change(judge.before, verdict.quality),
-        drop=verdict.drop,
-        judged_on=f"{judge.examples:,} {kind} examples",
-        calibration_examples=data.examples,
-        repaired=repaired,
-        curve_measure=run.judge.measure,
-        curves=lines,
-        notes=notes,
-    )
+    with all_or_nothing(model) as edit:
+        _commit(edit, model, run.selection)
+        cache = costs.kv_cache_bytes(model)
+        kind = "evaluation" if evaluation is not None else "held-out" if data.held_out_examples else "calibration"
+        return Report(
+            removed=run.selection.removed,
+            heads=Change(before[0], run.selection.left),
+            parameters=Change(before[1], costs.parameter_count(model)),
+            kv_cache_bytes=None if before[2] is None or cache is None else Change(before[2], cache),
+            seconds=seconds,
+            timed_shape=tuple(main_input(run.timed).shape),
+            measure=judge.measure,
+            quality=Change(judge.before, verdict.quality),
+            drop=verdict.drop,
+            judged_on=f"{judge.examples:,} {kind} examples",
+            calibration_examples=data.examples,
+            repaired=repaired,
+            curve_measure=run.judge.measure,
+            curves=lines,
+            notes=notes,
+        )
 
 
 class _Run:
@@ -269,10 +271,8 @@ def _gain(seconds: Change[float]) -> float:
     return seconds.before / seconds.after
 
 
-def _commit(model: nn.Module, selection: Selection) -> None:
-    """Cut first: that step undoes itself on failure, and leaves only copying."""
+def _commit(edit: Edit, model: nn.Module, selection: Selection) -> None:
     remove_heads(model, selection.removed)
     sites = {site.path: site for site in attention_sites(model, emptied=True)}
-    with torch.inference_mode():  # which may write to any weight, even one that was made in it
-        for projection in selection.projections if selection.removed else ():
-            projection.write_kept(sites[projection.site.path])
+    for projection in selection.projections if selection.removed else ():
+        sites[projection.site.path].output.write(*projection.kept_part(), put=edit.write)
