@@ -99,11 +99,11 @@ def tiny_model(family, *, seed=0, architecture=None, **config):
         return with_lively_weights(model_class(model_class.config_class(**{**settings, **config})))
 
 
-def other_model(model_type, **config):
-    """The body of a model of any type, with eager attention."""
+def other_model(model_type, auto="AutoModel", **config):
+    """A model of any type, with eager attention."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **{**SMALL, **_TOKENS, **config})
-    return with_lively_weights(transformers.AutoModel.from_config(config, attn_implementation="eager"))
+    return with_lively_weights(getattr(transformers, auto).from_config(config, attn_implementation="eager"))
 
 
 def with_lively_weights(model):

@@ -135,6 +135,20 @@ def test_a_known_layout_under_another_name(model_type, like, config, choose, tmp
     assert_close(forward(hw.load(tmp_path), like), expected)
 
 
+@pytest.mark.parametrize(
+    ("auto", "model_type", "like", "config"),
+    [
+        ("CausalLM", "lfm2", "llama", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}),
+        ("Seq2SeqLM", "mt5", "t5", {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
+    ],
+)
+def test_a_known_layout_generates_with_a_static_cache(auto, model_type, like, config):
+    model = other_model(model_type, f"AutoModelFor{auto}", **config)
+    options = {"cache_implementation": "static", "prefill_chunk_size": 3 if like == "llama" else None}
+    expected = generate(zeroed(model, some_heads(model)), like, **options)
+    assert_close(generate(hw.remove_heads(model, some_heads(model)), like, **options), expected)
+
+
 def test_a_known_layout_that_computes_something_else_fails_its_trial():
     model = other_model("granite")
     for layer in model.layers:  # a norm over all heads at once, which changes when some go

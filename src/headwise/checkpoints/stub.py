@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from headwise.checkpoints.checksums import verify_checksums
 from headwise.models.heads import attention_sites
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
@@ -24,7 +22,7 @@ class PrunedModel:
 
     def __init__(self, config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
-        cut_to_config(self)
+        cut_to_config(self)  # type: ignore[arg-type]
 
     @classmethod
     def is_custom_code(cls) -> bool:
@@ -73,7 +71,7 @@ def cut_to_config(model: "PreTrainedModel") -> None:
     )
     for site in (sites[name] for name in manifest.added_biases):
         if site.output.bias is None:
-            site.output.module.bias = nn.Parameter(site.output.weight.new_zeros(len(site.output.weight)))
+            site.output.write(site.output.weight, site.output.weight.new_zeros(len(site.output.weight)))
     vars(config).pop("pruned_heads", None)
     note_removal(model, manifest.added_biases)
 

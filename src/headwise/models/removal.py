@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.saved_code import always_save_code
 from headwise.models.structure import Site, UnitGroup
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -96,10 +99,10 @@ def cut_sites(sites: Iterable[Site], doomed: set[Head]) -> None:
         cut(site, _kept(site, doomed))
 
 
-def note_removal(model: nn.Module, added_biases: Iterable[str]) -> None:
+def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
     """Let a transformers model generate, and let its own `save_pretrained` write a folder that opens again."""
     sites = attention_sites(model, emptied=True)
-    vars(model.config)["headwise"] = manifest_entry(model, added_biases)
+    model.config.headwise = manifest_entry(model, added_biases)
     if any(site.is_cut for site in sites):
         size_static_cache(model, sites)
         always_save_code(model)
@@ -135,7 +138,7 @@ def _try_out(model: nn.Module, cuts: dict[Site, Sequence[int]]) -> None:
         ) from cause
 
 
-def _head_outputs(model: nn.Module, cuts: dict[str, Sequence[int]], *, gate: bool) -> dict[str, Tensor]:
+def _head_outputs(model: "PreTrainedModel", cuts: dict[str, Sequence[int]], *, gate: bool) -> dict[str, Tensor]:
     """What the kept heads of each of these modules give in a copy of the model, with the others gated or cut."""
     twin, seen = frozen_copy(model), {}
 
@@ -149,6 +152,6 @@ def _head_outputs(model: nn.Module, cuts: dict[str, Sequence[int]], *, gate: boo
                 cut(site, kept)
             columns = features(kept if gate else range(len(kept)), site.size)
             site.output.module.register_forward_pre_hook(partial(watch, site, columns))
-    with torch.no_grad():
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # both passes draw the same numbers
         twin(**trial_inputs(twin))
     return seen

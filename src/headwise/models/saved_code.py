@@ -26,8 +26,9 @@ from headwise import PrunedModel
 
 def write_code(folder: Path, config: "PreTrainedConfig") -> None:
     """Write a class for each task of the family, so that the model can take a new head, and name them in the config."""
-    kinds = auto_classes(config).items()
-    names = {auto: kind.__name__ for auto, kind in kinds if kind.__module__.startswith("transformers.")}
+    saved = config.architectures or ()  # an Auto class may give one of several
+    kinds = {auto: max(each, key=lambda kind: kind.__name__ in saved) for auto, each in auto_classes(config).items()}
+    names = {auto: kind.__name__ for auto, kind in kinds.items() if kind.__module__.startswith("transformers.")}
     classes = [f"\n\nclass {name}(PrunedModel, transformers.{name}):\n    pass\n" for name in sorted({*names.values()})]
     if classes:
         (folder / CODE_FILE).write_text(_START + "".join(classes), encoding="utf-8")

@@ -46,10 +46,11 @@ _AUTO_CLASSES: dict[str, Task] = {
 def task_of(model: nn.Module) -> Task:
     """By the model's class. A transformers model with no task head is "embedding", and any other module "other"."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
-    if not hasattr(getattr(inner, "config", None), "model_type"):
+    config = getattr(inner, "config", None)
+    if config is None or not hasattr(config, "model_type"):
         return "other"
     return next(
-        (_AUTO_CLASSES[auto] for auto, kind in auto_classes(inner.config).items() if isinstance(inner, kind)), "other"
+        (_AUTO_CLASSES[auto] for auto, kind in auto_classes(config).items() if isinstance(inner, kind)), "other"
     )
 
 

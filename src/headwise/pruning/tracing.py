@@ -67,7 +67,7 @@ class _Call(NamedTuple):
 def _by_site(calls: list[_Call]) -> dict[Site, Tokens]:
     seen: dict[Site, Tokens] = {}
     for site, *parts in calls:
-        tokens = Tokens(*(part.flatten(0, -2) for part in parts))  # type: ignore[attr-defined]
+        tokens = Tokens(*(part.flatten(0, -2) for part in parts))
         seen[site] = Tokens(*map(torch.cat, zip(seen[site], tokens, strict=True))) if site in seen else tokens
     return seen
 

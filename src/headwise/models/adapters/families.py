@@ -217,7 +217,7 @@ FAMILIES: dict[str, Family] = {
 # A family with no row has its heads found if one of these layouts fits, and nothing else.
 OTHERS = Family(
     tuple(
-        replace(layout, counts=("num_heads", "num_attention_heads", "n_heads"))
+        replace(layout, counts=() if layout.shared_bias else ("num_heads", "num_attention_heads", "n_heads"))
         for layout in (
             *(layout for family in FAMILIES.values() for layout in family.layouts if not layout.stand_in),
             Layout(_QKV, "dense"),

@@ -133,7 +133,8 @@ def _feed_forward(
         *projections, output, activation = map(place.find, (*mlp.inputs, mlp.output, mlp.activation))
         if None in (*projections, output, activation):
             continue
-        count, inputs = Linear(output).in_features, {}
+        count = Linear(output).in_features
+        inputs: dict[str, Linear] = {}
         for projection, roles in zip(projections, mlp.inputs.values(), strict=True):
             inputs |= split(projection, dict.fromkeys(roles.split(), count))
         return FeedForward(

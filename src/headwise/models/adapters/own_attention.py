@@ -76,7 +76,7 @@ class Bloom(BloomAttention):
     ) -> Attended:
         q, k, v = self._reshape(self.query_key_value(hidden_states))
         if layer_past is not None:
-            k, v = layer_past.update(k, v, self.layer_idx)
+            k, v = layer_past.update(k, v, self.layer_idx)  # type: ignore[arg-type]
         bias = alibi.unflatten(0, (len(q), -1))
         merged, weights = _attend(
             self, q, k, v, attention_mask, bias, self.inv_norm_factor, self.attention_dropout, output_attentions

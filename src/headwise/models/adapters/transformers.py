@@ -5,7 +5,7 @@ import inspect
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -37,19 +37,19 @@ def family_of(module: nn.Module) -> str:
 
 
 def uses_attention_interface(module: nn.Module) -> bool:
-    return type(module).__module__ == _STAND_INS or _calls_interface(type(module))
+    return type(module).__module__ == _STAND_INS or _calls_interface(type(module).forward, type(module).__name__)
 
 
 @cache
-def _calls_interface(kind: type[nn.Module]) -> bool:
+def _calls_interface(forward: Callable, name: str) -> bool:
     """transformers has no flag for this, and itself decides it by the source."""
-    forward = inspect.unwrap(kind.forward)
+    forward = inspect.unwrap(forward)
     if _INTERFACE not in getattr(forward, "__globals__", ()):
         return False
     try:
         return _INTERFACE in inspect.getsource(forward)
     except OSError:  # a class typed at a prompt
-        return kind.__name__.endswith("Attention")
+        return name.endswith("Attention")
 
 
 def stand_in_for(module: nn.Module) -> type[nn.Module] | None:
@@ -191,11 +191,13 @@ def trial_inputs(model: "PreTrainedModel") -> dict[str, Tensor]:
     return {name: value.to(model.device) for name, value in inputs.items()}
 
 
-def size_static_cache(model: nn.Module, sites: Sequence[Site]) -> None:
+def size_static_cache(model: "PreTrainedModel", sites: Sequence[Site]) -> None:
     """Before a chunked prefill, `generate` would size its static cache by the head counts in the config."""
     causal = [site for site in sites if site.causal]
     if causal and hasattr(model, "_get_static_cache_init_shape"):
-        counts = [max(1, site.kv_heads) for site in causal]
+        by_layer = {site.layer: site.kv_heads for site in causal}
+        layers = getattr(model.config, "layer_types", None) or causal  # some may have no attention
+        counts = [by_layer.get(layer) or 1 for layer in range(len(layers))]
         # Unlike a lambda, a partial pickles.
         vars(model)["_get_static_cache_init_shape"] = partial(tuple, (counts, causal[0].head_size))
 
@@ -212,7 +214,7 @@ def renumber_alignment_heads(model: "PreTrainedModel", sites: Sequence[Site], do
         if not doomed.intersection(heads[position : position + 1]):
             renumbered.append([layer, position - len(doomed.intersection(heads[:position]))])
     model.generation_config = copy.deepcopy(model.generation_config)
-    model.generation_config.alignment_heads = renumbered
+    vars(model.generation_config)["alignment_heads"] = renumbered
     if not renumbered:
-        del model.generation_config.alignment_heads
+        del vars(model.generation_config)["alignment_heads"]
         warnings.warn("every alignment head was removed: this model can no longer time single words", stacklevel=3)
