@@ -15,7 +15,7 @@ from headwise.functional import attention, attention_weights
 from headwise.masks import shapes
 from headwise.masks.kinds import Dense, Mask, Padding
 from headwise.masks.layer_settings import check_count
-from headwise.nn.observers import Pass, is_observed, report
+from headwise.nn.observers import Pass, is_observed, padded_input, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
 
 if TYPE_CHECKING:
@@ -63,8 +63,6 @@ class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention`. In its boolean masks, True hides a key."""
 
     # Heads may have been removed, so num_heads x head_dim is not always embed_dim.
-
-    _padded_length = 0  # nested input is padded to at least this
 
     def __init__(
         self,
@@ -137,8 +135,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         check_tokens(tokens, "query", self.embed_dim)
         packed = self._linear(tokens, "query", self.in_proj_weight, self.in_proj_bias)
         padded = nn.utils.rnn.pad_sequence(list(packed.split(counts)), batch_first=True)
-        if padded.shape[1] < self._padded_length:
-            padded = pad(padded, (0, 0, 0, self._padded_length - padded.shape[1]))
+        if is_observed(self) and padded.shape[1] < padded_input.length:
+            padded = pad(padded, (0, 0, 0, padded_input.length - padded.shape[1]))
         q, k, v = (split_heads(part, self.num_heads, self.head_dim) for part in padded.chunk(3, -1))
         mask = _both(masks.lengths(counts, counts), _CAUSAL if is_causal else None)
         output, weights = self._attend(q, k, v, None, mask, None, need_weights)

@@ -147,6 +147,29 @@ def test_our_cache_reordered_by_hand_gives_no_mixed_map():
         maps["0.0"]
 
 
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_a_sliding_window_under_a_device_map(family, tmp_path):
+    eager, inputs = eager_and_patched(family)[0], prompts(family)
+    eager.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    places["model.layers.0"] = "disk"
+    model = type(eager).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offloaded")
+    with hw.record(model) as maps:
+        sequences = model.generate(**inputs, max_new_tokens=6, min_new_tokens=6)
+    expected, keep = one_full_pass(family, inputs, sequences)
+    assert len(maps) == 12
+    for head, found in maps.items():
+        close(found, eager_map(expected, head) * keep[:, :, None])
+
+
+def test_following_a_beam_search_changes_no_class_of_transformers():
+    model, search = tiny_model("gpt2"), GenerationMixin._beam_search
+    kind = type(model)
+    with hw.record(model):
+        assert kind._beam_search is GenerationMixin._beam_search is search
+    assert type(model) is kind
+
+
 def test_cross_attention_alone_is_stitched():
     model, inputs = eager_and_patched("whisper")[1], prompts("whisper")
     with hw.record(model, "cross.1.3") as maps:

@@ -85,6 +85,21 @@ def test_a_refusal_names_the_model_and_changes_nothing():
     assert type(holder[1].self_attn) is nn.MultiheadAttention
 
 
+def test_attention_with_an_option_that_we_lack_is_refused():
+    from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl as minimax
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    layer = minimax.MiniMaxM3VLAttention(minimax.MiniMaxM3VLTextConfig(**sizes), 0)
+    with pytest.raises(TypeError, match="needs the option `block_indices`"):
+        hw.patch(layer)
+
+
+@pytest.mark.parametrize("keyword", ["sinks", "block_indices"])
+def test_such_an_option_from_any_other_module_is_refused_as_it_runs(keyword):
+    with pytest.raises(TypeError, match=f"needs the option `{keyword}`"):
+        hw.patch(tiny_model("llama"))(**tiny_inputs("llama"), **{keyword: torch.zeros(6)})
+
+
 def test_a_model_that_is_only_partly_on_the_interface_is_refused():
     config = transformers.LongT5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     with pytest.raises(TypeError, match="LongT5Model: its LongT5L"):

@@ -2,13 +2,16 @@
 
 import copy
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from headwise.models.edits import Edit, lasting_attribute
 from headwise.nn.observers import Pass
+
+if TYPE_CHECKING:
+    from transformers import GenerationMixin
 
 _KEYS_COMPARED = 16
 _FOLLOWERS = "_headwise_follower_"
@@ -136,8 +139,8 @@ def follow_beams(edit: Edit, model: nn.Module, histories: list[History]) -> None
 
 
 @cache
-def _following(kind: Any) -> type:
-    def search(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _following(kind: type["GenerationMixin"]) -> type:
+    def search(model: "GenerationMixin", *args: Any, **kwargs: Any) -> object:
         followers = [value for name, value in vars(model).copy().items() if name.startswith(_FOLLOWERS)]
         histories = [history for follower in followers for history in follower()]
         if not histories or not {"generation_config", "logits_processor"} <= kwargs.keys():

@@ -1,7 +1,8 @@
 """transformers' masks, kept symbolic."""
 
+import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -13,13 +14,6 @@ from transformers import masking_utils as stock
 from headwise import masks
 from headwise.backends.call import is_eager, is_transformed
 from headwise.masks import Mask
-
-# Every function that one of these factories makes shares its code.
-_AND = stock.and_masks().__code__
-_RECENT = stock.sliding_window_overlay(1).__code__
-_NEAR = stock.sliding_window_bidirectional_overlay(1).__code__
-_PACKED = stock.packed_sequence_mask_function(Tensor()).__code__
-_REMAPPED = stock.remap_positions_for_packed_sequence(stock.causal_mask_function, Tensor()).__code__
 
 
 class ModelMask:
@@ -64,7 +58,7 @@ class ModelMask:
         return getattr(self.additive(), name)
 
     @classmethod
-    def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
         args, kwargs = tree_map_only(cls, cls.additive, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -89,7 +83,7 @@ def make_mask(
     use_vmap: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
-    **_: Any,
+    **_: object,
 ) -> ModelMask | None:
     """The function for `AttentionMaskInterface`. It runs once a forward pass, so it does all that layers can share."""
     if isinstance(attention_mask, ModelMask):  # generation with a static cache prepares the mask, and feeds it back
@@ -139,30 +133,28 @@ def _recognise(function: Callable) -> list[Mask] | None:
         return []
     if torch.compiler.is_dynamo_compiling():  # it cannot look inside a closure
         return None
-    code = getattr(function, "__code__", None)
-    if code is _RECENT and _captured(function, "sliding_window") > 0:
-        return [masks.window(_captured(function, "sliding_window") - 1, None)]
-    if code is _NEAR and _captured(function, "sliding_window") >= 0:
-        return [masks.window(_captured(function, "sliding_window"), _captured(function, "sliding_window"))]
-    if code is not _AND:
+    maker, held = _origin(function)
+    if maker == "sliding_window_overlay" and held["sliding_window"] > 0:
+        return [masks.window(held["sliding_window"] - 1, None)]
+    if maker == "sliding_window_bidirectional_overlay" and held["sliding_window"] >= 0:
+        return [masks.window(held["sliding_window"], held["sliding_window"])]
+    if maker != "and_masks":
         return None
-    operands = _captured(function, "mask_functions")
-    if len(operands) == 2 and _is_made_by(operands[0], _REMAPPED) and _is_made_by(operands[1], _PACKED):
-        # Positions are consecutive within each packed sequence, so windows over positions are windows over slots.
-        within = _recognise(_captured(operands[0], "mask_function"))
-        return None if within is None else [*within, masks.documents(_captured(operands[1], "packed_sequence_mask"))]
+    match [_origin(operand) for operand in held["mask_functions"]]:
+        case [("remap_positions_for_packed_sequence", remapped), ("packed_sequence_mask_function", packed)]:
+            # Positions are consecutive within each packed sequence, so windows over positions are windows over slots.
+            within = _recognise(remapped["mask_function"])
+            return None if within is None else [*within, masks.documents(packed["packed_sequence_mask"])]
     parts: list[Mask] = []
-    for operand in operands:
-        found = _recognise(operand)
-        if found is None:
+    for operand in held["mask_functions"]:
+        if (found := _recognise(operand)) is None:
             return None
         parts += found
     return parts
 
 
-def _is_made_by(function: Callable, code: Any) -> bool:
-    return getattr(function, "__code__", None) is code
-
-
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+def _origin(function: Callable) -> tuple[str, Mapping[str, Any]]:
+    """Which of transformers' factories made a mask function, and from what."""
+    if not inspect.isfunction(function) or function.__module__ != stock.__name__:
+        return "", {}
+    return function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals

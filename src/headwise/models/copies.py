@@ -50,13 +50,16 @@ def frozen_copy(model: Model) -> Model:
 
     with torch.inference_mode(False):
         for module in model.modules():
-            state = vars(module).copy()
-            state.pop("_compiled_call_impl", None)  # compiled code would run the original
+            # Compiled and packed code would run the original.
+            state = {name: part for name, part in vars(module).copy().items() if not hasattr(type(part), "is_shortcut")}
+            state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:
                 state["forward"] = module._orig_mod
             state = {name: value.copy() if type(value) in _MUTABLE else value for name, value in state.items()}
             vars(twins[id(module)]).update(substituted(state, twin_of))
-    return twins[id(model)].eval()
+    twin = twins[id(model)]
+    twins.clear()  # `twin_of` is in a cycle, which would hold the weights until the next collection
+    return twin.eval()
 
 
 def _frozen(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from torch.nn.utils import parametrize
 
 from headwise.compat import insist_on_being_called
-from headwise.nn.observers import Observer, Pass
+from headwise.nn.observers import Observer, Pass, observed
 
 _NOTES = "_headwise_edits"
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
@@ -75,6 +75,8 @@ class Edit:
         """Show `see` each pass of an attention module."""
         observer = Observer(see, self.applies)
         self._change(module, ("_forward_pre_hooks", id(observer)), observer)
+        observed.append(id(module))
+        self._undo.callback(observed.remove, id(module))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Write into a tensor. Only a failure of the block takes this back."""
@@ -83,7 +85,7 @@ class Edit:
 
     def _hook(self, module: nn.Module, table: str, hook: Callable, prepend: bool, **flags: bool) -> None:
         # A lasting hook goes by its name, which no handle in another process can share, and so is added only once.
-        hook = hook if self.lasting else _PassingHook(self, hook)
+        hook = hook if self.lasting else _TemporaryHook(hook, self.applies)
         key = getattr(hook, "__qualname__", id(hook))
         for flag in filter(flags.get, flags):
             self._change(module, (f"{table}_{flag}", key), True)
@@ -99,7 +101,7 @@ class Edit:
                 self._undo.callback(self._withdraw, target, place)
                 _layers.setdefault(id(target), {}).setdefault(place, {None: before})[self] = value
                 _put(target, place, value)
-                copyreg.pickle(type(target), _without_temporary_edits)
+                copyreg.dispatch_table.setdefault(type(target), _without_temporary_edits)
             elif not _is_same(before, value):
                 self._undo.callback(_put_lasting, target, place, before)
                 for owner in [target] if isinstance(target, nn.Module) else owners:
@@ -116,14 +118,17 @@ class Edit:
                 del places[place]
         if not places:
             _layers.pop(id(target), None)
+        for kind, reducer in () if _layers else tuple(copyreg.dispatch_table.items()):
+            if reducer is _without_temporary_edits:
+                del copyreg.dispatch_table[kind]
 
 
-class _PassingHook(NamedTuple):
-    edit: Edit
+class _TemporaryHook(NamedTuple):
     hook: Callable
+    applies: Callable[[], bool]
 
     def __call__(self, *args: object) -> object:
-        return self.hook(*args) if self.edit.applies() else None
+        return self.hook(*args) if self.applies() else None
 
     def __deepcopy__(self, _: object) -> Callable:
         """A parametrized module copies itself without asking `copyreg`."""
@@ -179,17 +184,23 @@ def is_in_use(module: nn.Module) -> bool:
 
 
 def is_hooked(modules: Iterable[nn.Module]) -> bool:
-    """Whether anything needs these modules to be called: a user's hook, a gate or a recording."""
+    """Whether anything needs this thread to call these modules: a user's hook, a gate or a recording."""
     for module in modules:
         if module._forward_hooks or module._forward_pre_hooks:
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-                # transformers leaves its own on for good, and they act only in a pass that asks for their outputs.
-                if hook is not insist_on_being_called and getattr(hook, "__module__", None) != _OUTPUT_CAPTURING:
-                    return True
+            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            if any(map(_acts, hooks)):
+                return True
     return bool(_global_forward_hooks or _global_forward_pre_hooks)
 
 
-def _without_temporary_edits(thing: Any) -> Any:
+def _acts(hook: Callable) -> bool:
+    if isinstance(hook, _TemporaryHook | Observer):
+        return hook.applies()
+    # transformers leaves its own on for good, and they act only in a pass that asks for their outputs.
+    return hook is not insist_on_being_called and getattr(hook, "__module__", None) != _OUTPUT_CAPTURING
+
+
+def _without_temporary_edits(thing: object) -> str | tuple:
     """How `copy` and `pickle` take apart an object of a class that has been edited."""
     with _lock:
         if id(thing) not in _layers:
@@ -214,27 +225,32 @@ def _put_lasting(target: object, place: Place, value: object) -> None:
     else:
         _put(target, place, value)
         if id(target) in _layers:  # its class may be new
-            copyreg.pickle(type(target), _without_temporary_edits)
+            copyreg.dispatch_table.setdefault(type(target), _without_temporary_edits)
 
 
-def _get(target: Any, place: Place) -> object:
+def _get(target: object, place: Place) -> object:
     table, key = place
     if key == "__class__":
-        return parametrize.type_before_parametrizations(target)
+        return type(target).__bases__[0] if _is_parametrized(target) else type(target)
     return (vars(target) if table is None else vars(target)[table]).get(key, _ABSENT)
 
 
-def _put(target: Any, place: Place, value: Any) -> None:
+def _put(target: object, place: Place, value: Any) -> None:
     table, key = place
     entries = vars(target) if table is None else vars(target)[table]
     if key == "__class__":
-        if parametrize.is_parametrized(target):  # its class is a subclass made for it, which holds the properties
+        if _is_parametrized(target):
             value = type(type(target).__name__, (value,), dict(vars(type(target))))
         target.__class__ = value
     elif value is _ABSENT:
         entries.pop(key, None)
     else:
         entries[key] = value
+
+
+def _is_parametrized(target: object) -> bool:
+    """Then its class is a subclass made for it, which holds the properties."""
+    return isinstance(target, nn.Module) and parametrize.is_parametrized(target)
 
 
 def _is_same(one: object, other: object) -> bool:

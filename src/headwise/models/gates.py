@@ -5,20 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headwise.models.edits import Edit
 from headwise.models.heads import attention_sites, list_heads
-from headwise.models.names import choose_heads
+from headwise.models.names import HeadLike, choose_heads
 from headwise.models.structure import Site
 from headwise.models.torch_layers import lend_forward
 
 
 @contextmanager
-def gate_heads(model: nn.Module, gates: Mapping[Any, float | Tensor], *, local: bool = False) -> Iterator[None]:
+def gate_heads(model: nn.Module, gates: Mapping[HeadLike, float | Tensor], *, local: bool = False) -> Iterator[None]:
     """Within the block, multiply the output of each head (a Head or a name) by its gate. Zero switches a head off.
 
     A gate is a number, or a tensor with one element, which may need a gradient. With `local`, only the calling

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from headwise import compat
 from headwise.models.edits import Edit, lasting_attribute
+from headwise.nn.observers import padded_input
 from headwise.support.substitution import substituted
 
 
@@ -83,18 +84,12 @@ def _drop_in_for(kind: type) -> type[compat.MultiheadAttention]:
 def keep_padded_length(edit: Edit, model: nn.Module) -> None:
     """Give maps the length of an nn.TransformerEncoder's input, which is lost when it nests a padded batch."""
 
-    def tell(encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def tell(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         source = args[0] if args else kwargs.get("src")
         if isinstance(source, Tensor) and source.ndim == 3 and not source.is_nested:
-            for module in encoder.modules():
-                if isinstance(module, nn.MultiheadAttention):
-                    vars(module)["_padded_length"] = source.shape[1]
-
-    def forget(encoder: nn.Module, *_: object) -> None:
-        for module in encoder.modules():
-            vars(module).pop("_padded_length", None)
+            padded_input.length = source.shape[1]
 
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):
             edit.before(module, tell, with_kwargs=True)
-            edit.after(module, forget, always_call=True)
+            edit.after(module, lambda *_: vars(padded_input).clear(), always_call=True)

@@ -1,11 +1,14 @@
 """How attention modules show their queries and keys to whoever is recording."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from headwise.masks import Mask
+
+observed: list[int] = []  # the id of the module of each Observer: compiled code notices this change, and no new hook
 
 
 class Pass(NamedTuple):
@@ -17,6 +20,13 @@ class Pass(NamedTuple):
     options: dict[str, Any]
     extends_cache: bool  # its queries follow those of the module's last pass
     first_key: int = 0  # how many earlier keys a sliding cache has dropped
+
+
+class _PaddedInput(threading.local):
+    length = 0  # of the batch that an observed nn.TransformerEncoder is running as a nested tensor
+
+
+padded_input = _PaddedInput()
 
 
 class Observer:
@@ -33,7 +43,7 @@ class Observer:
 
 
 def is_observed(module: nn.Module) -> bool:
-    return len(module._forward_pre_hooks) > 0 and len(_observers(module)) > 0
+    return len(observed) > 0 and id(module) in observed and len(_observers(module)) > 0
 
 
 def report(module: nn.Module, seen: Pass) -> None:

@@ -1,0 +1,297 @@
+"""Changes to a model end cleanly: under threads, in copies, in any order, and after an interrupt at any point."""
+
+import copy
+import copyreg
+import gc
+import io
+import pickle
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import permutations
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import headwise as hw
+from headwise.models.copies import private_copy
+from headwise.models.edits import is_hooked
+from tests.models.pairs import close, main_output
+from tests.pruning.helpers import Classifier, seeded, torch_encoder, vectors
+from tests.tiny_models import tiny_inputs, tiny_model
+
+pytestmark = [
+    pytest.mark.usefixtures("without_gradients"),
+    pytest.mark.filterwarnings("ignore:The PyTorch API of nested"),
+]
+KINDS = ["torch", "ours", "bert", "gpt2"]
+BLOCKS = {
+    "gate": lambda model, **options: hw.gate_heads(model, {"0.1": 0.0}, **options),
+    "record": hw.record,
+}
+
+
+def subject(kind):
+    """A model, and a function that runs it or a copy of it."""
+    x = vectors(1, 2)[0]["x"]
+    if kind == "torch":
+        padding = torch.arange(5) >= torch.tensor([[4], [3]])
+        return seeded(torch_encoder, True), lambda model: model(x, src_key_padding_mask=padding)
+    if kind == "ours":
+        return seeded(Classifier), lambda model: model(x)
+    inputs = tiny_inputs(kind, padded=kind != "gpt2")
+    return tiny_model(kind), lambda model: main_output(model(**inputs))
+
+
+def state(model):
+    """Every class, attribute name, hook, choice of attention and weight."""
+    return [
+        (
+            type(module),
+            sorted(vars(module)),
+            {name: list(table) for name, table in vars(module).items() if "hooks" in name and isinstance(table, dict)},
+            getattr(getattr(module, "config", None), "_attn_implementation", None),
+            [parameter.tolist() for parameter in module.parameters(recurse=False)],
+        )
+        for module in model.modules()
+    ]
+
+
+def elsewhere(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.no_grad()(function), *args).result()
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_blocks_open_and_close_while_another_thread_runs_the_model(kind, block):
+    model, run = subject(kind)
+    before, expected, done = state(model), run(model), threading.Event()
+
+    def serve():
+        try:
+            return [run(model) for _ in range(15)]
+        finally:
+            done.set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            answers = pool.submit(torch.no_grad()(serve))
+            while not done.is_set():
+                with BLOCKS[block](model, local=True):
+                    done.wait(1e-3)
+    finally:
+        sys.setswitchinterval(interval)
+    for answer in answers.result():
+        close(answer, expected)
+    assert state(model) == before
+
+
+@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_may_open_or_close_in_the_middle_of_a_pass(kind, block, opens):
+    model, run = subject(kind)
+    expected = run(model)
+    for module in [module for module in model.modules() if isinstance(module, nn.Linear | nn.LayerNorm)]:
+        with ExitStack() as stack:
+
+            def enter(stack=stack):
+                elsewhere(stack.enter_context, BLOCKS[block](model, local=True))
+
+            if not opens:
+                enter()
+            with module.register_forward_pre_hook(lambda *_, act=enter if opens else stack.close: act()):
+                close(run(model), expected)
+
+
+@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_a_local_block_leaves_other_threads_alone(kind, local):
+    model, run = subject(kind)
+    plain, gated = run(model), run(hw.remove_heads(copy.deepcopy(model), ["0.1"]))
+    assert not torch.allclose(plain, gated, atol=1e-3)
+    with hw.gate_heads(model, {"0.1": 0.0}, local=local), hw.record(model, local=local) as maps:
+        close(elsewhere(run, model), plain if local else gated)
+        assert len(maps) == (0 if local else 8)
+        assert elsewhere(is_hooked, list(model.modules())) is not local
+        close(run(model), gated)
+        assert len(maps) == 8
+        assert is_hooked(model.modules())
+
+
+def test_two_threads_record_batches_of_different_lengths_from_torchs_encoder():
+    model, together = seeded(torch_encoder, True), threading.Barrier(2, timeout=30)
+
+    def meet(*_):
+        together.wait()
+
+    def map_shape(length):
+        with torch.no_grad(), hw.record(model, "1.0", local=True) as maps:
+            meet()
+            model(torch.ones(1, length, 16), src_key_padding_mask=torch.arange(length)[None] >= 3)
+        return maps["1.0"].shape
+
+    model.layers[0].register_forward_pre_hook(meet)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(map_shape, [5, 9])) == [(1, 5, 5), (1, 9, 9)]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_copy_has_lasting_edits_and_no_temporary_ones(kind, patched, duplicate):
+    model, run = subject(kind)
+    stock, expected, reducers = state(model), run(model), dict(copyreg.dispatch_table)
+    before = state(hw.patch(model) if patched else model)
+    with hw.gate_heads(model, {"0.1": 0.0}), hw.record(model) as maps:
+        twin = duplicate(model)
+        close(run(twin), expected)
+        assert not maps
+    assert state(twin) == before
+    assert state(hw.unpatch(twin)) == stock
+    assert state(model) == before
+    assert copyreg.dispatch_table == reducers
+
+
+def test_a_copy_of_a_parametrized_layer_is_not_gated():
+    model, run = subject("torch")
+    nn.utils.parametrizations.weight_norm(model.layers[0].self_attn.out_proj)
+    expected = run(model)
+    with hw.gate_heads(model, {"0.1": 0.0}):
+        assert not torch.allclose(run(model), expected, atol=1e-3)
+        close(run(copy.deepcopy(model)), expected)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize("kind", ["torch", "gpt2"])
+def test_overlapping_blocks_close_in_any_order(kind, order):
+    model, run = subject(kind)
+    before, blocks = state(model), [hw.record(model, "0.0"), hw.record(model, "0.0"), BLOCKS["gate"](model)]
+    maps = [block.__enter__() for block in blocks]
+    blocks[order[0]].__exit__(None, None, None)
+    run(model)
+    assert [len(maps[number]) for number in (0, 1)] == [order[0] != 0, order[0] != 1]
+    for number in order[1:]:
+        blocks[number].__exit__(None, None, None)
+    assert state(model) == before
+
+
+@pytest.mark.parametrize("kind", ["torch", "gpt2"])
+def test_patching_and_unpatching_inside_a_block_outlast_it(kind):
+    model, run = subject(kind)
+    stock, patched = state(model), state(hw.patch(copy.deepcopy(model)))
+    for change, after in [(hw.patch, patched), (hw.unpatch, stock)]:
+        with hw.record(model):
+            run(change(model))
+        assert state(model) == after
+
+
+@contextmanager
+def interrupted_at(step):
+    """Ctrl-C at this line, counted from the first edit, among those of ours that run. Yields the count so far."""
+    package, lines = str(Path(hw.__file__).parent), []
+
+    def trace(frame, event, _):
+        if event == "line" and (lines or frame.f_code.co_filename.endswith("edits.py")):
+            lines.append(frame.f_code.co_name)
+            if len(lines) == step:
+                raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.startswith(package) else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield lines
+    finally:
+        sys.settrace(earlier)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "change"),
+    [
+        (hw.unpatch, hw.patch),
+        (hw.patch, hw.unpatch),
+        (hw.unpatch, lambda model: hw.remove_heads(model, "0.*")),
+    ],
+    ids=["patch", "unpatch", "remove_heads"],
+)
+@pytest.mark.parametrize("kind", ["torch", "bert"])
+def test_an_interrupted_change_leaves_the_model_as_it_was(kind, prepare, change):
+    model = prepare(subject(kind)[0])
+    before = state(model)
+    change(copy.deepcopy(model))  # the first call runs more lines: it imports and fills caches
+    spare = copy.deepcopy(model)
+    with interrupted_at(None) as lines:
+        change(spare)
+    assert state(spare) != before
+    finished = len(lines) - lines[::-1].index("__exit__") - 4  # from here on, the change stands
+    for step in range(finished, 1, -finished // 25):
+        with pytest.raises(KeyboardInterrupt), interrupted_at(step):
+            change(model)
+        assert state(model) == before, step
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_private_copy_shares_the_weights_and_nothing_that_can_be_edited(kind):
+    model, run = subject(kind)
+    expected, before = run(model), state(model.train())
+    twin = private_copy(model)
+    assert [weight.data_ptr() for weight in twin.parameters()] == [weight.data_ptr() for weight in model.parameters()]
+    close(run(twin)[:, :3], expected[:, :3])
+    with hw.gate_heads(hw.patch(twin), {"0.1": 0.0}), hw.record(twin):
+        assert state(model) == before
+    assert all(module.training for module in model.modules())
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
+def test_a_private_copy_runs_its_own_modules_through_a_wrapped_forward():
+    model, run = subject("ours")
+    gated = run(hw.remove_heads(copy.deepcopy(model), ["0.1"]))
+    inner = model.forward
+    model.forward = lambda x: 2 * inner(x)
+    with hw.gate_heads(twin := private_copy(model), {"0.1": 0.0}):
+        close(run(twin), 2 * gated)
+
+
+def test_the_hooks_that_transformers_leaves_behind_do_not_count():
+    model = tiny_model("bert")
+    model(**tiny_inputs("bert"), output_hidden_states=True)
+    assert any(module._forward_hooks for module in model.modules())
+    assert not is_hooked(model.modules())
+    with model.classifier.register_forward_hook(lambda *_: None):
+        assert is_hooked(model.modules())
+
+
+@pytest.mark.parametrize("kind", ["torch", "bert"])
+def test_a_patched_model_is_freed_at_once(kind):
+    model = pickle.loads(pickle.dumps(hw.patch(subject(kind)[0])))
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_a_model_that_was_compiled_before_the_block_is_recorded():
+    model, run = subject("ours")
+    torch.compiler.reset()
+    expected = run(compiled := torch.compile(hw.patch(model), backend="eager"))
+    for layer in "01":
+        with hw.record(compiled, f"{layer}.*") as maps:
+            close(run(compiled), expected)
+        assert len(maps) == 4
