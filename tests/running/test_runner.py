@@ -163,7 +163,7 @@ def test_a_module_takes_tensors_and_pairs_as_it_does_keywords():
     x, y = vectors(1)[0]["x"], torch.arange(16) % 2
     model = seeded(Classifier)
     assert hw.score_heads(model, [x]) == hw.score_heads(model, [{"x": x}])
-    assert hw.find_roles(model, [(x, y)]) == hw.find_roles(model, [{"x": x}])
+    assert hw.find_roles(model, [(x, y)]) == hw.find_roles(model, x) == hw.find_roles(model, [{"x": x}])
     pairs = DataLoader(TensorDataset(x, y), batch_size=16)
     expected = hw.score_heads(model, [{"x": x, "labels": y}], method="gradient")
     assert hw.score_heads(model, pairs, method="gradient") == expected

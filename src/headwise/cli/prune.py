@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,7 +16,7 @@ _REPORT, _PLOT = "pruning.json", "pruning.png"
 _EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
 
 
-def _target(help: str, metavar: str) -> Any:
+def _target(help: str, metavar: str) -> typer.models.OptionInfo:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="Target (give one)")
 
 

@@ -1,13 +1,16 @@
 """headwise view"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from headwise.cli.options import Device, Dtype, HeadNames, Model, progress, results
 from headwise.support.extras import require
 from headwise.support.files import check_output_file
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 def view(
@@ -37,7 +40,7 @@ def view(
     from headwise.models.tasks import task_of
 
     network, processor = load_pretrained(model, device, dtype)
-    inputs: Any = text
+    inputs: str | Image = text
     if network.main_input_name == "pixel_values":
         inputs = _read_image(text)
     elif network.main_input_name != "input_ids":
@@ -59,7 +62,7 @@ def _is_file(text: str) -> bool:
         return False
 
 
-def _read_image(name: str) -> Any:
+def _read_image(name: str) -> "Image":
     if not _is_file(name):
         raise FileNotFoundError(f"this model reads images, and there is no file {name[:80]!r}: give an image's path")
     images = require("PIL.Image", "transformers")

@@ -1,9 +1,9 @@
 """Examples as a model's keyword arguments."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from torch import Tensor, nn
 
@@ -15,6 +15,8 @@ from headwise.models.adapters.tokens import token_embedding
 if TYPE_CHECKING:
     from transformers import BatchEncoding
     from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Processor = Callable[..., Mapping[str, Any]]  # a tokenizer, an image processor, a feature extractor or a bundle of them
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
@@ -35,21 +37,27 @@ class Batches:
         return len(self.batches)
 
 
-def check_tokenizer(model: nn.Module, tokenizer: "Tokenizer | None") -> None:
+def tokenizer_in(processor: Processor | None) -> "Tokenizer | None":
+    found = getattr(processor, "tokenizer", processor)
+    return cast("Tokenizer", found) if hasattr(found, "convert_ids_to_tokens") else None
+
+
+def check_tokenizer(model: nn.Module, processor: Processor | None) -> "Tokenizer":
     """Raise unless there is a tokenizer, and the model has an embedding for each of its tokens."""
-    if tokenizer is None:
+    if processor is None:
         raise ValueError(
             "texts need a tokenizer, and none was saved with this model: save it in the model's folder, or in Python "
             "pass tokenizer="
         )
-    if not hasattr(tokenizer, "convert_ids_to_tokens"):
-        raise TypeError(f"tokenizer must be a transformers tokenizer, as AutoTokenizer gives; got {tokenizer!r:.60}")
+    if (tokenizer := tokenizer_in(processor)) is None:
+        raise TypeError(f"tokenizer must be a transformers tokenizer, as AutoTokenizer gives; got {processor!r:.60}")
     embedding = token_embedding(model)
     if embedding is not None and tokenizer.vocab_size > embedding.num_embeddings:
         raise ValueError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {embedding.num_embeddings:,}: "
             "give the model's own tokenizer"
         )
+    return tokenizer
 
 
 def make_batches(

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ def task_batches(
         made = make_windows(examples, tokenizer, length=length, limit=count, batch_size=batch_size or 2)
     else:
         problem = getattr(config, "problem_type", None)
-        has_classes = config.num_labels > 1 and problem in (None, "single_label_classification")
+        has_classes = (config.num_labels or 0) > 1 and problem in (None, "single_label_classification")
         # A decoder finds each text's last token by the pad token of its config, which the tokenizer may not share.
         pad = getattr(config, "pad_token_id", None)
         can_pad = task != "sequence-classification" or (pad is not None and pad == tokenizer.pad_token_id)
@@ -65,7 +65,7 @@ def task_batches(
             examples,
             tokenizer,
             labels=_LABEL_KINDS.get(task) if task == "seq2seq" or (labels and has_classes) else None,
-            label2id=config.label2id,
+            label2id=cast("dict[str, int] | None", config.label2id),
             max_length=longest,
             limit=limit,
             batch_size=(batch_size or 16) if can_pad else 1,
@@ -86,7 +86,7 @@ def pooling_of(model: "PreTrainedModel") -> Literal["mean", "first", "last"] | N
     return _POOLINGS.get(next(modes, ""), "mean")
 
 
-def pooling_settings(model: "PreTrainedModel") -> dict[str, Any]:
+def pooling_settings(model: "PreTrainedModel") -> dict[str, object]:
     """What the model's POOLING_FILE holds, if it is an embedder that has one."""
     if task_of(model) != "embedding":
         return {}

@@ -2,12 +2,13 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from headwise.data.batches import Processor, tokenizer_in
 from headwise.data.samples import PASSAGES
 from headwise.models.adapters.tokens import longest_input
 
@@ -26,7 +27,11 @@ class Sample(NamedTuple):
 
 
 def sample_inputs(
-    model: "PreTrainedModel", processor: Any, batch: int, length: int | None = None, seconds: float | None = None
+    model: "PreTrainedModel",
+    processor: Processor | None,
+    batch: int,
+    length: int | None = None,
+    seconds: float | None = None,
 ) -> Sample:
     """Texts of exactly `length` tokens, so that nothing is padded; or images; or `seconds` of sound."""
     name = model.main_input_name
@@ -37,7 +42,7 @@ def sample_inputs(
         if value is not None and kind != fitting:
             raise ValueError(f"{flag} is for {fitting}, and {type(model).__name__} takes {kind}: leave it out")
     if kind == "text":
-        inputs, description = _texts(model, getattr(processor, "tokenizer", processor), batch, length)
+        inputs, description = _texts(model, tokenizer_in(processor), batch, length)
         if hasattr(processor, "image_processor") and hasattr(model, "logit_scale"):  # two towers, as in CLIP
             inputs.update(_images(model.config, processor, batch).inputs)
     elif kind == "images":
@@ -69,7 +74,7 @@ def _texts(model: "PreTrainedModel", tokenizer: "Tokenizer | None", batch: int, 
     return Sample(dict(encoded), f"{batch} x {length} tokens of sample text")
 
 
-def _images(config: "PretrainedConfig", processor: Any, batch: int) -> Sample:
+def _images(config: "PretrainedConfig", processor: Processor | None, batch: int) -> Sample:
     random = np.random.default_rng(0)
     if processor is None:
         size = config.image_size if isinstance(config.image_size, list | tuple) else (config.image_size,) * 2
@@ -81,9 +86,9 @@ def _images(config: "PretrainedConfig", processor: Any, batch: int) -> Sample:
     return Sample(inputs, f"{batch} x {height} x {width} pixels of noise")
 
 
-def _sounds(model: "PreTrainedModel", processor: Any, batch: int, seconds: float) -> Sample:
+def _sounds(model: "PreTrainedModel", processor: Processor | None, batch: int, seconds: float) -> Sample:
     extractor = getattr(processor, "feature_extractor", processor)
-    if not hasattr(extractor, "sampling_rate"):
+    if extractor is None or not hasattr(extractor, "sampling_rate"):
         raise ValueError(
             f"{type(model).__name__} came with no feature extractor: save its processor in the same folder"
         )

@@ -127,7 +127,7 @@ class Predictor(Runner):
         if "logits" in named:
             scored = self.task.endswith("classification") and (
                 named["logits"].shape[-1] == 1
-                or self.config.problem_type in ("regression", "multi_label_classification")
+                or getattr(self.config, "problem_type", None) in ("regression", "multi_label_classification")
             )
             return self._unprompted(named["logits"], batch), self.output or ("values" if scored else "logits")
         if "last_hidden_state" in named:

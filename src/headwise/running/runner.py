@@ -34,10 +34,10 @@ class Runner:
     """Runs a private copy of a model, in eval mode and frozen. Hooks go on that copy, and need no undoing."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model: Any = private_copy(unwrapped(model))
+        self.model: Any = private_copy(unwrapped(model))  # any module, with whatever attributes its library adds
         self.sites = attention_sites(self.model)
         self.task = task_of(self.model)
-        self.config: Any = getattr(self.model, "config", None)
+        self.config = getattr(self.model, "config", None)
         self.is_transformers = hasattr(self.config, "model_type")
         self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
         self.writes = self.has_decoder and self.task in ("seq2seq", "speech-seq2seq")
@@ -48,7 +48,7 @@ class Runner:
         # Offloaded weights are on the meta device, and their hooks fetch the inputs from any real one.
         weights = list(self.model.parameters())
         self.device = next((weight.device for weight in weights if not weight.is_meta), torch.device("cpu"))
-        inner = getattr(self.model, "get_base_model", lambda: self.model)()  # inside a PEFT wrapper
+        inner: Any = getattr(self.model, "get_base_model", lambda: self.model)()  # inside a PEFT wrapper
         self._parameters = inspect.signature(inner.forward).parameters
         if self.has_decoder and getattr(self.config, "decoder_start_token_id", None) is None:
             inner.config.decoder_start_token_id = decoder_start(self.model)  # where its forward looks for it
@@ -152,7 +152,7 @@ class Runner:
         return {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]}  # as `generate` does
 
 
-def _usable(value: object, device: torch.device) -> Any:
+def _usable(value: object, device: torch.device) -> object:
     """Autograd refuses tensors that were made in inference mode, and a mask may hold some, so those are copied."""
     if isinstance(value, Tensor):
         return value.to(device, copy=value.is_inference())

@@ -1,7 +1,7 @@
 """Attention weights in the forms that people have them, from any framework and without importing one."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -19,6 +19,16 @@ _NO_WEIGHTS = (
 )
 
 
+class Array(Protocol):
+    """NumPy's, torch's or MLX's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    def __getitem__(self, index: Any, /) -> "Array": ...
+
+
 def to_numpy(array: Any) -> np.ndarray:
     if hasattr(array, "detach"):  # torch
         array = array.detach().cpu()
@@ -28,7 +38,7 @@ def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def split_heads(source: Any, *, samples: int | None) -> dict[Head, Any]:
+def split_heads(source: object, *, samples: int | None) -> dict[Head, Array]:
     """Each head's [B, Q, K] weights, still in their own framework. `samples` tells [B, H, Q, K] from [L, H, Q, K]."""
     if source is None:
         raise ValueError(_NO_WEIGHTS)
@@ -45,7 +55,7 @@ def split_heads(source: Any, *, samples: int | None) -> dict[Head, Any]:
     return maps
 
 
-def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Head, Any]:
+def _split_stack(stack: str, source: object, samples: int | None) -> dict[Head, Array]:
     if isinstance(source, list | tuple) and all(layer is None or hasattr(layer, "shape") for layer in source):
         layers = list(source)
     elif isinstance(source, tuple) and all(isinstance(step, tuple) and hasattr(step[0], "shape") for step in source):
@@ -54,7 +64,7 @@ def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Head, Any
         array = _as_array(source)
         has_layers = array.ndim >= 5 or (array.ndim == 4 and samples in (None, 1))
         layers = [array[number] for number in range(array.shape[0])] if has_layers else [array]
-    maps: dict[Head, Any] = {}
+    maps: dict[Head, Array] = {}
     for number, layer in enumerate(layers):
         if layer is not None:
             layer = _of_rank(layer, 4, "a layer")
@@ -62,9 +72,9 @@ def _split_stack(stack: str, source: Any, samples: int | None) -> dict[Head, Any
     return maps
 
 
-def _as_array(source: Any) -> Any:
+def _as_array(source: object) -> Array:
     if hasattr(source, "shape"):
-        return source
+        return cast("Array", source)
     if not isinstance(source, list | tuple):
         raise TypeError(f"view takes a model, a model's name, or attention weights, not {type(source).__name__}")
     try:
@@ -73,7 +83,7 @@ def _as_array(source: Any) -> Any:
         raise ValueError("attention weights in lists must be numbers, in rows of equal length") from None
 
 
-def _of_rank(array: Any, rank: int, what: str) -> Any:
+def _of_rank(array: Array, rank: int, what: str) -> Array:
     if not 2 <= array.ndim <= rank:
         shapes = " or ".join(["[Q, K]", "[B, Q, K]"] if rank == 3 else ["[Q, K]", "[H, Q, K]", "[B, H, Q, K]"])
         raise ValueError(f"the weights of {what} must be {shapes}, not {list(array.shape)}")

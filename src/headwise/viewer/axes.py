@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -129,22 +129,22 @@ def sequences_of(batch: Mapping[str, Any], tokenizer: "Tokenizer | None" = None,
     return Sequences(tokens, keep, segments, byte_level=byte_level)
 
 
-def read_tokens(tokens: Any) -> list[list[str]]:
+def read_tokens(tokens: object) -> list[list[str]]:
     """One list of tokens, or one a sample, as one a sample."""
     tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(tokens, list | tuple | range) or len(tokens) == 0:
         raise TypeError(f"tokens must be a list of strings, or one such list a sample, not {tokens!r:.60}")
-    rows: Any = tokens if all(isinstance(row, list | tuple | np.ndarray) for row in tokens) else [tokens]
-    return [[str(token) for token in row] for row in rows]
+    several = all(isinstance(row, list | tuple | np.ndarray) for row in tokens)
+    return [list(map(str, row)) for row in cast("list[list[object]]", tokens if several else [tokens])]
 
 
-def read_images(images: Any) -> list[np.ndarray]:
+def read_images(images: object) -> list[np.ndarray]:
     """PIL images or arrays, with channels first or last, as RGB bytes."""
-    several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
-    return [_rgb(image) for image in (images if several else [images])]
+    images = list(to_numpy(images)) if getattr(images, "ndim", 0) == 4 else images
+    return [_rgb(image) for image in (images if isinstance(images, list | tuple) else [images])]
 
 
-def _rgb(image: Any) -> np.ndarray:
+def _rgb(image: object) -> np.ndarray:
     pixels = np.atleast_3d(to_numpy(image.convert("RGB") if hasattr(image, "convert") else image))
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
@@ -183,5 +183,5 @@ def _numbered(slots: np.ndarray) -> Axis:
     return Axis(slots, numbers, numbers)
 
 
-def _rows(array: Any) -> np.ndarray:
+def _rows(array: object) -> np.ndarray:
     return np.atleast_2d(to_numpy(array))

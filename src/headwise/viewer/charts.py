@@ -1,11 +1,11 @@
 """A heat map of heads' scores."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headwise.models.names import parse_head
+from headwise.models.names import Head, parse_head
 from headwise.support.extras import require
 from headwise.viewer.paper import new_figure
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _INCHES_A_HEAD = 0.28
 
 
-def score_map(scores: Mapping[Any, float], *, label: str = "importance") -> "Figure":
+def score_map(scores: Mapping[Head, float] | Mapping[str, float], *, label: str = "importance") -> "Figure":
     """A layer-by-head heat map, one panel a stack. Heads with no score, such as removed ones, are grey."""
     if not scores:
         raise ValueError("there are no scores to draw")

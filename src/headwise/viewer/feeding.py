@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.data.batches import check_tokenizer, encode
+from headwise.data.batches import Processor, check_tokenizer, encode, tokenizer_in
 from headwise.data.batching import Batch, piece_of, stack
 from headwise.models.adapters.tokens import decoder_start, longest_input
 from headwise.running.inputs import by_position, main_input
@@ -18,24 +18,22 @@ from headwise.viewer.axes import read_images
 _MOST_WRITTEN = 48
 _NO_LIMIT = 1 << 30
 
-
 Texts = str | list[str] | None
 
 
 class Inputs:
     """Makes a batch of what `view` was given, and notes what the user should know about it."""
 
-    def __init__(self, runner: Runner, processor: Any, max_length: int | None) -> None:
+    def __init__(self, runner: Runner, processor: Processor | None, max_length: int | None) -> None:
         self.runner, self.model, self.processor = runner, runner.model, processor
-        tokenizer = getattr(processor, "tokenizer", processor)
-        self.tokenizer: Any = tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else None
+        self.tokenizer = tokenizer_in(processor)
         self.longest = longest_input(self.model, self.tokenizer, _NO_LIMIT if max_length is None else max_length)
         self.segments: list[list[int | None]] | None = None
         self.is_text = False
         self.notes: list[str] = []
 
-    def read(self, inputs: Any, pair: Texts) -> Batch:
-        items = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    def read(self, inputs: object, pair: Texts) -> Batch:
+        items: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         reads = getattr(self.model, "main_input_name", None)
         if inputs is None or not items:
             raise ValueError("give the model something to read: view(model, text), or view(model, batch)")
@@ -67,21 +65,21 @@ class Inputs:
             raise TypeError(f'{reads} must be a tensor: call the tokenizer with return_tensors="pt"')
         return dict(inputs)
 
-    def _stacked(self, rows: list[dict[str, Any]]) -> Batch:
+    def _stacked(self, rows: list[dict[str, list[int]]]) -> Batch:
         return stack([piece_of(row) for row in rows], getattr(self.tokenizer, "pad_token_id", None))
 
     def _tokenised(self, texts: list[str], pair: Texts) -> Batch:
         self.is_text = True
-        check_tokenizer(self.model, self.processor if self.tokenizer is None else self.tokenizer)
+        tokenizer = check_tokenizer(self.model, self.processor)
         pairs = [None] * len(texts) if pair is None else [pair] if isinstance(pair, str) else list(pair)
         if len(pairs) != len(texts):
             raise ValueError(f"there are {len(texts)} texts and {len(pairs)} second sentences: give one for each")
-        if self.longest <= self.tokenizer.num_special_tokens_to_add(pair is not None):
+        if self.longest <= tokenizer.num_special_tokens_to_add(pair is not None):
             raise ValueError(f"a max_length of {self.longest} leaves no room for text: raise it")
         if any(not text.strip() for text in texts):
             raise ValueError("a text is empty: give the model something to read")
         encodings, cuts = zip(
-            *(encode(self.tokenizer, self.longest, *both) for both in zip(texts, pairs, strict=True)), strict=True
+            *(encode(tokenizer, self.longest, *both) for both in zip(texts, pairs, strict=True)), strict=True
         )
         if any(cuts):
             which = f"{sum(cuts)} of {len(texts)} texts were" if len(texts) > 1 else "the text was"
@@ -122,7 +120,7 @@ class Inputs:
         if pixels is None or "input_ids" in batch or pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
             return None
         pixels = to_numpy(pixels).transpose(0, 2, 3, 1)
-        settings = getattr(self.processor, "image_processor", self.processor)
+        settings: Any = getattr(self.processor, "image_processor", self.processor)
         if getattr(settings, "do_normalize", False):
             pixels = (np.clip(pixels * settings.image_std + settings.image_mean, 0, 1) * 255).round().astype(np.uint8)
         return read_images(pixels)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from headwise.viewer.scene import Map, Scene
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import Normalize
     from matplotlib.figure import Figure
+    from matplotlib.ft2font import FT2Font
 
 _MOST_LARGE = 6
 _MOST_LABELLED = 64  # tokens on an axis
@@ -40,7 +43,7 @@ def draw_figure(scene: Scene, maps: list[Map]) -> "Figure":
     return figure
 
 
-def _large(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
+def _large(scene: Scene, maps: list[Map], scale: "ScalarMappable") -> "Figure":
     columns = 2 if len(maps) == 4 else min(len(maps), 3)
     rows = math.ceil(len(maps) / columns)
     axes = [axis for shown in maps for axis in (shown.queries, shown.keys) if _is_labelled(axis)]
@@ -70,7 +73,7 @@ def _large(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
     return figure
 
 
-def _tiled(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
+def _tiled(scene: Scene, maps: list[Map], scale: "ScalarMappable") -> "Figure":
     """One panel a stack holds all its tiles: a panel a head would take many times as long."""
     stacks = [
         [shown for shown in maps if shown.head.stack == name] for name in dict.fromkeys(m.head.stack for m in maps)
@@ -99,7 +102,9 @@ def _tiled(scene: Scene, maps: list[Map], scale: Any) -> "Figure":
     return figure
 
 
-def _draw(panel: "Axes", shown: Map, scale: Any, extent: tuple[float, float, float, float], inches: float) -> None:
+def _draw(
+    panel: "Axes", shown: Map, scale: "ScalarMappable", extent: tuple[float, float, float, float], inches: float
+) -> None:
     weights = shown.weights()
     if picture := shown.keys.picture:
         # As on the page: what the first query does not look at goes dark.
@@ -112,7 +117,7 @@ def _draw(panel: "Axes", shown: Map, scale: Any, extent: tuple[float, float, flo
     # A dot shows its largest weight, so that a line one weight wide survives.
     for axis, length in enumerate(weights.shape):
         weights = np.maximum.reduceat(weights, np.arange(0, length, math.ceil(length / (_DOTS * inches))), axis=axis)
-    panel.imshow(weights, extent=extent, cmap=scale.cmap, norm=scale.norm, interpolation="none")
+    panel.imshow(weights, extent=extent, cmap=scale.cmap, norm=cast("Normalize", scale.norm), interpolation="none")
 
 
 def _labels(scene: Scene, shown: Map) -> list[str]:
@@ -148,7 +153,7 @@ class _Fonts:
         self.style: dict[str, Any] = {"fontfamily": families, "parse_math": False, "usetex": False}
 
     @staticmethod
-    def _lacking(font: Any, characters: set[str]) -> set[str]:
+    def _lacking(font: "FT2Font", characters: set[str]) -> set[str]:
         return {character for character in characters if not font.get_char_index(ord(character))}
 
     def spell(self, text: str) -> str:

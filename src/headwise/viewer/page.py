@@ -6,7 +6,6 @@ import json
 import zlib
 from importlib.resources import files
 from string import Template
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ def _asset(name: str) -> str:
     return files("headwise.viewer").joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def _describe(scene: Scene) -> dict[str, Any]:
+def _describe(scene: Scene) -> dict[str, object]:
     maps = [shown for sample in scene.samples for shown in sample]
     axes = {axis: None for shown in maps for axis in (shown.queries, shown.keys)}
     numbers = {axis: number for number, axis in enumerate(axes)}
@@ -57,15 +56,15 @@ def _describe(scene: Scene) -> dict[str, Any]:
     }
 
 
-def _describe_roles(roles: dict[str, Role]) -> dict[str, Any]:
+def _describe_roles(roles: dict[str, Role]) -> dict[str, object]:
     return {
         name: {"score": _rounded(role.score), "chance": _rounded(role.chance), "held": role.held}
         for name, role in roles.items()
     }
 
 
-def _describe_axis(axis: Axis) -> dict[str, Any]:
-    described: dict[str, Any] = {"tokens": axis.tokens, "labels": axis.labels, "second": axis.second}
+def _describe_axis(axis: Axis) -> dict[str, object]:
+    described: dict[str, object] = {"tokens": axis.tokens, "labels": axis.labels, "second": axis.second}
     if picture := axis.picture:
         described["picture"] = {
             "height": picture.pixels.shape[0],
@@ -78,7 +77,7 @@ def _describe_axis(axis: Axis) -> dict[str, Any]:
     return described
 
 
-def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, Any]:
+def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, object]:
     return {
         "name": str(shown.head),
         "stack": shown.head.stack,

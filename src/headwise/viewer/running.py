@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from headwise.analysis.roles.find import find_roles
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.tallies import key_positions
 from headwise.checkpoints.loading import load_processor
+from headwise.data.batches import Processor
 from headwise.data.batching import Batch
 from headwise.models.heads import list_heads
 from headwise.models.names import Head, Heads, stack_kind
@@ -38,7 +39,7 @@ def run_model(
     model: nn.Module,
     inputs: object,
     *,
-    tokenizer: Any,
+    tokenizer: Processor | None,
     pair: Texts,
     target: Texts,
     heads: Heads | None,
@@ -87,7 +88,7 @@ def run_model(
     return Recording(maps, watch.fitted(source, is_decoder=False), decoder, roles, reader.notes)
 
 
-def _saved_processor(model: nn.Module, is_needed: bool) -> Any:
+def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
     """Ready-made tensors can be shown without one, by their positions."""
     try:
         return load_processor(model)
@@ -117,14 +118,15 @@ class _Watch:
         if site.layer == stack[0].layer:
             self.real_keys[stack[0]] = to_numpy(key_positions(seen) >= 0)
 
-    def fitted(self, side: Sequences, *, is_decoder: bool) -> Sequences:
-        """`side`, held to the keys that the layers really had: a model may pool its inputs, or add to them."""
+    def fitted(self, sequences: Sequences, *, is_decoder: bool) -> Sequences:
+        """`sequences`, held to the keys that the layers really had: a model may pool its inputs, or add to them."""
         found = [real for head, real in self.real_keys.items() if (stack_kind(head.stack) == "decoder") == is_decoder]
         if not found:
-            return side
+            return sequences
         lengths = {real.shape[1] for real in found}
-        side = next((each for each in (side, side.after_prompt(self.prompt_length)) if each.fits(lengths)), Sequences())
+        guesses = (sequences, sequences.after_prompt(self.prompt_length), Sequences())
+        sequences = next(guess for guess in guesses if guess.fits(lengths))
         # With no attention_mask, as for audio and plain torch models, the layers' own masks tell the padding.
-        if side.keep is None and all(np.array_equal(real, found[0]) for real in found) and not found[0].all():
-            return replace(side, keep=found[0])
-        return side
+        if sequences.keep is None and all(np.array_equal(real, found[0]) for real in found) and not found[0].all():
+            return replace(sequences, keep=found[0])
+        return sequences

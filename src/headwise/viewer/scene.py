@@ -3,12 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from headwise.models.names import Head, Heads, choose_heads, stack_kind
-from headwise.viewer.arrays import to_numpy
+from headwise.viewer.arrays import Array, to_numpy
 from headwise.viewer.axes import Axis, Sequences
 from headwise.viewer.patterns import Role, measure
 
@@ -68,7 +67,7 @@ def check_size(shapes: Mapping[Head, tuple[int, ...]]) -> None:
     )
 
 
-def build_samples(maps: Mapping[Head, Any], source: Sequences, target: Sequences | None) -> list[list[Map]]:
+def build_samples(maps: Mapping[Head, Array], source: Sequences, target: Sequences | None) -> list[list[Map]]:
     """Cut each head's [B, Q, K] weights into labelled maps, one list a sample.
 
     `target` is the decoder's side; or with one stack, that of queries which are not the keys.

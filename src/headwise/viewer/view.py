@@ -1,16 +1,16 @@
 """One call from a model, or from its weights, to a picture of every head."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from headwise.analysis.roles.result import Roles
-from headwise.models.names import Heads, stack_kind
+from headwise.models.names import Head, Heads, stack_kind
 from headwise.support.files import PathLike, atomic_file
-from headwise.viewer.arrays import split_heads
+from headwise.viewer.arrays import Array, split_heads
 from headwise.viewer.axes import Sequences, read_images, read_tokens, sequences_of
 from headwise.viewer.figures import draw_figure
 from headwise.viewer.page import render_frame, render_page
@@ -18,8 +18,15 @@ from headwise.viewer.paper import FIGURE_SUFFIXES, check_figure_name, save_figur
 from headwise.viewer.patterns import read_roles
 from headwise.viewer.scene import Scene, build_samples, shown_heads
 
+Tokens = Sequence[str] | Sequence[Sequence[str]] | Array
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from PIL.Image import Image
+    from torch import nn
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+    from headwise.data.batches import Processor
 
 
 class View:
@@ -69,16 +76,16 @@ def is_figure(path: PathLike) -> bool:
 
 
 def view(
-    source: Any,
-    inputs: Any = None,
+    source: "nn.Module | PathLike | Array | Sequence[object] | Mapping[Any, Any]",
+    inputs: object = None,
     *,
-    tokenizer: Any = None,
+    tokenizer: "Processor | None" = None,
     pair: str | list[str] | None = None,
     target: str | list[str] | None = None,
     max_length: int | None = None,
-    tokens: Any = None,
-    query_tokens: Any = None,
-    image: Any = None,
+    tokens: Tokens | None = None,
+    query_tokens: Tokens | None = None,
+    image: "Image | Array | Sequence[Image | Array] | None" = None,
     heads: Heads | None = None,
     roles: bool | Roles | None = True,
     title: str | None = None,
@@ -109,11 +116,12 @@ def view(
 
         source = load_model(source, dtype="float32")
 
+    maps: Mapping[Head, Array]
     if hasattr(source, "register_forward_hook"):  # a torch module
         from headwise.viewer.running import run_model
 
         maps, keys, queries, found, notes = run_model(
-            source,
+            cast("nn.Module", source),
             image if inputs is None else inputs,
             tokenizer=tokenizer,
             pair=pair,
@@ -130,13 +138,14 @@ def view(
             raise ValueError("pair, target and max_length go with a model: for weights, give tokens and query_tokens")
         keys, queries, notes = Sequences(), None, []
         if isinstance(inputs, Mapping):
-            keys = sequences_of(inputs, tokenizer)
-            queries = sequences_of(inputs, tokenizer, "decoder_") if "decoder_input_ids" in inputs else None
+            speller = cast("Tokenizer | None", tokenizer)
+            keys = sequences_of(inputs, speller)
+            queries = sequences_of(inputs, speller, "decoder_") if "decoder_input_ids" in inputs else None
             image = inputs.get("pixel_values") if image is None and "input_ids" not in inputs else image
         elif inputs is not None and tokens is not None:
             raise ValueError("the tokens are given twice: pass query_tokens= for those of the queries")
         elif inputs is not None:
-            tokens = inputs
+            tokens = cast("Tokens", inputs)
         keys, queries = _named(keys, queries, tokens, query_tokens, image)
         every = split_heads(source, samples=keys.samples())
         if any(stack_kind(head.stack) in ("encoder", "cross") for head in every):
@@ -146,7 +155,7 @@ def view(
 
 
 def _named(
-    keys: Sequences, queries: Sequences | None, tokens: Any, query_tokens: Any, image: Any
+    keys: Sequences, queries: Sequences | None, tokens: object, query_tokens: object, image: object
 ) -> tuple[Sequences, Sequences | None]:
     if tokens is not None:
         keys = replace(keys, tokens=read_tokens(tokens), byte_level=None)

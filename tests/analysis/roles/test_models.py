@@ -155,7 +155,7 @@ def test_blank_texts_give_no_word_roles():
         ("bert", {"tokenizer": tokenizer_for(map(str, range(99)))}, ValueError, "the model's own tokenizer"),
         ("bert", {"heads": ["9.9"]}, ValueError, "no head '9.9'"),
         ("bert", {"texts": tokenizer_for(["a"])}, TypeError, "texts come second"),
-        ("bert", {"texts": torch.ones(2, 9, dtype=torch.long)}, TypeError, "got a tensor"),
+        ("bert", {"texts": torch.ones(2, 9, dtype=torch.long)}, TypeError, "must be its keyword arguments"),
         ("bert", {"texts": {"input_ids": [[3, 4]]}}, TypeError, "return_tensors"),
         ("bert", {"tokenizer": "bert-base-uncased"}, TypeError, "AutoTokenizer"),
     ],

@@ -2,9 +2,9 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,14 @@ from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
 from headwise.checkpoints.loading import load_processor
-from headwise.data.batches import check_tokenizer, truncation_note
+from headwise.data.batches import check_tokenizer, tokenizer_in, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
 from headwise.models.adapters.tokens import longest_input, token_embedding
 from headwise.models.heads import resolve_heads
 from headwise.models.names import Heads
-from headwise.running.inputs import by_position, checked_batches, is_batch
+from headwise.running.inputs import AnyBatch, by_position, checked_batches, is_batch
 from headwise.running.runner import Runner, measuring
 from headwise.support.files import PathLike
 from headwise.support.progress import Progress
@@ -34,7 +34,7 @@ _PASSAGES_MIXED = 4
 
 def find_roles(
     model: nn.Module,
-    texts: PathLike | Iterable[Any] | None = None,
+    texts: PathLike | AnyBatch | Iterable[str | Sequence[str] | Example | AnyBatch] | None = None,
     *,
     tokenizer: "Tokenizer | None" = None,
     treebank: PathLike | Treebank | None = None,
@@ -46,8 +46,8 @@ def find_roles(
     """Score every head in each role, beside what chance would score, and label the heads that clearly beat chance.
 
     Args:
-        texts: a data file; or strings or pairs of strings; or batches of the model's keyword arguments, which give
-            the positional roles alone. The default is built-in English text, or random tokens if there is no tokenizer.
+        texts: a data file; or strings or pairs of strings; or batches as for `score_heads`, which give the
+            positional roles alone. The default is built-in English text, or random tokens if there is no tokenizer.
         tokenizer: the default is the one saved with a pretrained model.
         treebank: a CoNLL-U file, for the syntactic roles. All of it is used.
         heads: the heads to report; the default is all.
@@ -80,7 +80,7 @@ def find_roles(
             )
         run = _Run(Survey(runner, chosen), Progress(progress))
         if prober is None or are_batches:
-            run.batches(items, total)
+            run.batches(cast("Iterator[AnyBatch]", items), total)
         elif prober.tokenizer is None:
             run.survey.run_rows(prober.repeats(), POSITIONAL + COPYING)
             run.notes.append("with no tokenizer, the roles come from repeated random tokens alone")
@@ -102,12 +102,12 @@ class _Run:
         self.count = self.truncated = 0
         self.notes: list[str] = []
 
-    def batches(self, batches: Iterable[Any], total: int | None) -> None:
+    def batches(self, batches: Iterable[AnyBatch], total: int | None) -> None:
         for batch in self.progress.track(checked_batches(batches), "batch", total):
             self.survey.run_batch(batch)
             self.count += 1
 
-    def texts(self, prober: Prober, texts: Iterable[Any], total: int | None) -> None:
+    def texts(self, prober: Prober, texts: Iterable[object], total: int | None) -> None:
         def rows() -> Iterator[Row]:
             passages: list[str] = []
             for text, pair in map(_text_and_pair, self.progress.track(texts, "text", total)):
@@ -144,26 +144,24 @@ class _Run:
             self.notes.append(f"{left_out:,} of {len(treebank):,} treebank sentences were left out: {reason}")
 
 
-def _open(texts: PathLike | Iterable[Any] | None) -> Iterable[Any] | None:
+def _open(texts: PathLike | Iterable[object] | None) -> Iterable[object] | None:
     if hasattr(texts, "convert_ids_to_tokens"):
         raise TypeError("the texts come second: find_roles(model, texts, tokenizer=tokenizer), or leave them out")
-    if isinstance(texts, Tensor):
-        raise TypeError('a batch is a dict of the model\'s keyword arguments, as in {"input_ids": ids}; got a tensor')
     # Unlike Path.exists, this does not raise on a string too long to be a name.
     if isinstance(texts, str) and not os.path.exists(os.path.expanduser(texts)):  # noqa: PTH110, PTH111
         raise FileNotFoundError(f"there is no file {texts[:80]!r}: check the path, or put a lone text in a list")
     if isinstance(texts, str | os.PathLike):
         return read_examples(texts, label="none")
-    return [texts] if isinstance(texts, Mapping) else texts
+    return [texts] if isinstance(texts, Mapping | Tensor) else texts
 
 
-def _limited(items: Iterable[Any], limit: int | None) -> tuple[Iterator[Any], int | None]:
+def _limited(items: Iterable[object], limit: int | None) -> tuple[Iterator[object], int | None]:
     if not isinstance(items, Sized):
         return islice(items, limit), None
     return spread(items, len(items), limit), min(len(items), limit or len(items))
 
 
-def _source_notes(source: Iterable[Any] | None, limit: int | None, used: int) -> list[str]:
+def _source_notes(source: Iterable[object] | None, limit: int | None, used: int) -> list[str]:
     if isinstance(source, Examples):
         return source.notes(limit)
     if source is None or used != limit:
@@ -180,9 +178,7 @@ def _text_and_pair(item: object) -> tuple[str, str | None]:
         return item, None
     if isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(part, str) for part in item):
         return item[0], item[1]
-    raise TypeError(
-        f"texts holds strings, pairs of strings, or dicts of the model's keyword arguments; got {type(item).__name__}"
-    )
+    raise TypeError(f"texts holds strings, pairs of strings, or batches; got {type(item).__name__}")
 
 
 def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_texts: bool) -> Prober:
@@ -190,15 +186,14 @@ def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_
     reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
     embedding = token_embedding(model) if reads_tokens else None
     if tokenizer is None and reads_tokens and getattr(model, "name_or_path", ""):
-        processor = load_processor(model)
-        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer = tokenizer_in(load_processor(model))
     if not reads_tokens or (tokenizer is None and embedding is None):
         raise ValueError(
             f"{type(model).__name__} does not read text: in Python, give find_roles a list of batches of its keyword "
             "arguments"
         )
     if has_texts or tokenizer is not None:
-        check_tokenizer(model, tokenizer)
+        tokenizer = check_tokenizer(model, tokenizer)
     longest = longest_input(model, tokenizer, max_length)
     return Prober(tokenizer, embedding, longest if runner.is_transformers else _longest_taken(runner, longest))
 
@@ -206,7 +201,7 @@ def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_
 def _longest_taken(runner: Runner, most: int) -> int:
     """A user's module states no limit, so it is found by trial. One that takes no length fails later, in its words."""
 
-    def check(embedding: nn.Module, ids: tuple[Tensor, ...]) -> None:
+    def check(embedding: nn.Embedding, ids: tuple[Tensor, ...]) -> None:
         if ids and ids[0].max() >= embedding.num_embeddings:  # on a GPU, the lookup itself would end the process
             raise IndexError
 

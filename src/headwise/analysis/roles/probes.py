@@ -104,6 +104,7 @@ class Prober:
 
     def _encode(self, text: str, pair: str | None = None) -> tuple[Row, list[int], bool]:
         """Also gives where each token ends in the text (a pair follows after one space), or -1."""
+        assert self.tokenizer is not None
         options = {"return_offsets_mapping": True} if self.knows_words else {}
         encoding, truncated = encode(self.tokenizer, self.max_length - len(self.start), text, pair, **options)
         row = {"input_ids": self.start + encoding["input_ids"]}
@@ -116,9 +117,10 @@ class Prober:
         return row, [-1] * len(self.start) + ends, truncated
 
     def _is_delimiter(self, token: int) -> bool:
+        assert self.tokenizer is not None
         if token in self.special:
             return token != self.tokenizer.unk_token_id or token == self.tokenizer.eos_token_id
-        piece = self.tokenizer.decode([token]).strip(" ")
+        piece = str(self.tokenizer.decode([token])).strip(" ")
         return piece != "" and all(letter == "\n" or unicodedata.category(letter)[0] == "P" for letter in piece)
 
     def _nearest_words(self, row: Row) -> tuple[list[int], list[int]]:
