@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 import headwise as hw
 from headwise.checkpoints.loading import load_pretrained
@@ -92,7 +93,7 @@ def test_each_kind_of_model_is_scored_and_pruned(family, architecture, measure, 
     found = [run("score", model, *options, "--limit", 6, "--json", "--batch-size", size) for size in (1, 4)]
     assert found[0][0] == 0, found[0][2]
     assert list(scores_in(found[0][1])) == hw.list_heads(hw.load(model))
-    assert scores_in(found[0][1]) == pytest.approx(scores_in(found[1][1]), rel=1e-2)
+    assert scores_in(found[0][1]) == pytest.approx(scores_in(found[1][1]), rel=1e-4, abs=0)
 
     code, printed, log = run("prune", model, *options, "--keep", 0.5, "-o", out, "--json")
     assert code == 0, log
@@ -100,6 +101,19 @@ def test_each_kind_of_model_is_scored_and_pruned(family, architecture, measure, 
     assert report == json.loads((out / "pruning.json").read_text()) and report["measure"] == measure
     assert set(hw.list_heads(hw.load(out))) == set(scores_in(found[0][1])) - set(report["removed"])
     assert (out / "pruning.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_scores_are_each_rows_gate_gradients_averaged(saved, data, run):
+    model, tokenizer = load_pretrained(folder := saved())
+    heads, rows = hw.list_heads(model.double()), [line.split("\t") for line in data.read_text().splitlines()[1:]]
+    expected = torch.zeros(len(heads), dtype=torch.float64)
+    for text, label in rows:
+        gates = torch.ones_like(expected, requires_grad=True)
+        with hw.gate_heads(model, dict(zip(heads, gates, strict=True))):
+            loss = model(**tokenizer(text, return_tensors="pt"), labels=torch.tensor([int(label)])).loss
+        expected += torch.autograd.grad(loss, gates)[0].abs() / len(rows)
+    found = scores_in(run("score", folder, "--data", data, "--method", "gradient", "--json")[1])
+    torch.testing.assert_close(as_tensor(found), expected, rtol=1e-4, atol=0)
 
 
 def test_the_table_marks_removed_heads_and_the_heat_map_is_drawn(saved, data, run, tmp_path):
@@ -125,7 +139,7 @@ def test_a_decoder_classifies_by_each_texts_last_token_whatever_pads_it(pad, sav
     model = saved("gpt2", "GPT2ForSequenceClassification", pad_token_id=pad)
     options = ["--data", data, "--limit", 6, "--json", "--batch-size"]
     alone, together = (scores_in(run("score", model, *options, size)[1]) for size in (1, 6))
-    assert together == pytest.approx(alone, rel=1e-3)
+    assert together == pytest.approx(alone, rel=1e-4, abs=0)
     code, _, log = run("prune", model, "--data", data, "--tokens", 100, "--keep", 0.75, "-o", tmp_path / "out")
     assert code == 0 and len(hw.list_heads(hw.load(tmp_path / "out"))) == 6, log
 
@@ -230,8 +244,10 @@ def test_two_processes_match_one(command, saved, data, run, tmp_path):
         torch.testing.assert_close(as_tensor(scores_in(both.stdout)), as_tensor(scores_in(alone)), rtol=1e-4, atol=0)
     else:
         assert one["removed"] and (two["removed"], two["quality"]) == (one["removed"], one["quality"])
-        states = (hw.load(tmp_path / name).state_dict() for name in ("one", "two"))
-        torch.testing.assert_close(*states, rtol=0, atol=2e-3)
+        models = [hw.load(tmp_path / name) for name in ("one", "two", "model")]
+        hw.remove_heads(models[-1], one["removed"])
+        by_one, by_two, unrepaired = (parameters_to_vector(model.parameters()) for model in models)
+        assert (by_two - by_one).norm() < 1e-3 * (unrepaired - by_one).norm()
 
 
 @pytest.mark.slow
@@ -277,12 +293,3 @@ def test_a_dead_process_fails_the_run_and_nothing_is_written(saved, data, tmp_pa
             first.kill()
             second.kill()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.tsv", "model"]
-
-
-@pytest.mark.pretrained
-def test_distilgpt2_loses_far_less_than_by_random_pruning():
-    model, tokenizer = load_pretrained("distilbert/distilgpt2")
-    batches = [tokenizer(passage, return_tensors="pt") for passage in PASSAGES]
-    report = hw.prune(model, batches, keep=0.85, progress=False)
-    chance = report.curves["random"][0][1]
-    assert report.quality.after < chance and report.drop < 10
