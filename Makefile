@@ -6,16 +6,19 @@ EDITABLE := $(INSTALL) --no-build-isolation --editable
 CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 DEMO_MODEL := sentence-transformers/all-MiniLM-L6-v2
 NO_NETWORK := 3
+DATA ?= data
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow lint bench bench-models clean
 
 demo: $(VENV)/.demo
-	@$(BIN)/headwise bench $(DEMO_MODEL); status=$$?; \
+	@$(BIN)/headwise bench $(DEMO_MODEL) --data examples/messages.txt; status=$$?; \
 	if [ $$status -eq $(NO_NETWORK) ]; then \
-		echo "There is no network to fetch the model from. Timing the layer instead."; $(BIN)/headwise bench; \
+		echo "There is no network to fetch the model from. Timing the layer instead."; \
+		$(BIN)/headwise bench --precision int8; \
 	elif [ $$status -eq 0 ]; then \
+		echo && $(BIN)/headwise bench $(DEMO_MODEL) --data examples/messages.txt --precision int8 && echo && \
 		$(BIN)/headwise view $(DEMO_MODEL) "The keeper lit the lamp, and the ships that saw it turned for home." -o demo.html; \
 	else exit $$status; fi
 
@@ -37,7 +40,13 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.kernel
 	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.growth
-	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.patched
+
+# Whole models beside their peers. docs/benchmarks.md lists the files that the folder DATA holds.
+bench-models: $(VENV)/.dev
+	$(INSTALL) openvino nncf llama-cpp-python gguf psutil sentence-transformers
+	$(BIN)/python -m benchmarks.served --data $(DATA) --json build/served.json
+	$(BIN)/python -m benchmarks.models --data $(DATA) --json build/models.json
 
 clean:
 	rm -rf $(VENV) build demo.html

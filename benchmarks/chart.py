@@ -1,4 +1,4 @@
-"""The bar charts of the docs. That of whole models: python -m benchmarks.chart FIGURES.json PICTURE.png"""
+"""The bar chart of the docs: python -m benchmarks.chart FIGURES.json PICTURE.png"""
 
 import argparse
 import json
@@ -9,21 +9,7 @@ from matplotlib.figure import Figure
 _COLOURS = {"ONNX Runtime": "#c3c8d0", "OpenVINO": "#7d8694", "headwise": "#2a6fdb"}
 
 
-def draw(results, path, machine):
-    """`results` maps a case to (ratio, the peer that it is against)."""
-    figure = Figure(figsize=(7.2, 0.3 * len(results) + 1.1), layout="constrained")
-    axes = figure.subplots()
-    ratios = [ratio for ratio, _ in results.values()]
-    bars = axes.barh(list(results), ratios, height=0.66, color=_COLOURS["headwise"])
-    axes.bar_label(bars, [f"{ratio:.2f}x  {peer}" for ratio, peer in results.values()], padding=4, fontsize=9)
-    axes.set_xlim(0, 1.35 * max(ratios))
-    axes.invert_yaxis()
-    _mark_one(axes)
-    axes.set_xlabel(f"Times as fast as the fastest of four peers\n{machine}, float32", fontsize=9)
-    figure.savefig(path, dpi=130, facecolor="white")
-
-
-def draw_whole_models(figures, path):
+def draw(figures, path):
     """A panel for each model that was served, from the JSON of `benchmarks.served`."""
     rows = [row for row in figures["Speed, ms"] if "from text" not in row["work"]]
     models = list(dict.fromkeys(row["model"] for row in rows))
@@ -45,10 +31,6 @@ def _draw_model(axes, rows):
     axes.set_yticks(range(len(rows)), [f"{row['work'].partition(':')[0]}\n{row['precision']}" for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.margins(x=0.1)
-    _mark_one(axes)
-
-
-def _mark_one(axes):
     axes.axvline(1, color="#222222", linewidth=1, linestyle=(0, (3, 2)))
     axes.tick_params(axis="y", length=0, labelsize=9)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -59,4 +41,4 @@ if __name__ == "__main__":
     parser.add_argument("figures", type=Path, help="what benchmarks.served wrote with --json")
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    draw_whole_models(json.loads(arguments.figures.read_text()), arguments.picture)
+    draw(json.loads(arguments.figures.read_text()), arguments.picture)

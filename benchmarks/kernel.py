@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import headwise as hw
-from benchmarks import chart, peers, shapes
+from benchmarks import peers, shapes
 from benchmarks.tables import PAUSE, PEAK_ROUNDS, header, machine, row
 from headwise import masks
 from headwise.backends.cpu import core
@@ -40,7 +40,7 @@ def chosen(candidates, options):
 def forward(options):
     columns = ("Ratio", "Fused", "Power of two", "GFLOP/s", "Of peak")
     header("Forward, ms", "Case, B x H x length x D", *peers.PEERS, "headwise", *columns)
-    peak_flops, results, peaks = 2 * core.native.multiply_adds(PEAK_ROUNDS), {}, []
+    peak_flops, peaks = 2 * core.native.multiply_adds(PEAK_ROUNDS), []
     for shape in chosen(shapes.FORWARD, options):
         problem, mask = shape.build()
         layouts = {
@@ -59,11 +59,8 @@ def forward(options):
             *(times[fastest] / times[name] for name in layouts),
             *(f"{rate / 1e9:.0f}", f"{rate / peaks[-1]:.0%}"),
         )
-        results[shape.name] = (times[fastest] / times["headwise"], fastest)
     if peaks:
         print(f"\nFMA peak, measured beside each row: {min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} GFLOP/s.")
-    if options.chart:
-        chart.draw(results, options.chart, machine())
 
 
 @torch.no_grad()
@@ -191,7 +188,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(TABLES)}")
     parser.add_argument("--only", default="", help="only the rows whose label has this word")
-    parser.add_argument("--chart", help="draw the forward table in this file")
     parser.add_argument("--rounds", type=int, default=9, help="more give steadier figures on a shared machine")
     arguments = parser.parse_args()
     timed = partial(timed, rounds=arguments.rounds)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headwise.bench.comparison import Timing, compare_models, stock_twin, time_pair
+from headwise.bench.figures import Timing, time_pair
+from headwise.bench.models import compare_models, stock_twin
 from headwise.checkpoints.loading import load_pretrained
 from headwise.data.sample_inputs import sample_inputs
 
@@ -43,10 +44,10 @@ def load(name: str) -> Pair:
 
 def forward(pair: Pair, rounds: int, batch: int, length: int | None = None, **options: Any) -> Result:
     inputs = {**sample_inputs(pair.patched, pair.processor, batch, length).inputs, **options}
-    found = compare_models(pair.stock, pair.patched, inputs, rounds)
-    if not found.largest_difference < 1e-3 * found.largest_output:
-        raise SystemExit(f"the outputs differ by {found.largest_difference}")
-    return Result(found.whole, found.attention, f"{found.largest_difference:.0e}")
+    found = compare_models(pair.stock, pair.patched, [inputs], rounds)
+    if not found.drift.largest_difference < 1e-3 * found.drift.largest_output:
+        raise SystemExit(f"the outputs differ by {found.drift.largest_difference}")
+    return Result(found.whole, found.attention, f"{found.drift.largest_difference:.0e}")
 
 
 def train(pair: Pair, rounds: int, batch: int, length: int) -> Result:

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import socket
 import subprocess
@@ -6,20 +7,25 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 import transformers
 from typer.testing import CliRunner
 
 import headwise as hw
-from headwise.bench import comparison
+from headwise.bench import figures, layers, models
+from headwise.bench.agreement import agreement_of
 from headwise.cli import app
 from headwise.data.sample_inputs import sample_inputs
+from headwise.running.predictions import Prediction
 from headwise.support import timing
+from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import tiny_inputs, tiny_model
 
 
 @pytest.fixture
 def bench(monkeypatch):
-    monkeypatch.setattr(comparison, "best_times", partial(timing.best_times, pause=0))
+    for module in (figures, layers):
+        monkeypatch.setattr(module, "best_times", partial(timing.best_times, pause=0))
 
     def run(*arguments):
         result = CliRunner().invoke(app, ["bench", "--rounds", "1", *map(str, arguments)], catch_exceptions=False)
@@ -27,6 +33,27 @@ def bench(monkeypatch):
         return result.stdout
 
     return run
+
+
+TEXTS = ["a cat", "the dog ran home", "no", "rain fell all night, and the river rose.", "we won"]
+
+
+@pytest.fixture
+def texts(tmp_path):
+    (path := tmp_path / "texts.txt").write_text("\n".join(TEXTS))
+    return path
+
+
+def saved(folder, family, **options):
+    tiny_model(family, **options).save_pretrained(folder)
+    tokenizer_for().save_pretrained(folder)
+    return folder
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(app, ["bench", *map(str, arguments)], standalone_mode=False)
+    assert result.exception is not None
+    return str(result.exception)
 
 
 def test_the_timer_interleaves_and_keeps_the_best_round(monkeypatch):
@@ -70,15 +97,144 @@ def test_a_model_in_a_folder(family, flags, described, bench, tmp_path):
     assert "whole model" in bench(tmp_path, *flags)
 
 
+def test_the_accelerated_layer(bench):
+    report = json.loads(bench("--batch", 1, "--length", 5, "--precision", "int8", "--json"))
+    assert [case["name"] for case in report["cases"]] == ["short", "BERT-sized", "causal"]
+    assert all(1e-4 < case["relative_error"] < 0.05 for case in report["cases"])
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "measure", "count"),
+    [
+        ("bert", "BertModel", "cosine similarity", 5),
+        ("bert", None, "same prediction", 5),
+        ("bert", "BertForQuestionAnswering", "same prediction", 10),
+        ("distilbert", "DistilBertForTokenClassification", "same prediction", 67),
+        ("gpt2", None, "same prediction", 59),
+    ],
+)
+def test_the_users_texts_in_float32(family, architecture, measure, count, bench, texts, tmp_path):
+    folder = saved(tmp_path / "model", family, architecture=architecture)
+    report = json.loads(bench(folder, "--data", texts, "--json"))
+    assert report["precision"] == "float32"
+    assert report["largest_difference"] < 1e-4 < report["largest_output"]
+    assert (report["agreement"]["measure"], report["agreement"]["examples"]) == (measure, count)
+    assert report["agreement"]["mean"] == pytest.approx(1)
+    assert report["whole_model"].keys() == report["attention"].keys() == {"stock_ms", "headwise_ms", "speedup"}
+
+
+def test_an_encoder_decoder_reads_its_own_output(bench, texts, tmp_path):
+    report = json.loads(bench(saved(tmp_path / "model", "t5"), "--data", texts, "--limit", 2, "--batch", 2, "--json"))
+    assert report["input"].startswith("2 texts of texts.txt in batches of 2")
+    assert report["relative_error"] < 1e-4
+
+
+@torch.no_grad()
+def test_the_int8_figures_are_those_that_the_user_would_get(bench, texts, tmp_path):
+    folder = saved(tmp_path / "model", "bert", architecture="BertModel")
+    stock, ours = (transformers.AutoModel.from_pretrained(folder) for _ in range(2))
+    hw.accelerate(ours, precision="int8")
+    batches = [tokenizer_for()(text, return_tensors="pt") for text in TEXTS]
+    expected, found = ([model(**batch).last_hidden_state[0] for batch in batches] for model in (stock, ours))
+    cosines = torch.stack(
+        [torch.cosine_similarity(a.mean(0), b.mean(0), 0) for a, b in zip(expected, found, strict=True)]
+    )
+    difference = torch.cat(found) - torch.cat(expected)
+
+    report = json.loads(bench(folder, "--data", texts, "--precision", "int8", "--batch", 3, "--json"))
+    assert report["largest_difference"] == pytest.approx(float(difference.abs().max()), rel=1e-2)
+    assert report["relative_error"] == pytest.approx(float(difference.norm() / torch.cat(expected).norm()), rel=1e-2)
+    assert 1 - report["agreement"]["least"] == pytest.approx(1 - float(cosines.min()), rel=0.05)
+    assert report["relative_error"] > 1e-4
+    shown = bench(folder, "--data", texts, "--precision", "int8")
+    assert "headwise (int8) ms" in shown
+    assert f"Cosine similarity: {report['agreement']['mean']:.5f} over 5 results" in shown
+
+
+def test_a_model_saved_in_int8_is_timed_in_int8(bench, tmp_path):
+    hw.save(hw.accelerate(tiny_model("bert"), precision="int8"), tmp_path / "model")
+    for flags, precision in (([], "int8"), (["--precision", "float32"], "float32")):
+        report = json.loads(bench(tmp_path / "model", "--length", 9, "--json", *flags))
+        assert (report["precision"], report["relative_error"] > 1e-4) == (precision, precision == "int8")
+
+
+def test_long_texts_are_fewer_unless_a_limit_is_given(bench, texts, tmp_path):
+    texts.write_text(("a " * 126 + "\n") * 70)
+    folder = saved(tmp_path / "model", "bert")
+    assert bench(folder, "--data", texts).count("16 texts of texts.txt in batches of 16, 2,048 tokens, 0% padding") == 1
+    assert "70 texts of texts.txt in batches of 32" in bench(folder, "--data", texts, "--limit", 100)
+
+
 def test_a_real_difference_shows():
     stock, other = tiny_model("bert"), hw.patch(tiny_model("bert", seed=1))
-    assert comparison.compare_models(stock, other, tiny_inputs("bert"), rounds=1).largest_difference > 0.01
+    assert models.compare_models(stock, other, [tiny_inputs("bert")], rounds=1).drift.largest_difference > 0.01
 
 
-def test_each_attention_call_of_a_pruned_model_is_timed_once():
-    model = hw.remove_heads(hw.patch(tiny_model("llama")), ["0.1"])
-    for side in (model, comparison.stock_twin(model)):
-        assert len(comparison._run_and_note_calls(side, tiny_inputs("llama"))[1]) == 2
+def test_a_nan_in_any_batch_shows():
+    ones = torch.ones(3)
+    drift = figures.drift_of([(ones, ones), (ones, ones * torch.nan), (ones, 2 * ones)])
+    assert math.isnan(drift.largest_difference)
+    assert math.isnan(drift.relative_error)
+
+
+def test_a_few_equal_predictions_prove_little():
+    rows, real = torch.eye(4), torch.ones(4, 1, dtype=torch.bool)
+    same, swapped = (Prediction("logits", each, real, torch.arange(4), None) for each in (rows, rows[[0, 1, 3, 2]]))
+    assert agreement_of([(same, same)]).interval == pytest.approx((0.5101, 1), abs=1e-4)
+    assert agreement_of([(same, swapped)])[1:3] == (0.5, pytest.approx((0.15, 0.85), abs=1e-4))
+
+
+def test_attention_is_timed_once_a_layer_and_without_its_projections(monkeypatch):
+    now, real = [0.0], torch.nn.functional.scaled_dot_product_attention
+
+    def spend(seconds, *_):
+        now[0] += seconds
+
+    def attend(*args, **kwargs):
+        spend(1)
+        return real(*args, **kwargs)
+
+    model = models.stock_twin(hw.remove_heads(hw.patch(tiny_model("llama")), ["0.1"]))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = lambda x, forward=module.forward: spend(100) or forward(x)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(models, "clock", lambda device: now[0])
+    assert models.attention_time(model, [tiny_inputs("llama")], torch.device("cpu")) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--length", 10_000_000], "x<=32768"),
+        (["absent", "--batch", 10_000_000], "x<=1024"),
+        (["absent", "--seconds", 1e9], "x<=600"),
+        (["--rounds", 10**9], "x<=1000"),
+        (["absent", "--batch", 1000, "--length", 30_000], "30,000,000 tokens, and the limit is 524,288"),
+        (["--length", 30_000], "960,000 tokens, and the limit is 524,288"),
+        (["--batch", 1, "--length", 30_000], "attention scores, and the limit is 4,294,967,296"),
+        (["--data", "texts.txt"], "--data is for a MODEL"),
+        (["absent", "--limit", 3], "--limit is for the file that --data names"),
+        (["absent", "--data", "texts.txt", "--seconds", 1], "leave one out"),
+        (["absent", "--data", "missing.txt"], "missing.txt"),
+    ],
+)
+def test_flags_are_refused_before_any_model_loads(flags, message):
+    assert message in refusal(*flags)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "flags", "message"),
+    [
+        ("t5", {}, ["--batch", 2, "--length", 30_000], "attention scores, and the limit"),
+        ("gpt2", {"vocab_size": 10_000}, ["--batch", 1000], "logits, and the limit"),
+        ("wav2vec2", {}, ["--batch", 100, "--seconds", 100], "seconds of sound, and the limit is 4,800"),
+        ("vit", {}, ["--data"], "--data is for models that read text"),
+    ],
+)
+def test_what_a_model_cannot_take_is_refused(family, options, flags, message, texts, tmp_path):
+    tiny_model(family, **options).save_pretrained(tmp_path / "model")
+    assert message in refusal(tmp_path / "model", *flags, *[texts] * (flags == ["--data"]))
 
 
 @pytest.mark.parametrize(

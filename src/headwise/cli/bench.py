@@ -1,17 +1,27 @@
 """headwise bench"""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.table import Table
 
+from headwise.bench import limits
+from headwise.cli.columns import PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, print_json, progress, results
 
 if TYPE_CHECKING:
-    from headwise.bench.comparison import Comparison, Timing
+    from transformers import PreTrainedModel
+
+    from headwise.acceleration.accelerate import Precision
+    from headwise.bench.figures import Comparison, Timing
+    from headwise.bench.workloads import MadeUp, Texts
+    from headwise.checkpoints.loading import Pretrained
 
 NO_NETWORK = 3  # an exit status of its own, so that a script can fall back on the layer comparison
+
+Report = dict[str, Any]
 
 
 def bench(
@@ -19,91 +29,153 @@ def bench(
         str | None,
         typer.Argument(metavar="[MODEL]", help="A Hugging Face model name, or a folder. Without one, time the layer."),
     ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Your texts, as text, CSV, TSV, JSON Lines or Parquet.", show_default="sample inputs"),
+    ] = None,
+    precision: Annotated[
+        Literal["float32", "int8"] | None,
+        typer.Option(help="Of the accelerated projections.", show_default="as the model was saved"),
+    ] = None,
     batch: Annotated[
         int | None,
-        typer.Option(min=1, help="Samples in a pass.", show_default="8 for encoders and classifiers, else 1"),
+        typer.Option(
+            min=1,
+            max=limits.SAMPLES,
+            help="Samples in a batch.",
+            show_default="for encoders and classifiers 8, or 32 with --data; else 1",
+        ),
     ] = None,
-    length: Annotated[int | None, typer.Option(min=1, help="Tokens in each text.", show_default="512")] = None,
-    seconds: Annotated[float | None, typer.Option(help="Length of each sound.", show_default="10")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Each time is the best of this many.")] = 9,
+    length: Annotated[
+        int | None,
+        typer.Option(min=1, max=limits.LENGTH, help="Tokens in each text; with --data, the most.", show_default="512"),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(max=limits.SECONDS, help="Length of each sound.", show_default="10")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, max=limits.TEXTS, help="Texts to take from --data.", show_default="64, or fewer long ones"),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, max=limits.ROUNDS, help="Each time is the best of this many.")] = 9,
+    text: TextColumn = None,
+    pair: PairColumn = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
-    """Time a model with stock attention and with headwise's, or our layer against PyTorch's."""
-    if model is None and seconds is not None:
-        raise ValueError("--seconds is for a MODEL that takes sound: name one, or leave it out")
+    """Time a stock model beside its accelerated self and say how far the outputs move; or our layer beside torch's."""
+    _check_flags(model, data, seconds, {"--limit": limit, "--text": text, "--pair": pair})
+    limits.check_size((batch or 1) * (length or 1), limits.BATCH_TOKENS, "tokens")
     if model is None:
-        report, show = _time_layers(batch, length, rounds, device, dtype), _show_layers
+        report, show = _time_layers(batch, length, precision, rounds, device, dtype), _show_layers
     else:
-        report, show = _time_model(model, batch, length, seconds, rounds, device, dtype), _show_model
+        from headwise.data.examples import read_examples
+
+        examples = None if data is None else read_examples(data, text, pair)
+
+        from headwise.bench.models import stock_twin
+        from headwise.bench.workloads import Texts, made_up
+
+        loaded = _load(model, device, dtype)
+        stock = stock_twin(loaded.model)
+        work: MadeUp | Texts
+        if examples is None:
+            work = made_up(stock, loaded.processor, batch, length, seconds)
+        else:
+            work = Texts(stock, loaded.processor, examples, batch, length, limit)
+        report = {
+            "model": model,
+            **_setting(device, dtype),
+            **_time_model(stock, loaded.model, work, precision, rounds),
+        }
+        show = _show_model
     if as_json:
         print_json(report)
     else:
         show(report)
 
 
-def _time_layers(batch: int | None, length: int | None, rounds: int, device: str, dtype: str) -> dict[str, Any]:
-    import torch
-
-    from headwise.bench.comparison import LAYER_CASES, compare_layers
-    from headwise.checkpoints.loading import parse_device, parse_dtype
-
-    placement: tuple[Any, Any] = parse_device(device), parse_dtype(dtype)
-    resized = (case._replace(batch=batch or case.batch, length=length or case.length) for case in LAYER_CASES)
-    torch.manual_seed(0)
-    rows = []
-    for case in dict.fromkeys(resized):
-        progress.print(f"Timing the layer: {case.name}, {case.batch} x {case.length} x {case.width}")
-        rows.append({**case._asdict(), **_figures(compare_layers(case, *placement, rounds), "layer")})
-    return {**_setting(device, dtype), "cases": rows}
+def _check_flags(model: str | None, data: Path | None, seconds: float | None, of_data: dict[str, object]) -> None:
+    if model is None and seconds is not None:
+        raise ValueError("--seconds is for a MODEL that takes sound: name one, or leave it out")
+    if model is None and data is not None:
+        raise ValueError("--data is for a MODEL that reads text: name one, or leave it out")
+    if data is not None and seconds is not None:
+        raise ValueError("--seconds is for sound, and --data for text: leave one out")
+    for flag, value in of_data.items():
+        if data is None and value is not None:
+            raise ValueError(f"{flag} is for the file that --data names: give one, or leave it out")
 
 
-def _time_model(
-    name: str, batch: int | None, length: int | None, seconds: float | None, rounds: int, device: str, dtype: str
-) -> dict[str, Any]:
-    from headwise.bench.comparison import compare_models, stock_twin
+def _load(name: str, device: str, dtype: str) -> "Pretrained":
     from headwise.checkpoints.loading import load_pretrained
-    from headwise.data.sample_inputs import sample_inputs
-    from headwise.models.tasks import task_of
 
     try:
-        model, processor = load_pretrained(name, device, dtype)
+        return load_pretrained(name, device, dtype)
     except ConnectionError as error:
         progress.print(f"headwise: {error}", soft_wrap=True)
         raise typer.Exit(NO_NETWORK) from None
-    light = ("embedding", "sequence-classification", "token-classification", "image-classification")
-    inputs, description = sample_inputs(
-        model, processor, batch or (8 if task_of(model) in light else 1), length, seconds
-    )
-    stock: Any = stock_twin(model)
-    progress.print(f"Timing {name} on {description}: best of {rounds} rounds", soft_wrap=True)
+
+
+def _time_layers(
+    batch: int | None, length: int | None, precision: "Precision | None", rounds: int, device: str, dtype: str
+) -> Report:
+    import torch
+
+    from headwise.bench.layers import compare_layers, layer_cases
+    from headwise.checkpoints.loading import parse_device, parse_dtype
+
+    placement: tuple[Any, Any] = parse_device(device), parse_dtype(dtype)
+    torch.manual_seed(0)
+    rows = []
+    for case in layer_cases(batch, length, training=precision is None):
+        progress.print(f"Timing the layer: {case.name}, {case.batch} x {case.length} x {case.width}")
+        rows.append({**case._asdict(), **_figures(compare_layers(case, *placement, rounds, precision), "layer")})
+    return {**_setting(device, dtype), "precision": precision, "cases": rows}
+
+
+def _time_model(
+    stock: "PreTrainedModel",
+    ours: "PreTrainedModel",
+    work: "MadeUp | Texts",
+    precision: "Precision | None",
+    rounds: int,
+) -> Report:
+    from headwise.bench.models import accelerate_unless_stored, compare_models
+    from headwise.bench.workloads import Texts
+
+    for note in work.notes if isinstance(work, Texts) else ():
+        progress.print(note, soft_wrap=True)
+    precision = accelerate_unless_stored(ours, precision)
+    progress.print(f"Timing {work.description}: best of {rounds} rounds", soft_wrap=True)
+    agreement = work.agreement(ours) if isinstance(work, Texts) else None
     return {
-        "model": name,
-        "input": description,
+        "input": work.description,
+        "precision": precision,
         "stock_attention": stock.config._attn_implementation,
-        **_setting(device, dtype),
-        **_figures(compare_models(stock, model, inputs, rounds), "whole_model"),
+        **_figures(compare_models(stock, ours, work.batches, rounds), "whole_model"),
+        "agreement": agreement and agreement._asdict(),
     }
 
 
-def _setting(device: str, dtype: str) -> dict[str, Any]:
+def _setting(device: str, dtype: str) -> Report:
     import torch
 
     return {"device": device, "dtype": dtype, "threads": torch.get_num_threads(), "torch": torch.__version__}
 
 
-def _figures(comparison: "Comparison", whole: str) -> dict[str, Any]:
+def _figures(comparison: "Comparison", whole: str) -> Report:
     def times(timing: "Timing") -> dict[str, float]:
         return {"stock_ms": timing.stock * 1e3, "headwise_ms": timing.headwise * 1e3, "speedup": timing.speedup}
 
-    sizes = {"largest_difference": comparison.largest_difference, "largest_output": comparison.largest_output}
-    finite = {key: size if math.isfinite(size) else None for key, size in sizes.items()}
+    finite = {key: size if math.isfinite(size) else None for key, size in comparison.drift._asdict().items()}
     return {**finite, "attention": times(comparison.attention), whole: times(comparison.whole)}
 
 
-def _show_layers(report: dict[str, Any]) -> None:
-    results.print(f"headwise.MultiHeadAttention against torch.nn.MultiheadAttention\n{_where(report)}\n")
+def _show_layers(report: Report) -> None:
+    ours = "headwise.MultiHeadAttention" + (f", accelerated in {report['precision']}," if report["precision"] else "")
+    results.print(f"{ours} against torch.nn.MultiheadAttention\n{_where(report)}\n", soft_wrap=True)
     table = _table("case", "batch x length\nx width", "torch\nms", "headwise\nms", "layer\nspeed", "attention\nspeed")
     table.add_column("largest\ndifference", justify="right")
     for case in report["cases"]:
@@ -112,20 +184,31 @@ def _show_layers(report: dict[str, Any]) -> None:
         table.add_row(case["name"], shape, *_cells(case["layer"]), speed, _size(case["largest_difference"]))
     results.print(table)
     results.print("\nAttention is the layer without its projections.")
-    results.print("Training is a forward and a backward pass with dropout 0.1.")
+    if not report["precision"]:
+        results.print("Training is a forward and a backward pass with dropout 0.1.")
 
 
-def _show_model(report: dict[str, Any]) -> None:
+def _show_model(report: Report) -> None:
     results.print(f"{report['model']}: {report['input']}\n{_where(report)}\n", soft_wrap=True)
-    table = _table("", f"stock ({report['stock_attention']}) ms", "headwise ms", "speed")
-    table.add_row("attention", *_cells(report["attention"]))
+    ours = f"headwise ({report['precision']}) ms"
+    table = _table("", f"stock ({report['stock_attention']}) ms", ours, "speed")
     table.add_row("whole model", *_cells(report["whole_model"]))
+    table.add_row("attention alone", *_cells(report["attention"]))
     results.print(table)
     difference, output = _size(report["largest_difference"]), _size(report["largest_output"], ".3g")
-    results.print(f"\nLargest difference: {difference}, in outputs as large as {output}")
+    error = _size(report["relative_error"])
+    results.print(f"\nLargest difference: {difference}, in outputs as large as {output}. Relative error: {error}")
+    if report["agreement"]:
+        results.print(_agreement(**report["agreement"]), soft_wrap=True)
 
 
-def _where(report: dict[str, Any]) -> str:
+def _agreement(measure: str, mean: float, interval: tuple[float, float], least: float | None, examples: int) -> str:
+    style, lowest = (".1%", "") if least is None else (".5f", f"; the least is {least:.5f}")
+    low, high = (format(end, style) for end in interval)
+    return f"{measure.capitalize()}: {mean:{style}} over {examples:,} results (95% interval {low} to {high}){lowest}"
+
+
+def _where(report: Report) -> str:
     return f"{report['dtype']} on {report['device']}, threads: {report['threads']}, torch {report['torch']}"
 
 

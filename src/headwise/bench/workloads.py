@@ -1,0 +1,108 @@
+"""What a model is timed on: the user's texts, or made-up inputs."""
+
+import copy
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import nn
+
+from headwise.bench import limits
+from headwise.bench.agreement import Agreement, agreement_of
+from headwise.data.batching import Batch
+from headwise.data.examples import Examples
+from headwise.data.for_task import pooling_of, task_batches
+from headwise.data.sample_inputs import sample_inputs
+from headwise.models.adapters.tokens import longest_input
+from headwise.models.tasks import task_of
+from headwise.running.predictions import Predictor
+from headwise.running.runner import measuring
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+_LIGHT_TASKS = ("embedding", "sequence-classification", "token-classification", "image-classification")
+_VOCABULARY_TASKS = ("causal-lm", "masked-lm", "seq2seq")
+_LENGTH = 512
+# Enough for a pass of a second or so.
+_TEXTS = 64
+_TOKENS = 2048
+_RUNNING_TOKENS = 1024
+
+
+class MadeUp(NamedTuple):
+    """Sample text with no padding, or noise."""
+
+    batches: list[Batch]
+    description: str
+
+
+def made_up(
+    model: "PreTrainedModel",
+    processor: "Tokenizer | ProcessorMixin | None",
+    batch: int | None,
+    length: int | None,
+    seconds: float | None,
+) -> MadeUp:
+    batch = batch or (8 if task_of(model) in _LIGHT_TASKS else 1)
+    limits.check_size(batch * (seconds or 0), limits.BATCH_SECONDS, "seconds of sound")
+    if model.main_input_name == "input_ids":
+        _check_texts(model, batch, longest_input(model, most=length or _LENGTH))
+    inputs, description = sample_inputs(model, processor, batch, length, seconds)
+    return MadeUp([inputs], description)
+
+
+class Texts:
+    """Examples from all through a file, batched by length as a careful server would."""
+
+    def __init__(
+        self,
+        model: "PreTrainedModel",
+        tokenizer: "Tokenizer",
+        examples: Examples,
+        batch: int | None,
+        length: int | None,
+        limit: int | None,
+    ) -> None:
+        if model.main_input_name != "input_ids" or task_of(model) == "other":
+            raise ValueError(f"--data is for models that read text, and {type(model).__name__} cannot be fed from it")
+        size = batch or (32 if task_of(model) in _LIGHT_TASKS else 1)
+        read = partial(task_batches, model, tokenizer, examples, labels=False, max_length=length, batch_size=size)
+        made = read(limit=limit or _TEXTS, tokens=sys.maxsize if limit else _RUNNING_TOKENS)
+        if limit is None and (tokens := _real_tokens(made.batches)) > _TOKENS:
+            made = read(limit=max(batch or 1, made.examples * _TOKENS // tokens), tokens=_RUNNING_TOKENS)
+        for each in made:
+            _check_texts(model, *each["input_ids"].shape)
+
+        self.count, self.notes = made.examples, made.notes
+        self._predictor = Predictor(model, pooling_of(model))
+        with measuring():
+            self._prepared = [self._predictor.prepare(each) for each in made]
+        self.batches = [self._predictor.bound(model, each).keywords for each in self._prepared]
+        tokens, slots = _real_tokens(made.batches), sum(each["input_ids"].numel() for each in made)
+        largest = max(len(each["input_ids"]) for each in made)
+        self.description = (
+            f"{self.count:,} {'text' if self.count == 1 else 'texts'} of {examples.path.name} in batches of {largest}, "
+            f"{tokens:,} tokens, {1 - tokens / slots:.0%} padding"
+        )
+
+    def agreement(self, ours: nn.Module) -> Agreement | None:
+        reader = copy.copy(self._predictor)
+        reader.model = ours  # the very model that is timed, where a predictor of its own would run a copy
+        with measuring():
+            return agreement_of((self._predictor(each), reader(each)) for each in self._prepared)
+
+
+def _real_tokens(batches: list[Batch]) -> int:
+    return sum(int(batch["attention_mask"].sum()) for batch in batches)
+
+
+def _check_texts(model: "PreTrainedModel", batch: int, length: int) -> None:
+    config = model.config.get_text_config()
+    limits.check_size(batch * length, limits.BATCH_TOKENS, "tokens")
+    if task_of(model) in _VOCABULARY_TASKS:
+        limits.check_size(batch * length * config.vocab_size, limits.TENSOR_VALUES, "logits")
+    if not hasattr(config, "max_position_embeddings"):  # positions are then a bias on every score, as in T5
+        heads = getattr(config, "num_attention_heads", 1)
+        limits.check_size(batch * heads * length**2, limits.TENSOR_VALUES, "attention scores")
