@@ -60,10 +60,11 @@ class Race:
         batches = calibration if precision == "int8" and not self.options.uncalibrated else None
         return hw.accelerate(weight_sharing_copy(model), precision=precision, batches=batches)
 
-    def time(self, model, work, makers, flops, error=relative_error):
+    def time(self, model, work, makers, flops, error=relative_error, batches=1):
         """`makers[runner](precision)` gives a call, or a list of them of which the fastest counts.
 
-        Stock runs in float32 alone, and each output's `error` is measured against its output.
+        Stock runs in float32 alone, and each output's `error` is measured against its output. A call covers so many
+        `batches`, and the figures are for one.
         """
         options, calls = self.options, {}
         for runner in filter(makers.__contains__, options.only):
@@ -77,14 +78,15 @@ class Race:
         contenders = {(key, way): call for key, ways in calls.items() for way, call in enumerate(ways)}
         contenders["peak"] = partial(core.native.multiply_adds, PEAK_ROUNDS)
         best = best_times(contenders, options.rounds, pause=PAUSE)
-        times = {key: min(best[key, way] for way in range(len(ways))) for key, ways in calls.items()}
+        times = {key: min(best[key, way] for way in range(len(ways))) / batches for key, ways in calls.items()}
         peak = 2 * contenders["peak"]() / best["peak"]
         for precision in options.precisions:
             ms = {
                 runner: 1e3 * time for (runner, used), time in times.items() if used == precision or runner == "stock"
             }
             off = {runner: max(found) for (runner, used), found in errors.items() if used == precision}
-            self._add_speed({"model": model, "work": work, "precision": precision, "ms": ms, "error": off}, flops, peak)
+            figures = {"model": model, "work": work, "precision": precision, "ms": ms, "error": off}
+            self._add_speed(figures, flops / batches, peak)
 
     def add(self, title, figures, cells=None):
         """One row of the table with this title. `cells` are shown in place of `figures`."""

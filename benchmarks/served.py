@@ -44,8 +44,10 @@ class Served:
         makers = {runner: partial(self._pass, batches, runner) for runner in self.race.runners}
         lengths = [length for batch in batches for length in batch["attention_mask"].sum(1).tolist()]
         real = sum(lengths) / sum(batch["attention_mask"].numel() for batch in batches)
-        label = f"{WORKS[work]}: {len(lengths)} texts" + f", {1 - real:.0%} padding" * (real < 1)
-        self.race.time(self.name, label, makers, forward_flops(self.encoder.stock.model, lengths))
+        label = f"{WORKS[work]}: {sum(lengths) / len(lengths):.0f} tokens a text"
+        label += f", {1 - real:.0%} padding" * (real < 1)
+        flops = forward_flops(self.encoder.stock.model, lengths)
+        self.race.time(self.name, label, makers, flops, batches=len(batches))
 
     def from_text(self):
         """The peers get the same tokenizer and batches, and none of the library's own overhead."""

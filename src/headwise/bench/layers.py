@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise import masks
-from headwise.acceleration.accelerate import Precision, accelerate
+from headwise.acceleration.accelerate import accelerate
 from headwise.bench import limits
 from headwise.bench.figures import Comparison, Timing, drift_of
 from headwise.functional import attention
@@ -48,7 +48,7 @@ def layer_cases(batch: int | None, length: int | None, *, training: bool) -> lis
 
 
 def compare_layers(
-    case: LayerCase, device: torch.device, dtype: torch.dtype, rounds: int, precision: Precision | None = None
+    case: LayerCase, device: torch.device, dtype: torch.dtype, rounds: int, precision: str | None = None
 ) -> Comparison:
     """`MultiHeadAttention` against torch's, whose time is the better of its fast path's and its general path's.
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.accelerate import Precision, accelerate
+from headwise.acceleration.accelerate import accelerate
 from headwise.acceleration.storage import settings_of
 from headwise.bench.figures import Comparison, Timing, drift_of, time_pair
 from headwise.data.batching import Batch
@@ -24,7 +24,7 @@ def stock_twin(model: nn.Module) -> nn.Module:
     return unpatch(weight_sharing_copy(model))
 
 
-def accelerate_unless_stored(model: nn.Module, precision: Precision | None) -> Precision:
+def accelerate_unless_stored(model: nn.Module, precision: str | None) -> str:
     """Returns the precision used. A model that was saved in int8 keeps its calibration, unless float32 is asked for."""
     stored = (settings_of(model) or {}).get("precision")
     chosen = precision or stored or "float32"

@@ -14,7 +14,6 @@ from headwise.cli.options import Device, Dtype, Json, print_json, progress, resu
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from headwise.acceleration.accelerate import Precision
     from headwise.bench.figures import Comparison, Timing
     from headwise.bench.workloads import MadeUp, Texts
     from headwise.checkpoints.loading import Pretrained
@@ -119,7 +118,7 @@ def _load(name: str, device: str, dtype: str) -> "Pretrained":
 
 
 def _time_layers(
-    batch: int | None, length: int | None, precision: "Precision | None", rounds: int, device: str, dtype: str
+    batch: int | None, length: int | None, precision: str | None, rounds: int, device: str, dtype: str
 ) -> Report:
     import torch
 
@@ -139,7 +138,7 @@ def _time_model(
     stock: "PreTrainedModel",
     ours: "PreTrainedModel",
     work: "MadeUp | Texts",
-    precision: "Precision | None",
+    precision: str | None,
     rounds: int,
 ) -> Report:
     from headwise.bench.models import accelerate_unless_stored, compare_models
