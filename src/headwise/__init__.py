@@ -7,6 +7,8 @@ from headwise.support.moved import keep_old_names as _keep_old_names
 
 if TYPE_CHECKING:
     from headwise import masks
+    from headwise.acceleration.accelerate import accelerate
+    from headwise.acceleration.report import explain_model
     from headwise.analysis.importance import score_heads
     from headwise.analysis.recording import record
     from headwise.analysis.roles.find import find_roles
@@ -33,11 +35,13 @@ __all__ = [
     "MultiHeadAttention",
     "PrunedModel",
     "Rotary",
+    "accelerate",
     "additive_attention",
     "attention",
     "attention_stats",
     "attention_weights",
     "explain",
+    "explain_model",
     "find_roles",
     "gate_heads",
     "list_heads",
@@ -61,11 +65,13 @@ _HOMES = {
     "MultiHeadAttention": "nn.layer",
     "PrunedModel": "checkpoints.stub",
     "Rotary": "nn.rotary",
+    "accelerate": "acceleration.accelerate",
     "additive_attention": "functional",
     "attention": "functional",
     "attention_stats": "functional",
     "attention_weights": "functional",
     "explain": "functional",
+    "explain_model": "acceleration.report",
     "find_roles": "analysis.roles.find",
     "gate_heads": "models.gates",
     "list_heads": "models.heads",

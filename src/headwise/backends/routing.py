@@ -53,6 +53,11 @@ def use_backend(name: str) -> Iterator[None]:
         _choice.name = earlier
 
 
+def allows_core() -> bool:
+    """Whether `use_backend` leaves this thread free to use the C++ core."""
+    return _choice.name is None or _choice.name == cpu.NAME
+
+
 def route(call: Call) -> tuple[Backend, str]:
     """The backend for `call`, and the reason for it."""
     backends = _candidates(call.q)

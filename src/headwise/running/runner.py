@@ -33,9 +33,9 @@ def measuring() -> Iterator[None]:
 class Runner:
     """Runs a private copy of a model, in eval mode and frozen. Hooks go on that copy, and need no undoing."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, needs_heads: bool = True) -> None:
         self.model: Any = private_copy(unwrapped(model))  # any module, with whatever attributes its library adds
-        self.sites = attention_sites(self.model)
+        self.sites = attention_sites(self.model) if needs_heads else []
         self.task = task_of(self.model)
         self.config = getattr(self.model, "config", None)
         self.is_transformers = hasattr(self.config, "model_type")

@@ -1,0 +1,1 @@
+"""Whole models on packed weights: fused encoders, packed projections and int8."""

@@ -1,0 +1,82 @@
+"""Tiny encoders of each fused family, and ways to tell which path a call took."""
+
+import copy
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+import headwise as hw
+from tests.tiny_models import with_lively_weights
+
+VOCAB = 200
+PAD = 1
+_TOKENS = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": 2}
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 52}
+_USUAL = {**_TOKENS, **_SIZES, "max_position_embeddings": 40}
+_RECIPES = {
+    "Bert": _USUAL,
+    "Roberta": _USUAL,
+    "XLMRoberta": _USUAL,
+    "Electra": {**_USUAL, "embedding_size": 20},
+    "MPNet": _USUAL,
+    "DistilBert": {**_TOKENS, "dim": 32, "n_layers": 3, "n_heads": 4, "hidden_dim": 52, "max_position_embeddings": 40},
+    "ModernBert": {**_USUAL, "cls_token_id": 0, "sep_token_id": 2, "local_attention": 4},
+}
+ENCODERS = tuple(_RECIPES)
+PRECISIONS = ("float32", "int8")
+
+
+def encoder(family="Bert", head="Model", *, seed=0, **config):
+    kind = getattr(transformers, family + head)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = with_lively_weights(kind(kind.config_class(**{**_RECIPES[family], **config})))
+        with torch.no_grad():
+            for norm in (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm)):
+                norm.weight.uniform_(0.5, 1.5)
+    return model
+
+
+def texts(seed=0):
+    """A full row, right padding, left padding and holes."""
+    keep = torch.ones(4, 13, dtype=torch.long)
+    keep[1, 6:] = keep[2, :4] = keep[3, 2::3] = 0
+    ids = torch.randint(3, VOCAB, keep.shape, generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": ids.masked_fill(keep == 0, PAD), "attention_mask": keep}
+
+
+def accelerated(model, precision="float32", **options):
+    return hw.accelerate(copy.deepcopy(model), precision=precision, **options)
+
+
+def in_float64(model, *args, **inputs):
+    """What the stock model gives."""
+    inputs = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
+    return hw.unpatch(copy.deepcopy(model)).double()(*(x.double() for x in args), **inputs)
+
+
+def assert_near(found, expected, precision="float32", keep=None):
+    found, expected = (x.double() if keep is None else x.double()[keep.bool()] for x in (found, expected))
+    if precision == "float32":
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    else:
+        assert (found - expected).norm() < 0.12 * expected.norm()
+
+
+class Products(TorchFunctionMode):
+    """Counts the projections that PyTorch computes."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function in (torch.nn.functional.linear, torch.addmm)
+        return function(*args, **(kwargs or {}))
+
+
+def natively(model, *args, **inputs):
+    """The output of a call that must leave no projection to PyTorch."""
+    with torch.no_grad(), Products() as products:
+        output = model(*args, **inputs)
+    assert products.count == 0, hw.explain_model(model)
+    return output
