@@ -10,15 +10,17 @@ from headwise.models.manifest import Manifest
 
 _KEY = "headwise_sha256"
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
+INT8_FILE = "model-int8.safetensors"  # not the usual name, so that no other tool takes its integers for weights
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
-def weight_files(folder: Path) -> list[Path]:
-    return sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
+def _weight_files(folder: Path, manifest: Manifest) -> list[Path]:
+    patterns = (INT8_FILE,) if manifest.acceleration else WEIGHT_FILES
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
 
 
 def add_checksums(folder: Path, manifest: Manifest) -> None:
-    for file in weight_files(folder):
+    for file in _weight_files(folder, manifest):
         stamped = file.with_suffix(".stamped")
         with file.open("rb") as source, stamped.open("wb") as target:
             header, start = _read_header(source), source.tell()
@@ -33,7 +35,7 @@ def add_checksums(folder: Path, manifest: Manifest) -> None:
 
 def verify_checksums(folder: Path, manifest: Manifest) -> None:
     """Files that other tools wrote have no checksum, and pass."""
-    for file in weight_files(folder):
+    for file in _weight_files(folder, manifest):
         with file.open("rb") as source:
             header = _read_header(source)
             metadata = header.get("__metadata__")

@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 
 from headwise.checkpoints.checksums import verify_checksums
+from headwise.checkpoints.int8 import LoadingInfo, accelerate_as_saved, from_any_format
 from headwise.checkpoints.limits import check_counts, check_size
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.manifest import read_manifest
@@ -37,12 +38,6 @@ class Pretrained(NamedTuple):
     processor: "Processor | None"  # a tokenizer for text, a processor for images or audio, if the source has one
 
 
-class _LoadingInfo(TypedDict):
-    missing_keys: set[str]
-    unexpected_keys: set[str]
-    mismatched_keys: set[tuple[str, torch.Size, torch.Size]]
-
-
 def load_pretrained(source: PathLike, device: Device = "cpu", dtype: Dtype = "float32") -> Pretrained:
     """The model in its saved class, patched and in eval mode, and what prepares its inputs."""
     model = load_model(source, device, dtype)
@@ -61,18 +56,21 @@ def load_model(source: PathLike, device: Device = "cpu", dtype: Dtype | None = N
         # Ours replaces the attention that the config names, which may be missing here or be code to fetch from the hub.
         if config._attn_implementation not in ("eager", "sdpa"):
             config._attn_implementation = None
-        model, info = _cut_when_built(_saved_class(config), name).from_pretrained(
+        loaded = from_any_format(
+            _cut_when_built(_saved_class(config), name).from_pretrained,
             name,
             config=config,
             dtype=dtype,
             use_safetensors=is_ours or None,
             ignore_mismatched_sizes=True,
-            output_loading_info=True,
         )
-        _check_weights(info, strict=hasattr(model.config, "headwise"), exact=is_ours)
+        model = loaded.model
+        _check_weights(loaded.info, strict=hasattr(model.config, "headwise"), exact=is_ours)
     # The model is of transformers' own class, whose save_pretrained would not copy the code that this names.
     vars(model.config).pop("auto_map", None)
-    return patch(model.to(device).eval())
+    patch(model.to(device).eval())
+    accelerate_as_saved(loaded)
+    return model
 
 
 def load_processor(model: "PreTrainedModel") -> "Processor | None":
@@ -244,7 +242,7 @@ def _cut_when_built(model_class: "type[PreTrainedModel]", name: str) -> "type[Pr
     return type(model_class.__name__, (model_class,), {"__new__": build, "__module__": model_class.__module__})
 
 
-def _check_weights(info: _LoadingInfo, *, strict: bool, exact: bool) -> None:
+def _check_weights(info: LoadingInfo, *, strict: bool, exact: bool) -> None:
     """transformers fills what is missing with random numbers, and carries on."""
     if info["mismatched_keys"]:
         name, stored, wanted = min(info["mismatched_keys"])

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from headwise.checkpoints.checksums import WEIGHT_FILES, add_checksums
+from headwise.acceleration.storage import int8_weights, settings_of
+from headwise.checkpoints.checksums import INT8_FILE, WEIGHT_FILES, add_checksums
+from headwise.checkpoints.int8 import write_int8
 from headwise.checkpoints.loading import Device, Dtype, Processor, load_model, load_processor, quiet_transformers
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.heads import attention_sites, unwrapped
@@ -26,7 +28,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # What a save may write. Anything else in a folder that is saved over is the user's, and stays.
-_MODEL_FILES = ("config.json", "generation_config.json", *WEIGHT_FILES, "model.safetensors.index.json", CODE_FILE)
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    *WEIGHT_FILES,
+    INT8_FILE,
+    "model.safetensors.index.json",
+    CODE_FILE,
+)
 _PROCESSOR_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -46,8 +55,8 @@ _PROCESSOR_FILES = (
 def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = None) -> None:
     """Write a transformers model to `folder`, which must be new, empty or an earlier checkpoint of headwise's.
 
-    `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. If this raises,
-    the folder is as it was.
+    `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. An int8 model is
+    stored as int8. If this raises, the folder is as it was.
     """
     model = unwrapped(model)
     check_savable(model)  # before any folder is made
@@ -59,7 +68,8 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = 
 def load(folder: PathLike, *, device: Device = "cpu", dtype: Dtype | None = None) -> "PreTrainedModel":
     """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
 
-    It also opens ordinary checkpoints, and those that transformers 4 pruned. It runs no code from the folder.
+    An int8 model comes back accelerated. It also opens ordinary checkpoints, and those that transformers 4 pruned. It
+    runs no code from the folder.
     """
     return load_model(folder, device, dtype)
 
@@ -114,13 +124,18 @@ def check_savable(model: nn.Module) -> dict[str, object]:
 
 def write_checkpoint(model: "PreTrainedModel", draft: Path, tokenizer: "Processor | None" = None) -> None:
     entry = check_savable(model)
+    if pieces := int8_weights(model):
+        entry |= {"format": 2, "acceleration": settings_of(model)}
     if tokenizer is None:
         tokenizer = _original_processor(model)
     elif not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer or processor, got {type(tokenizer).__name__}")
     try:
         with quiet_transformers():
-            model.save_pretrained(draft)
+            if pieces:
+                write_int8(model, pieces, draft)
+            else:
+                model.save_pretrained(draft)
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
     except Exception as error:
@@ -129,7 +144,7 @@ def write_checkpoint(model: "PreTrainedModel", draft: Path, tokenizer: "Processo
         raise OSError(f"cannot write the checkpoint: {error}") from error
     add_checksums(draft, read_manifest(entry))
     update_config(draft, headwise=entry, auto_map=None)
-    if entry["kept_heads"] or entry["added_biases"]:
+    if pieces or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)
 
 

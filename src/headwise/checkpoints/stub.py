@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headwise.checkpoints.checksums import verify_checksums
+from headwise.checkpoints.int8 import accelerate_as_saved, from_any_format
 from headwise.models.heads import attention_sites
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
 from headwise.models.removal import check_cuttable, cut_sites, note_removal
@@ -42,10 +43,12 @@ class PrunedModel:
         folder = Path(source or "", kwargs.get("subfolder") or "")
         if source and folder.is_dir() and hasattr(kwargs.get("config"), "headwise"):
             verify_checksums(folder, read_manifest(kwargs["config"].headwise))
-        model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
+        loaded = from_any_format(super().from_pretrained, source, *args, **kwargs)  # type: ignore[misc]
+        model, info = loaded.model, loaded.info
         paths = tuple(f"{site.path}." for site in attention_sites(model))
         if missing := sorted(name for name in info["missing_keys"] if name.startswith(paths)):
             raise ValueError(f"{source} is damaged, or is not a {cls.__name__}: it lacks the weight {missing[0]}")
+        accelerate_as_saved(loaded)
         return (model, info) if output_loading_info else model
 
 

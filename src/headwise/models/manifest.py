@@ -8,12 +8,13 @@ from torch import nn
 from headwise.models.heads import attention_sites
 from headwise.models.structure import Site
 
-FORMAT = 1
+NEWEST_FORMAT = 2  # for int8 models. The others keep format 1, which every release opens
 
 
 class Manifest(NamedTuple):
     kept_heads: dict[str, list[int]]  # by layer name, such as "5" or "cross.5"; other layers are whole
     added_biases: list[str]  # layers whose output projection has a bias, where the family has none
+    acceleration: dict[str, object] | None = None  # in format 2, the arguments that `accelerate` had
 
 
 def layer_name(site: Site) -> str:
@@ -23,7 +24,7 @@ def layer_name(site: Site) -> str:
 def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, object]:
     sites = attention_sites(model, emptied=True)
     return {
-        "format": FORMAT,
+        "format": 1,
         "kept_heads": {layer_name(site): [head.index for head in site.heads] for site in sites if site.is_cut},
         "added_biases": list(added_biases),
     }
@@ -33,10 +34,10 @@ def read_manifest(entry: object) -> Manifest:
     """Check the form of an entry. Whether it fits the model shows once that is built."""
     if not isinstance(entry, dict) or type(version := entry.get("format")) is not int or version < 1:
         raise ValueError('config.json is damaged: its "headwise" entry has no format number')
-    if version > FORMAT:
+    if version > NEWEST_FORMAT:
         raise ValueError(
             f"the checkpoint has format {version}, from a newer version of headwise, and this one reads up to format "
-            f"{FORMAT}: pip install --upgrade headwise"
+            f"{NEWEST_FORMAT}: pip install --upgrade headwise"
         )
     kept, biases = entry.get("kept_heads"), entry.get("added_biases")
     if not isinstance(kept, dict) or not all(
@@ -45,7 +46,16 @@ def read_manifest(entry: object) -> Manifest:
         raise ValueError('config.json is damaged: "kept_heads" must give each pruned layer its heads, in rising order')
     if not isinstance(biases, list) or not all(isinstance(name, str) for name in biases):
         raise ValueError('config.json is damaged: "added_biases" must be a list of layer names')
-    return Manifest(kept, biases)
+    if version == 1:
+        return Manifest(kept, biases)
+    settings = entry.get("acceleration")
+    if (
+        not isinstance(settings, dict)
+        or settings.get("precision") != "int8"
+        or type(settings.get("skip_padding")) is not bool
+    ):
+        raise ValueError('config.json is damaged: "acceleration" must give "precision": "int8", and "skip_padding"')
+    return Manifest(kept, biases, settings)
 
 
 def is_index_list(value: object) -> bool:
