@@ -53,46 +53,63 @@ HW_INLINE Sum broadcast(const char* cell) {
         return Words{} + load<Cell>(cell);
 }
 
+// By value, since GCC leaves an array in memory once assembly code has been given a part of it.
+template <class Sum>
+HW_INLINE Sum added(Sum sum, Sum left, Sum right) {
+    accumulate(sum, left, right);
+    return sum;
+}
+
+template <class Visit, int... index>
+HW_INLINE void unrolled(Visit visit, std::integer_sequence<int, index...>) {
+    (visit(std::integral_constant<int, index>{}), ...);
+}
+
+// GCC keeps an array of sums in registers only if each index is a constant from the start. A pragma comes too late.
+template <int count, class Visit>
+HW_INLINE void unrolled(Visit visit) {
+#ifdef HEADWISE_SANITIZE
+    for (int i = 0; i < count; ++i) visit(i);
+#else
+    unrolled(visit, std::make_integer_sequence<int, count>{});
+#endif
+}
+
 // Sum is Vec for float32 weights, and Words for int8.
 template <class Sum, int height, int vectors>
 void multiply(const Tile& tile) {
     constexpr bool is_int8 = std::is_same_v<Sum, Words>;
-    const auto each = [](auto visit) HW_LAMBDA {
-        HW_UNROLL for (int r = 0; r < height; ++r) {
-            HW_UNROLL for (int c = 0; c < vectors; ++c)
-                visit(r, c);
-        }
-    };
     Sum sums[height][vectors];
-    each([&](int r, int c) HW_LAMBDA {
+    const auto each_sum = [&](auto visit) HW_LAMBDA {
+        unrolled<height * vectors>(
+            [&](auto i) HW_LAMBDA { visit(sums[i / vectors][i % vectors], i / vectors, i % vectors * kLanes); });
+    };
+    const Coding* codings = tile.codings;
+    each_sum([&](Sum& sum, [[maybe_unused]] int row, [[maybe_unused]] int column) HW_LAMBDA {
         if constexpr (is_int8)
-            sums[r][c] = load<Words>(tile.matrix->sums + tile.column + c * kLanes) * Cell(-tile.codings[r].zero);
+            sum = load<Words>(tile.matrix->sums + tile.column + column) * Cell(-codings[row].zero);
         else
-            sums[r][c] = Vec{};
+            sum = Vec{};
     });
 
     const char* in[height];
-    HW_UNROLL for (int r = 0; r < height; ++r)
-        in[r] = tile.in + r * tile.in_stride;
+    unrolled<height>([&](auto r) HW_LAMBDA { in[r] = tile.in + r * tile.in_stride; });
     const Cell* weights = tile.weights;
     const auto add_step = [&](Index step) HW_LAMBDA {
         Sum right[vectors];
-        HW_UNROLL for (int c = 0; c < vectors; ++c)
-            right[c] = load<Sum>(weights + c * kLanes);
+        unrolled<vectors>([&](auto c) HW_LAMBDA { right[c] = load<Sum>(weights + c * kLanes); });
         weights += vectors * kLanes;
-        HW_UNROLL for (int r = 0; r < height; ++r) {
+        unrolled<height>([&](auto r) HW_LAMBDA {
             const Sum left = broadcast<Sum>(in[r] + step * sizeof(Cell));
-            HW_UNROLL for (int c = 0; c < vectors; ++c)
-                accumulate(sums[r][c], left, right[c]);
-        }
+            unrolled<vectors>([&](auto c) HW_LAMBDA { sums[r][c] = added(sums[r][c], left, right[c]); });
+        });
     };
     Fetch fetch = tile.fetch;
     const Index steps = tile.steps;
     Index step = 0;
     HW_UNROLL_BY(1) for (; step + kRound <= steps; step += kRound) {
         fetch.round();
-        HW_UNROLL for (int i = 0; i < kRound; ++i)
-            add_step(step + i);
+        unrolled<kRound>([&](auto i) HW_LAMBDA { add_step(step + i); });
     }
     if constexpr (kRound > 1) HW_UNROLL_BY(1)
         for (; step < steps; ++step) add_step(step);
@@ -100,28 +117,30 @@ void multiply(const Tile& tile) {
     if constexpr (is_int8 && kSaturates) {
         const Spills& spills = tile.matrix->spills;
         const Index* starts = spills.starts + tile.column / kLanes;
-        HW_UNROLL for (int c = 0; c < vectors; ++c) HW_UNROLL_BY(1)
-            for (Index i = starts[c], end = starts[c + 1]; i < end; ++i) {
+        unrolled<vectors>([&](auto c) HW_LAMBDA {
+            HW_UNROLL_BY(1) for (Index i = starts[c], end = starts[c + 1]; i < end; ++i) {
                 const Words right = load<Words>(spills.cells + i * kLanes);
-                HW_UNROLL for (int r = 0; r < height; ++r)
-                    accumulate(sums[r][c], broadcast<Words>(in[r] + spills.steps[i] * sizeof(Cell)), right);
+                const Index place = spills.steps[i] * sizeof(Cell);
+                unrolled<height>(
+                    [&](auto r) HW_LAMBDA { sums[r][c] = added(sums[r][c], broadcast<Words>(in[r] + place), right); });
             }
+        });
     }
 
-    const float *bias = tile.bias, *scales = is_int8 ? tile.matrix->scales + tile.column : nullptr;
-    const Coding* codings = tile.codings;
-    const auto value = [&](int r, int c) HW_LAMBDA {
-        if constexpr (is_int8)
-            return fma(to_floats(Ints(sums[r][c])), load(scales + c * kLanes) * codings[r].scale,
-                       load(bias + c * kLanes));
-        else
-            return sums[r][c] + load(bias + c * kLanes);
-    };
+    const float* bias = tile.bias;
+    [[maybe_unused]] const float* scales = is_int8 ? tile.matrix->scales + tile.column : nullptr;
     const FloatRows out = tile.out, addend = tile.addend;
-    if (addend.data)
-        each([&](int r, int c) HW_LAMBDA { store(out[r] + c * kLanes, value(r, c) + load(addend[r] + c * kLanes)); });
-    else
-        each([&](int r, int c) HW_LAMBDA { store(out[r] + c * kLanes, value(r, c)); });
+    const auto store_sums = [&](auto has_addend) HW_LAMBDA {
+        each_sum([&](Sum sum, int row, int column) HW_LAMBDA {
+            Vec value = load(bias + column);
+            if constexpr (is_int8)
+                value = fma(to_floats(Ints(sum)), load(scales + column) * codings[row].scale, value);
+            else
+                value += sum;
+            store(out[row] + column, has_addend ? value + load(addend[row] + column) : value);
+        });
+    };
+    addend.data ? store_sums(std::true_type{}) : store_sums(std::false_type{});
 }
 
 template <class Sum, int... shape>
