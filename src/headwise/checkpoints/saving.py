@@ -144,7 +144,7 @@ def write_checkpoint(model: "PreTrainedModel", draft: Path, tokenizer: "Processo
         raise OSError(f"cannot write the checkpoint: {error}") from error
     add_checksums(draft, read_manifest(entry))
     update_config(draft, headwise=entry, auto_map=None)
-    if pieces or entry["kept_heads"] or entry["added_biases"]:
+    if entry["format"] != 1 or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)
 
 

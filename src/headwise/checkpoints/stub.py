@@ -1,13 +1,14 @@
 """Rebuild a pruned model from its config, for `load` and for the few lines of code in a saved folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headwise.checkpoints.checksums import verify_checksums
 from headwise.checkpoints.int8 import accelerate_as_saved, from_any_format
-from headwise.models.heads import attention_sites
+from headwise.models.heads import attention_sites, structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
-from headwise.models.removal import check_cuttable, cut_sites, note_removal
+from headwise.models.removal import check_cuttable, cut, cut_sites, note_removal
 from headwise.models.structure import Site
 from headwise.support.files import PathLike
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class PrunedModel:
-    """Put before a transformers class, this cuts each new model to the heads that its config records.
+    """Put before a transformers class, this cuts each new model to the heads and units that its config records.
 
     The code in every saved folder derives from it: `class BertModel(PrunedModel, transformers.BertModel)`.
     """
@@ -38,14 +39,16 @@ class PrunedModel:
         output_loading_info: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As in transformers, but damaged weights, and missing attention weights, are errors."""
+        """As in transformers, but damaged weights, and missing weights of the layers, are errors."""
         source = pretrained_model_name_or_path
         folder = Path(source or "", kwargs.get("subfolder") or "")
         if source and folder.is_dir() and hasattr(kwargs.get("config"), "headwise"):
             verify_checksums(folder, read_manifest(kwargs["config"].headwise))
         loaded = from_any_format(super().from_pretrained, source, *args, **kwargs)  # type: ignore[misc]
         model, info = loaded.model, loaded.info
-        paths = tuple(f"{site.path}." for site in attention_sites(model))
+        structure = structure_of(model)
+        groups = [*structure.sites, *(group for group in structure.feed_forwards if group.is_cut)]
+        paths = tuple(f"{group.path}." for group in groups if group.count)
         if missing := sorted(name for name in info["missing_keys"] if name.startswith(paths)):
             raise ValueError(f"{source} is damaged, or is not a {cls.__name__}: it lacks the weight {missing[0]}")
         accelerate_as_saved(loaded)
@@ -67,16 +70,26 @@ def cut_to_config(model: "PreTrainedModel") -> None:
                 f"config.json is damaged, or is not for a {type(model).__name__}: it lists heads of layer {name!r} "
                 "that the model does not have"
             )
-    cut = [sites[name] for name in manifest.kept_heads]
-    check_cuttable(model, cut)
-    cut_sites(
-        cut, {head for site in cut for head in site.heads if head.index not in manifest.kept_heads[layer_name(site)]}
-    )
+    pruned = {sites[name]: kept for name, kept in manifest.kept_heads.items()}
+    check_cuttable(model, list(pruned))
+    cut_sites(pruned, {head for site, kept in pruned.items() for head in site.heads if head.index not in kept})
+    _cut_to_widths(model, manifest.widths)
     for site in (sites[name] for name in manifest.added_biases):
         if site.output.bias is None:
             site.output.write(site.output.weight, site.output.weight.new_zeros(len(site.output.weight)))
     vars(config).pop("pruned_heads", None)
     note_removal(model, manifest.added_biases)
+
+
+def _cut_to_widths(model: "PreTrainedModel", widths: Mapping[str, int]) -> None:
+    groups = {layer_name(group): group for group in structure_of(model).feed_forwards}
+    for name, width in widths.items():
+        if name not in groups or width > groups[name].count:
+            raise ValueError(
+                f"config.json is damaged, or is not for a {type(model).__name__}: it gives layer {name!r} "
+                "feed-forward units that the model does not have"
+            )
+        cut(groups[name], range(width))
 
 
 def _from_version_4(pruned: object, sites: dict[str, Site]) -> Manifest:

@@ -1,33 +1,33 @@
-"""The "headwise" entry in a checkpoint's config: the format version, and which heads each pruned layer kept."""
+"""The "headwise" entry in a checkpoint's config: the format version, and what each pruned layer kept."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import nn
 
-from headwise.models.heads import attention_sites
-from headwise.models.structure import Site
+from headwise.models.heads import structure_of
+from headwise.models.structure import UnitGroup
 
-NEWEST_FORMAT = 2  # for int8 models. The others keep format 1, which every release opens
+NEWEST_FORMAT = 2  # for int8 models and those that lost feed-forward units. Others keep format 1
 
 
 class Manifest(NamedTuple):
     kept_heads: dict[str, list[int]]  # by layer name, such as "5" or "cross.5"; other layers are whole
     added_biases: list[str]  # layers whose output projection has a bias, where the family has none
     acceleration: dict[str, object] | None = None  # in format 2, the arguments that `accelerate` had
+    widths: Mapping[str, int] = {}  # in format 2, by layer name: the feed-forward units left; other layers are whole
 
 
-def layer_name(site: Site) -> str:
-    return f"{site.stack}.{site.layer}" if site.stack else str(site.layer)
+def layer_name(group: UnitGroup) -> str:
+    return f"{group.stack}.{group.layer}" if group.stack else str(group.layer)
 
 
 def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, object]:
-    sites = attention_sites(model, emptied=True)
-    return {
-        "format": 1,
-        "kept_heads": {layer_name(site): [head.index for head in site.heads] for site in sites if site.is_cut},
-        "added_biases": list(added_biases),
-    }
+    structure = structure_of(model)
+    kept = {layer_name(site): [head.index for head in site.heads] for site in structure.sites if site.is_cut}
+    widths = {layer_name(group): group.count for group in structure.feed_forwards if group.is_cut}
+    entry = {"format": 1, "kept_heads": kept, "added_biases": list(added_biases)}
+    return entry | {"format": 2, "widths": widths} if widths else entry
 
 
 def read_manifest(entry: object) -> Manifest:
@@ -48,14 +48,16 @@ def read_manifest(entry: object) -> Manifest:
         raise ValueError('config.json is damaged: "added_biases" must be a list of layer names')
     if version == 1:
         return Manifest(kept, biases)
-    settings = entry.get("acceleration")
-    if (
+    settings, widths = entry.get("acceleration"), entry.get("widths", {})
+    if not isinstance(widths, dict) or not is_index_list(list(widths.values())):
+        raise ValueError('config.json is damaged: "widths" must give each pruned layer its number of units')
+    if (settings is not None or not widths) and (
         not isinstance(settings, dict)
         or settings.get("precision") != "int8"
         or type(settings.get("skip_padding")) is not bool
     ):
         raise ValueError('config.json is damaged: "acceleration" must give "precision": "int8", and "skip_padding"')
-    return Manifest(kept, biases, settings)
+    return Manifest(kept, biases, settings, widths)
 
 
 def is_index_list(value: object) -> bool:

@@ -34,17 +34,26 @@ def remove_heads(model: Model, heads: Heads) -> Model:
         raise TypeError('heads must be Heads or names, as in ["5.3"], got None')
     present = attention_sites(model)
     doomed = set(choose_heads([head for site in present for head in site.heads], heads))
-    sites = [site for site in present if doomed.intersection(site.heads)]
-    check_cuttable(model, sites)
-    _try_out(model, {site: _kept(site, doomed) for site in sites if site.is_guess})
+    cuts = {site: _kept(site, doomed) for site in present if doomed.intersection(site.heads)}
+    check_cuttable(model, list(cuts))
+    _try_out(model, {site: kept for site, kept in cuts.items() if site.is_guess})
     with all_or_nothing(model):
-        cut_sites(sites, doomed)
-        for owner in models_in(model):
-            inside = set(owner.modules())
-            if own := [site for site in sites if site.module in inside]:
-                renumber_alignment_heads(owner, own, doomed)
-                note_removal(owner, getattr(owner.config, "headwise", {}).get("added_biases", ()))
+        keep_units(model, cuts.items())
     return model
+
+
+def keep_units(model: nn.Module, cuts: Iterable[tuple[UnitGroup, Sequence[int]]]) -> None:
+    """Cut each of these sublayers to the units at these positions, and note it where a checkpoint will need it."""
+    changed = {group: kept for group, kept in cuts if len(kept) < group.count}
+    sites = [group for group in changed if isinstance(group, Site)]
+    doomed = {head for site in sites for position, head in enumerate(site.heads) if position not in changed[site]}
+    for group, kept in changed.items():
+        cut(group, kept)
+    for owner in models_in(model):
+        inside = set(owner.modules())
+        if any(group.module in inside for group in changed):
+            renumber_alignment_heads(owner, [site for site in sites if site.module in inside], doomed)
+            note_removal(owner, getattr(owner.config, "headwise", {}).get("added_biases", ()))
 
 
 def check_removable(model: nn.Module) -> None:
@@ -58,7 +67,7 @@ def check_cuttable(model: nn.Module, groups: Sequence[UnitGroup]) -> None:
     """Raise unless these sublayers have plain weights of their own, and nothing counts on their shapes."""
     structure = structure_of(model)
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-    users.update(id(part) for group in (*structure.sites, *structure.feed_forwards) for part in _projections(group))
+    users.update(id(part) for group in structure.groups for part in _projections(group))
     for group in groups:
         problem = f"cannot remove {'heads' if isinstance(group, Site) else 'units'} from "
         problem += group.path or type(model).__name__
@@ -92,6 +101,8 @@ def cut(group: UnitGroup, kept: Sequence[int]) -> None:
         group.after_cut(group, kept)
     if isinstance(group, Site):
         vars(group.module)["kept_heads"] = tuple(group.heads[position].index for position in kept)
+    else:
+        vars(group.module)["units_were_cut"] = True
 
 
 def cut_sites(sites: Iterable[Site], doomed: set[Head]) -> None:
@@ -102,9 +113,10 @@ def cut_sites(sites: Iterable[Site], doomed: set[Head]) -> None:
 def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
     """Let a transformers model generate, and let its own `save_pretrained` write a folder that opens again."""
     sites = attention_sites(model, emptied=True)
-    model.config.headwise = manifest_entry(model, added_biases)
-    if any(site.is_cut for site in sites):
+    model.config.headwise = entry = manifest_entry(model, added_biases)
+    if entry["kept_heads"]:
         size_static_cache(model, sites)
+    if entry["kept_heads"] or "widths" in entry:
         always_save_code(model)
 
 

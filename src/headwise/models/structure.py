@@ -107,6 +107,10 @@ class FeedForward(UnitGroup):
     activation_name: str | None  # "gelu", "gelu_tanh", "relu", "silu" or "tanh"; None for any other
     alone: bool  # `module` computes just this, with no residual or norm
 
+    @property
+    def is_cut(self) -> bool:
+        return "units_were_cut" in vars(self.module)
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -139,6 +143,10 @@ class Structure:
     @property
     def feed_forwards(self) -> list[FeedForward]:
         return [group for block in self.blocks for group in block.sublayers if isinstance(group, FeedForward)]
+
+    @property
+    def groups(self) -> list[UnitGroup]:
+        return [*self.sites, *self.feed_forwards]
 
     @property
     def unembedding(self) -> Linear | None:
