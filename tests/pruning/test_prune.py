@@ -211,7 +211,7 @@ def test_nothing_but_padding_is_refused():
 
 
 def test_a_budget_finer_than_the_held_out_examples_is_said_to_be():
-    assert "21 held-out predictions are too few" in str(hw.prune(seeded(Classifier), vectors(), max_drop=1, **QUICK))
+    assert "21 examples are too few" in str(hw.prune(seeded(Classifier), vectors(), max_drop=1, **QUICK))
 
 
 def test_without_repair_the_remaining_weights_are_untouched():

@@ -1,6 +1,6 @@
 """How much each head matters."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from operator import length_hint
@@ -9,11 +9,13 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batching import IGNORED, Batch
+from headwise.data.batching import Batch
 from headwise.models.gates import gating, intercepting
 from headwise.models.names import Head
 from headwise.models.structure import Site
 from headwise.running.inputs import LABELS, AnyBatch, as_given, checked_batches
+from headwise.running.judge import Judge
+from headwise.running.metrics import Metric
 from headwise.running.predictions import Output, Predictor
 from headwise.running.ranks import Ranks
 from headwise.running.runner import measuring
@@ -29,6 +31,7 @@ def score_heads(
     *,
     method: Method | None = None,
     loss: Loss | None = None,
+    metric: Metric | None = None,
     output: Output | None = None,
     progress: bool = False,
     group: "torch.distributed.ProcessGroup | None" = None,
@@ -41,12 +44,14 @@ def score_heads(
       would move without the head.
     - "gradient", the default with a `loss`, is |d loss / d gate|, after Michel et al. 2019.
     - "ablation" switches each head off in turn. It gives the rise in the loss, or with neither labels nor a `loss`,
-      exactly what "sensitivity" estimates.
+      exactly what "sensitivity" estimates. With a `metric`, as in `prune`, it is the default and gives its drop.
 
     `loss(output, batch)` returns one loss an example, or their mean; without it, the loss comes from "labels".
     `output` says how to read the model's output where that cannot be told. With a `torch.distributed` `group`, every
     process passes the same batches and runs its share of them, or passes its own; and gets the scores of all.
     """
+    if metric is not None and (loss is not None or method not in (None, "ablation")):
+        raise ValueError('a metric is measured by switching each head off: use it with no loss, and method="ablation"')
     method = method or ("sensitivity" if loss is None else "gradient")
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
@@ -59,6 +64,9 @@ def score_heads(
         ranks = Ranks(group, predictor.device)
         heads = [head for site in predictor.sites for head in site.heads]
         steps = Progress(progress and ranks.is_first)
+        if metric is not None:
+            judge = Judge(predictor, list(checked_batches(batches)), ranks, steps, metric)
+            return {head: judge(predictor).drop for head in _each_off(predictor.sites)}
         sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
         counted = steps.track(checked_batches(batches), "batch", length_hint(batches))
         for batch in ranks.share(counted, may_differ=True):
@@ -67,7 +75,9 @@ def score_heads(
             sums[-1] += len(scores)
         sums = ranks.total(sums)
     if not sums[-1]:
-        raise ValueError("there are no examples to score: batches is empty, or is an iterator that was used up")
+        raise ValueError(
+            "there are no examples to score: batches is empty, is an iterator that was used up, or every label is -100"
+        )
     if not sums.isfinite().all():
         raise ValueError("the scores are not finite: look for NaN in the batches or the loss, and try float32")
     return dict(zip(heads, (sums[:-1] / sums[-1]).tolist(), strict=True))
@@ -86,7 +96,14 @@ def _sensitivity(predictor: Predictor, batch: Batch, _: Loss | None) -> Tensor:
 
 
 def _gradient(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
-    return _gate_gradients(predictor.sites, partial(_losses, predictor, predictor.prepare(batch), loss)).abs()
+    batch, counted = predictor.prepare(batch), []
+
+    def objective() -> Tensor:
+        losses, has_label = _losses(predictor, batch, loss)
+        counted.append(has_label)
+        return losses
+
+    return _gate_gradients(predictor.sites, objective).abs()[counted[0]]
 
 
 def _ablation(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
@@ -94,21 +111,28 @@ def _ablation(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
     batch = predictor.prepare(batch)
     original = None if loss else predictor(batch)
 
-    def measure() -> Tensor:
+    def measure() -> tuple[Tensor, Tensor]:
         if original is None or (original.targets is not None and labelled):
             return _losses(predictor, batch, loss)
-        return original.per_example(predictor(batch).divergence(original))
+        return original.per_example(predictor(batch).divergence(original)), original.real.new_ones(len(original.real))
 
-    before, after = measure(), []
-    for site in predictor.sites:
-        for gate in 1 - torch.eye(len(site.heads)):
+    before, counted = measure()
+    return torch.stack([measure()[0] - before for _ in _each_off(predictor.sites)], 1)[counted]
+
+
+def _each_off(sites: list[Site]) -> Iterator[Head]:
+    """Each head, which is switched off until the next is asked for."""
+    for site in sites:
+        for head, gate in zip(site.heads, 1 - torch.eye(len(site.heads)), strict=True):
             with gating({site: gate}):
-                after.append(measure() - before)
-    return torch.stack(after, 1)
+                yield head
 
 
-def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
-    """[B]. A mean over the batch is repeated, which gives the same sums and, for each example, the same gradient."""
+def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> tuple[Tensor, Tensor]:
+    """Each example's loss, and whether it has a label to count.
+
+    A mean over the batch is repeated, which gives the same sums and, for each example, the same gradient.
+    """
     if loss is None:
         prediction = predictor(batch)
         if prediction.targets is None:
@@ -116,14 +140,14 @@ def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
                 'the "gradient" method needs labels that fit the model\'s output, or a loss: give them, or use the '
                 'label-free method, "sensitivity"'
             )
-        labelled = prediction.targets != IGNORED if prediction.kind == "logits" else None
-        return prediction.per_example(prediction.label_losses(), labelled)
+        losses, labelled = prediction.label_losses(), prediction.labelled
+        return prediction.per_example(losses, labelled), prediction.per_example(labelled.to(losses)) > 0
     result, examples = predictor.call(batch, with_labels=True)
     losses = loss(result, as_given(batch))
     if not isinstance(losses, Tensor) or losses.shape not in ((), (examples,)):
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(f"loss must return a tensor of {examples} losses, one an example, or their mean; got {got}")
-    return losses.expand(examples)
+    return losses.expand(examples), losses.new_ones(examples, dtype=torch.bool)
 
 
 def _gate_gradients(sites: list[Site], objective: Callable[[], Tensor]) -> Tensor:

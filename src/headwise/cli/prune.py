@@ -9,8 +9,9 @@ import typer
 
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
-from headwise.cli.scoring import Data, MaxLength, Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.pruning.targets import DEFAULT_TOKENS, check_target
+from headwise.running.metrics import check_metric
 
 _REPORT, _PLOT = "pruning.json", "pruning.png"
 _EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
@@ -26,9 +27,10 @@ def prune(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the pruned model and its report.")],
     keep: Annotated[float | None, _target("Keep this share of the heads, such as 0.5.", "SHARE")] = None,
     max_drop: Annotated[
-        float | None, _target("Lose at most these points of accuracy or agreement, or percent of perplexity.", "POINTS")
+        float | None, _target("Lose at most these points of the measure, or percent of perplexity.", "POINTS")
     ] = None,
     speedup: Annotated[float | None, _target("Run this many times as fast here, such as 1.2.", "RATIO")] = None,
+    metric: MetricName = None,
     evaluation: Annotated[
         Path | None, typer.Option("--eval", help="Report quality on this file. It never affects the result.")
     ] = None,
@@ -52,6 +54,7 @@ def prune(
     from headwise.data.examples import read_examples
 
     check_target(keep, max_drop, speedup, as_flags=True)
+    check_metric(metric)
     files = [data] if evaluation is None else [data, evaluation]
     examples, *eval_examples = (read_examples(file, text, pair, label) for file in files)
 
@@ -86,6 +89,7 @@ def prune(
             keep=keep,
             max_drop=max_drop,
             speedup=speedup,
+            metric=metric,
             eval_batches=eval_batches,
             tokens=tokens,
             repair=repair,

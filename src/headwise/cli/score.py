@@ -8,7 +8,8 @@ import typer
 
 from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
-from headwise.cli.scoring import Data, MaxLength, Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.running.metrics import measure_named
 from headwise.support.files import check_output_file
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def score(
         Literal["sensitivity", "gradient", "ablation"],
         typer.Option(help="sensitivity needs no labels, gradient does, and ablation is exact but slow."),
     ] = "sensitivity",
+    metric: MetricName = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a heat map in this .png, .svg or .pdf file.")] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="The most examples or windows to use (512 or 32; fewer for ablation).")
@@ -40,10 +42,15 @@ def score(
     dtype: Dtype = "float32",
     json: Json = False,
 ) -> None:
-    """Say how much each head matters on your data."""
+    """Say how much each head matters on your data. With --metric, by ablation: how far that falls without it."""
     from headwise.data.examples import read_examples
     from headwise.viewer.paper import check_figure_name, save_figure
 
+    measure = None if metric is None else measure_named(metric)
+    if measure is not None:
+        if method == "gradient":
+            raise ValueError("--metric is measured by switching each head off: leave out --method gradient")
+        method = "ablation"
     if plot is not None and is_first_process():
         check_figure_name(plot)
         check_output_file(plot, [data])
@@ -68,16 +75,19 @@ def score(
             batch_size=batch_size,
         )
         tell([*batches.notes, f"scoring heads by {method} on {batches.examples:,} examples"])
-        scores = score_heads(network, batches, method=method, output=output, progress=True, group=ranks.group)
+        scores = score_heads(
+            network, batches, method=method, metric=metric, output=output, progress=True, group=ranks.group
+        )
     if not is_first_process():
         return
 
     ranked = sorted(scores, key=lambda head: -scores[head])
     if json:
         heads = {head.name: {"score": value, "rank": ranked.index(head) + 1} for head, value in scores.items()}
-        print_json({"model": model, "method": method, "examples": batches.examples, "heads": heads})
+        how = {"method": method} | ({} if measure is None else {"measure": measure})
+        print_json({"model": model, **how, "examples": batches.examples, "heads": heads})
     else:
-        print(_table(scores, method))
+        print(_table(scores, method.capitalize() if measure is None else f"Drop in {measure} on ablation"))
         print(f"\nMost important:  {' '.join(map(str, ranked[:_NAMED]))}")
         print(f"Least important: {' '.join(map(str, ranked[::-1][:_NAMED]))}")
     if plot is not None:
@@ -86,11 +96,11 @@ def score(
         save_figure(score_map(scores, label=method), plot)
 
 
-def _table(scores: dict["Head", float], method: str) -> str:
+def _table(scores: dict["Head", float], title: str) -> str:
     """Plain text, since a table made to fit the terminal would drop digits where there are many heads."""
     largest = max(map(abs, scores.values()))
     columns = range(1 + max(head.index for head in scores))
-    lines = [f"{method.capitalize()} of each head, as a percentage of the largest ({largest:.3g})"]
+    lines = [f"{title} of each head, as a percentage of the largest ({largest:.3g})"]
     for stack in dict.fromkeys(head.stack for head in scores):
         lines += ["", *([stack] if stack else []), "layer \\ head" + "".join(f"{index:>7}" for index in columns)]
         for layer, heads in groupby((head for head in scores if head.stack == stack), lambda head: head.layer):

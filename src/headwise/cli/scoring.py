@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from headwise.cli.options import progress
+from headwise.running.metrics import NAMES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 Data = Annotated[Path, typer.Option(help="Examples as text, CSV, TSV, JSON Lines or Parquet.", show_default=False)]
 MaxLength = Annotated[
     int | None, typer.Option(min=4, help="Truncate texts to this many tokens (512), or cut windows of as many (256).")
+]
+MetricName = Annotated[
+    str | None, typer.Option("--metric", metavar="NAME", help=f"How to measure quality: {', '.join(NAMES)}.")
 ]
 Pooling = Annotated[
     Literal["mean", "first", "last"] | None,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,25 @@ from torch.nn.utils.rnn import pad_sequence
 
 IGNORED = -100  # the label that transformers' losses skip
 
+SOURCES = "_sources"  # in a batch that was made from a file, a list with a Source a row. No model is given it.
+
 Batch = dict[str, Any]
+
+
+class Source(NamedTuple):
+    """What the measures need to know of a row, beyond its tensors."""
+
+    # The rows of a group are judged together: a passage and its queries, the halves of a scored pair, a reranker's
+    # candidates for one query, or the windows of one question.
+    group: int | None = None
+    role: Literal["query", "passage", "half", "candidate"] | None = None
+    relevant: tuple[int, ...] = ()  # the groups of a query's passages
+    score: float | None = None  # a pair's, or a candidate's relevance
+    word_starts: tuple[int, ...] = ()  # the tokens whose tags count
+    context: str = ""
+    offsets: tuple[tuple[int, int] | None, ...] = ()  # each token's characters in the context
+    answers: tuple[str, ...] | None = None  # empty if the context does not answer the question
+    may_abstain: bool = False
 
 
 class Piece(NamedTuple):
@@ -25,16 +43,21 @@ class Piece(NamedTuple):
     @property
     def form(self) -> str:
         """Equal for pieces that can share a batch."""
-        shapes = {name: getattr(value, "shape", value) for name, value in self.batch.items() if name not in self.ragged}
-        return repr((sorted(self.ragged), sorted(shapes.items())))
+        free = (*self.ragged, SOURCES)
+        shapes = {name: getattr(value, "shape", value) for name, value in self.batch.items() if name not in free}
+        return repr((sorted(self.ragged), sorted(shapes.items()), SOURCES in self.batch))
+
+    @property
+    def group(self) -> int | None:
+        return self.batch[SOURCES][0].group if SOURCES in self.batch else None
 
 
-def piece_of(row: Mapping[str, list[int] | int], *, pads: bool = True) -> Piece:
+def piece_of(row: Mapping[str, list[int] | int], source: Source | None = None, *, pads: bool = True) -> Piece:
     """One tokenised text. Unless it `pads`, it joins only texts of its own length."""
     batch = {name: torch.tensor([value], dtype=torch.int64) for name, value in row.items()}
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     ragged = tuple(name for name, value in batch.items() if pads and value.ndim == 2)
-    return Piece(batch, batch["input_ids"].shape[1], ragged=ragged)
+    return Piece(batch if source is None else {**batch, SOURCES: [source]}, batch["input_ids"].shape[1], ragged=ragged)
 
 
 def batched(
@@ -63,4 +86,6 @@ def stack(pieces: Sequence[Piece], pad: int | None = None) -> Batch:
             batch[name] = pad_sequence([value[0] for value in values], batch_first=True, padding_value=filler)
         elif isinstance(values[0], Tensor):
             batch[name] = torch.cat(values)
+        elif name == SOURCES:
+            batch[name] = [source for value in values for source in value]
     return batch

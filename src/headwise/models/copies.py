@@ -22,9 +22,9 @@ def weight_sharing_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
-def private_copy(model: Model) -> Model:
+def private_copy(model: Model, *, shortcuts: bool = False) -> Model:
     """A frozen copy to measure, so that no other thread sees the work. torch's layers in it take no short cuts."""
-    twin = frozen_copy(model)
+    twin = frozen_copy(model, shortcuts=shortcuts)
     for module in twin.modules():
         if type(module) is nn.MultiheadAttention and "forward" not in vars(module):
             swap_in(nn.ModuleList([module]))
@@ -33,8 +33,11 @@ def private_copy(model: Model) -> Model:
     return twin
 
 
-def frozen_copy(model: Model) -> Model:
-    """In eval mode, with modules, hook tables, configs and frozen parameters of its own. All else is shared."""
+def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
+    """In eval mode, with modules, hook tables, configs and frozen parameters of its own. All else is shared.
+
+    With `shortcuts`, an accelerated model stays so, and packs its weights again when it is first called.
+    """
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
     forwards = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
     wrappers = {id(each) for each in forwards if isinstance(type(each).__call__, FunctionType)}
@@ -43,6 +46,9 @@ def frozen_copy(model: Model) -> Model:
         if id(value) not in twins:
             if isinstance(value, Tensor):
                 twins[id(value)] = _frozen(value)
+            elif hasattr(type(value), "is_shortcut"):
+                twins[id(value)] = twin = copy.copy(value)  # without what it has packed
+                vars(twin).update(substituted(vars(twin), twin_of))
             elif hasattr(type(value), "_attn_implementation") or id(value) in wrappers:  # patching changes a config
                 twins[id(value)] = twin = object.__new__(type(value))
                 vars(twin).update(substituted(vars(value), twin_of))
@@ -51,7 +57,8 @@ def frozen_copy(model: Model) -> Model:
     with torch.inference_mode(False):
         for module in model.modules():
             # Compiled and packed code would run the original.
-            state = {name: part for name, part in vars(module).copy().items() if not hasattr(type(part), "is_shortcut")}
+            state = vars(module).copy()
+            state = {name: part for name, part in state.items() if shortcuts or not hasattr(type(part), "is_shortcut")}
             state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:
                 state["forward"] = module._orig_mod

@@ -7,7 +7,7 @@ from itertools import chain
 
 from torch import Tensor
 
-from headwise.data.batching import Batch, Piece, batched
+from headwise.data.batching import SOURCES, Batch, Piece, batched
 from headwise.models.gates import intercepting
 from headwise.pruning.targets import DEFAULT_TOKENS
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
@@ -53,15 +53,29 @@ def calibrate(
         raise ValueError(
             "there are no examples to prune with: attention_mask is 0 everywhere, and 1 marks a real token"
         )
-    random.Random(0).shuffle(drawn)
-    drawn = _take(drawn, tokens, fewest)
+    drawn = _take(_shuffled(drawn), tokens, fewest)
 
     held = round(len(drawn) / (3 if for_budget else 6)) or int(len(drawn) > 1)
+    held = next((place for place in range(held, len(drawn)) if not _are_grouped(drawn[place - 1], drawn[place])), 0)
     count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
     groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
     joined = [list(_join(group, predictor)) if divisible else [piece.batch for piece in group] for group in groups]
     sizes = [piece.examples for piece in drawn]
     return Calibration(joined[1:], joined[0], sum(sizes), sum(sizes[:held]))
+
+
+def _shuffled(pieces: list[Piece]) -> list[Piece]:
+    """The pieces of a group, such as a passage and its queries, stay side by side."""
+    groups: dict[object, list[Piece]] = {}
+    for place, piece in enumerate(pieces):
+        groups.setdefault((place,) if piece.group is None else piece.group, []).append(piece)
+    order = list(groups.values())
+    random.Random(0).shuffle(order)
+    return list(chain.from_iterable(order))
+
+
+def _are_grouped(one: Piece, other: Piece) -> bool:
+    return one.group is not None and one.group == other.group
 
 
 def _size(predictor: Predictor, batch: Batch) -> tuple[int, int, int]:
@@ -75,17 +89,17 @@ def _size(predictor: Predictor, batch: Batch) -> tuple[int, int, int]:
 def _take(pieces: Iterable[Piece], tokens: int, examples: int) -> list[Piece]:
     taken: list[Piece] = []
     for piece in pieces:
+        if tokens <= 0 and examples <= 0 and len(taken) >= _FEWEST_PIECES and not _are_grouped(taken[-1], piece):
+            break
         taken.append(piece)
         tokens, examples = tokens - piece.tokens, examples - piece.examples
-        if tokens <= 0 and examples <= 0 and len(taken) >= _FEWEST_PIECES:
-            break
     return taken
 
 
 def _is_divisible(batch: Batch) -> bool:
     def has_a_row_each(name: str, value: object) -> bool:
         if not isinstance(value, Tensor):
-            return value is None or isinstance(value, int | float | str)
+            return name == SOURCES or value is None or isinstance(value, int | float | str)
         # A mask over queries and keys may have as many rows as there are examples by chance.
         shared = name.endswith(("mask", "bias")) and not name.endswith(("attention_mask", "padding_mask"))
         return not shared and value.shape[:1] == main_input(batch).shape[:1]
@@ -104,7 +118,10 @@ def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[Piece
         raise ValueError(f"every batch must be laid out like the first, with a row an example; got {sorted(batch)}")
     ids, mask = batch.get("input_ids"), batch.get("attention_mask")
     for row in range(len(main_input(batch))):
-        one = {name: value[row : row + 1] if isinstance(value, Tensor) else value for name, value in batch.items()}
+        one = {
+            name: value[row : row + 1] if name == SOURCES or isinstance(value, Tensor) else value
+            for name, value in batch.items()
+        }
         if not predictor.is_transformers or ids is None or (mask is not None and mask.shape != ids.shape):
             yield Piece(one, positions)
             continue

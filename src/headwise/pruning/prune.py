@@ -15,12 +15,13 @@ from headwise.models.names import Head
 from headwise.models.removal import check_removable, remove_heads
 from headwise.pruning import costs
 from headwise.pruning.calibration import Calibration, calibrate
-from headwise.pruning.quality import Judge, Verdict
 from headwise.pruning.repair import repair as repair_in_order
 from headwise.pruning.report import Change, Report
 from headwise.pruning.selection import Selection, schedule
 from headwise.pruning.targets import check_target
 from headwise.running.inputs import AnyBatch, Batch, checked_batches, main_input
+from headwise.running.judge import Judge, Verdict
+from headwise.running.metrics import Metric, check_metric
 from headwise.running.predictions import Output, Predictor
 from headwise.running.ranks import Ranks
 from headwise.running.runner import measuring
@@ -37,6 +38,7 @@ def prune(
     keep: float | None = None,
     max_drop: float | None = None,
     speedup: float | None = None,
+    metric: Metric | None = None,
     eval_batches: Iterable[AnyBatch] | None = None,
     timing_batch: AnyBatch | None = None,
     tokens: int | None = None,
@@ -50,7 +52,8 @@ def prune(
 
     `keep` is a share of the heads. `max_drop` is in points of accuracy, or of agreement with the original model where
     there are no labels; for a language model it is in percent of perplexity. `speedup` is a ratio of measured times,
-    on `timing_batch` or else on a typical batch.
+    on `timing_batch` or else on a typical batch. A `metric` replaces the measure, and `max_drop` is then in its units:
+    it is a name such as "entity-f1", or a function `metric(model) -> float`, higher being better.
 
     About `tokens` tokens (by default 16,000, or more for a classifier of long inputs) are sampled from `batches`, which
     need no labels, and some are held out. The report's quality comes from those, or from `eval_batches`, which never
@@ -58,6 +61,7 @@ def prune(
     `score_heads`, but every process must pass the same batches.
     """
     check_target(keep, max_drop, speedup)
+    check_metric(metric)
     if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, Integral) or tokens < 1):
         raise ValueError(f"tokens must be a whole number above 0, got {tokens!r}")
     model = unwrapped(model)
@@ -73,8 +77,8 @@ def prune(
         steps = Progress(progress and ranks.is_first)
         data = calibrate(original, batches, tokens, for_budget=max_drop is not None)
         steps.say(f"calibrating on {data.examples:,} examples, of which {data.held_out_examples:,} are held out")
-        run = _Run(model, original, data, ranks, steps, timed, repair, curves)
-        judge = run.judge if evaluation is None else Judge(original, evaluation, ranks, steps)
+        run = _Run(model, original, data, ranks, steps, timed, metric, repair, curves)
+        judge = run.judge if evaluation is None else Judge(original, evaluation, ranks, steps, metric)
 
         if keep is not None:
             run.to_count(math.floor(keep * run.selection.total + 0.5))
@@ -92,6 +96,10 @@ def prune(
     notes = run.notes
     if max_drop is not None and verdict.drop > max_drop:
         notes.append("The budget held on calibration data only: calibrate on examples more like these, or lower it.")
+    if max_drop is not None and (caution := verdict.figures[0].caution(max_drop)):
+        notes.append(caution)
+    if max_drop is not None and evaluation is None and data.held_out_examples and run.selection.removed:
+        notes.append("The held-out examples chose how many heads could go: evaluate on others for a fair figure.")
     before = (len(list_heads(model)), costs.parameter_count(model), costs.kv_cache_bytes(model))
     with all_or_nothing(model) as edit:
         _commit(edit, model, run.selection)
@@ -113,6 +121,7 @@ def prune(
             curve_measure=run.judge.measure,
             curves=lines,
             notes=notes,
+            figures=verdict.figures,
         )
 
 
@@ -127,6 +136,7 @@ class _Run:
         ranks: Ranks,
         progress: Progress,
         timed: Batch | None,
+        metric: Metric | None,
         repairs: bool,
         draws_curve: bool,
     ) -> None:
@@ -136,7 +146,7 @@ class _Run:
         self.timed = timed or data.parts[0][(len(data.parts[0]) - 1) // 2]  # the last may be a remnant
         if timed is not None:
             original.call(original.prepare(timed))  # a bad batch should fail now
-        self.judge = Judge(self.original, data.held_out, ranks, progress)
+        self.judge = Judge(self.original, data.held_out, ranks, progress, metric)
         self.parts = [[original.prepare(batch) for batch in ranks.share(part)] for part in data.parts]
         self.selection = Selection(self.pruned, self.parts, ranks, progress, repairs)
         self.curve = {self.selection.total: self.judge.before}
@@ -153,11 +163,6 @@ class _Run:
 
     def to_budget(self, budget: float) -> None:
         selection = self.selection
-        if self.judge.measure in ("accuracy", "agreement") and 0 < budget < 100 / self.judge.count:
-            self.notes.append(
-                f"{self.judge.count:.0f} held-out predictions are too few to vouch for a drop of {budget:g}: "
-                "give more examples, and raise the number of tokens."
-            )
 
         def holds(count: int) -> bool:
             selection.restore(order[:count])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from headwise.models.names import Head
+from headwise.running.figures import Figure
 from headwise.support.extras import require
 
 Number = TypeVar("Number", int, float)
@@ -31,6 +32,7 @@ class Report:
     curve_measure: str
     curves: dict[str, list[tuple[int, float]]]  # quality on held-out examples, against heads kept
     notes: list[str]
+    figures: tuple[Figure, ...] = ()  # `measure` with its count and interval, then the task's usual measures
 
     @property
     def speedup(self) -> float:
@@ -40,6 +42,7 @@ class Report:
         """Plain values, for JSON."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         plain = {name: value._asdict() if isinstance(value, Change) else value for name, value in values.items()}
+        plain["figures"] = [figure.to_dict() for figure in self.figures]
         return {**plain, "removed": [head.name for head in self.removed], "speedup": self.speedup}
 
     def plot(self) -> Any:
@@ -60,15 +63,22 @@ class Report:
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.timed_shape))
-        change = f"{self.drop:+.1f}%" if self.measure == "perplexity" else f"{-self.drop + 0:+.2f} points"
         rows = [("", "before", "after", ""), _counts("heads", self.heads), _counts("parameters", self.parameters)]
         if self.kv_cache_bytes:
             rows.append(_counts("KV cache, bytes a token", self.kv_cache_bytes))
         rows.append((f"ms a pass of {shape}", *_figures(self.seconds, 1000), f"{self.speedup:.2f} times the speed"))
-        rows.append((self.measure, *_figures(self.quality), f"{change}, on {self.judged_on}"))
+        rows += map(self._quality, self.figures)
+        if not self.figures:  # version 0.1.0 made it
+            change = f"{self.drop:+.1f}%" if self.measure == "perplexity" else f"{-self.drop + 0:+.2f} points"
+            rows.append((self.measure, *_figures(self.quality), f"{change}, on {self.judged_on}"))
         name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
         lines = [f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows]
         return "\n".join([*lines, *self.notes])
+
+    def _quality(self, figure: Figure) -> tuple[str, str, str, str]:
+        where = "" if figure.examples is None else f", on {figure.examples:,} {self.judged_on.partition(' ')[2]}"
+        against = ", against the original's answers" if figure.against == "original" else ""
+        return figure.measure, *_figures(Change(figure.before, figure.after)), figure.change + where + against
 
 
 def _counts(name: str, change: Change[int]) -> tuple[str, str, str, str]:

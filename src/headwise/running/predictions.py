@@ -29,6 +29,13 @@ class Prediction:
     real: Tensor  # [B, T] booleans, True N times
     seeds: Tensor  # [B]
     targets: Tensor | None  # [N] labels, which may be IGNORED
+    lengths: Tensor | None = None  # [N, 1]: the embeddings' own
+
+    @property
+    def labelled(self) -> Tensor:
+        """[N] booleans."""
+        assert self.targets is not None
+        return (self.targets != IGNORED).reshape(len(self.rows), -1).any(1)
 
     def per_example(self, values: Tensor, counted: Tensor | None = None) -> Tensor:
         """[N] to [B]: the mean over each example's rows, or over those that are `counted`."""
@@ -49,7 +56,8 @@ class Prediction:
         assert self.targets is not None
         if self.kind == "logits":
             return nn.functional.cross_entropy(self.rows, self.targets, reduction="none")
-        return (self.rows - self.targets).square().mean(-1)
+        counted = self.targets != IGNORED
+        return (self.rows - self.targets).where(counted, 0.0).square().sum(-1) / counted.sum(-1).clamp(min=1)
 
     def probe(self, temperature: float = 1.0) -> Tensor:
         """A random direction v for each row, such that (v . change)^2 / 2 estimates that change's divergence.
@@ -78,18 +86,27 @@ class Prediction:
 class Predictor(Runner):
     """A runner that also reads the model's output."""
 
-    def __init__(self, model: nn.Module, output: Output | None = None) -> None:
+    def __init__(self, model: nn.Module, output: Output | None = None, *, served: bool = False) -> None:
         if output is not None and output not in get_args(Output):
             raise ValueError(f"output must be one of {', '.join(get_args(Output))}; got {output!r}")
-        super().__init__(model)
+        super().__init__(model, served=served)
         self.output = output
-        if not self.sites:
+        self._sizes: dict[torch.Size, int] = {}
+        if not self.sites and not served:
             raise ValueError(f"{type(self.model).__name__} has no heads left")
 
     def call(self, batch: Batch, *, with_labels: bool = False) -> tuple[Any, int]:
         """The model's output for a prepared batch, and the number of examples."""
         if self.is_transformers:
             return self.run(batch, with_labels=with_labels), len(main_input(batch))
+        if not self.served:
+            return self._counted(batch)
+        # The hook that counts would take an accelerated model off its shortcuts, so it gets a pass of its own.
+        if (shape := main_input(batch).shape) not in self._sizes:
+            self._sizes[shape] = self._counted(batch)[1] if self.sites else shape[0]
+        return self.run(batch), self._sizes[shape]
+
+    def _counted(self, batch: Batch) -> tuple[Any, int]:
         sizes: list[int] = []
         with intercepting(self.sites[0], lambda outputs: sizes.append(len(outputs))):
             result = self.run(batch)
@@ -108,14 +125,16 @@ class Predictor(Runner):
         values = values.reshape(examples, -1, values.shape[-1] if values.ndim > 1 else 1)
         real = self._real(batch, values)
         kind: Kind = "embedding"
+        lengths = None
         if output == "logits" or output == "values":
             kind = output
         else:
             values, real = _pool(values, real, output), real.any(1, keepdim=True)
+            values, lengths = nn.functional.normalize(values, dim=-1), values.detach().norm(dim=-1, keepdim=True)[real]
         targets = self._targets(batch, kind, values, real)
         rows = values.flatten(0, 1) if real.all() else values[real]
         seeds = fingerprints(batch, examples, batch_first=self.batch_first)
-        return Prediction(kind, rows, real, seeds, None if targets is None else targets[real])
+        return Prediction(kind, rows, real, seeds, None if targets is None else targets[real], lengths)
 
     def _values(self, result: object, batch: Batch, examples: int) -> tuple[Tensor, Output]:
         """The tensor to read, and how."""
@@ -197,7 +216,7 @@ class Predictor(Runner):
 def _pool(states: Tensor, real: Tensor, how: Output) -> Tensor:
     counts = real.cumsum(1)
     chosen = real if how == "mean" else real & (counts == (1 if how == "first" else counts[:, -1:]))
-    return nn.functional.normalize(states.where(chosen[..., None], 0.0).sum(1, keepdim=True), dim=-1)
+    return states.where(chosen[..., None], 0.0).sum(1, keepdim=True) / chosen.sum(1).clamp(min=1)[:, None, None]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The one place where scoring and pruning talk to other processes. Every statistic is a sum over examples."""
+"""The one place where scoring and pruning talk to other processes."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -62,6 +62,15 @@ class Ranks:
         with _together():
             dist.all_reduce(shared, group=self.group)
         return shared.to(sums.device)
+
+    def gathered(self, items: list[Item]) -> list[Item]:
+        """Those of all processes, in the same order for each."""
+        if self.group is None:
+            return items
+        parts: list[list[Item]] = [[] for _ in range(self.group.size())]
+        with _together():
+            dist.all_gather_object(parts, items, group=self.group)
+        return list(chain.from_iterable(parts))
 
     def agree(self, value: Item) -> Item:
         """The first process's value, so that rounding or a clock can never send processes different ways."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batching import Batch, piece_of, stack
+from headwise.data.batching import SOURCES, Batch, piece_of, stack
 from headwise.masks import Mask
 from headwise.models.adapters.tokens import decoder_start, longest_input, prompt_length
 from headwise.models.copies import private_copy
@@ -31,10 +31,14 @@ def measuring() -> Iterator[None]:
 
 
 class Runner:
-    """Runs a private copy of a model, in eval mode and frozen. Hooks go on that copy, and need no undoing."""
+    """Runs a private copy of a model, in eval mode and frozen. Hooks go on that copy, and need no undoing.
 
-    def __init__(self, model: nn.Module, *, needs_heads: bool = True) -> None:
-        self.model: Any = private_copy(unwrapped(model))  # any module, with whatever attributes its library adds
+    A `served` copy keeps the shortcuts of `accelerate`, int8 among them, for as long as nothing hooks it.
+    """
+
+    def __init__(self, model: nn.Module, *, needs_heads: bool = True, served: bool = False) -> None:
+        self.served = served
+        self.model: Any = private_copy(unwrapped(model), shortcuts=served)  # with whatever attributes its library adds
         self.sites = attention_sites(self.model) if needs_heads else []
         self.task = task_of(self.model)
         self.config = getattr(self.model, "config", None)
@@ -104,6 +108,7 @@ class Runner:
         A transformers model needs labels only for its own loss, so it gets them only `with_labels`. Another module gets
         those that it names, or `with_labels` any that it can take.
         """
+        batch = {name: value for name, value in batch.items() if name != SOURCES}
         if FIRST_ARGUMENT in batch:
             return partial(model, *(value for name, value in batch.items() if name.isdigit()))
         unwanted = set(LABELS) if self.is_transformers and not with_labels else set(LABELS) - self._parameters.keys()
@@ -116,7 +121,7 @@ class Runner:
     def written(self, batch: Batch, most: int) -> list[list[int]]:
         """What an encoder-decoder writes greedily for each example, from its start token to its end token."""
         # Some tokenizers give segment ids that an encoder-decoder's forward ignores and its generate refuses.
-        source = {name: value for name, value in batch.items() if name != "token_type_ids"}
+        source = {name: value for name, value in batch.items() if name not in ("token_type_ids", SOURCES)}
         greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0, "max_length": None}
         most = longest_input(self.model, most=most + 1) - 1
         # Only as a dictionary does Whisper keep the tokens that its decoder needs to start.

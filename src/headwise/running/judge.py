@@ -1,0 +1,150 @@
+"""How good a changed model is, beside the original on the same examples."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from headwise.data.batching import Batch
+from headwise.running import formulas
+from headwise.running.answers import Answer, Reference, answers_of
+from headwise.running.figures import Figure
+from headwise.running.measures import Measure, Measures
+from headwise.running.metrics import Metric, check_metric, measure_named
+from headwise.running.predictions import Kind, Predictor
+from headwise.running.ranks import Ranks
+from headwise.support.progress import Progress
+
+_NOTHING = "there is nothing to measure {} on: give more examples, with labels or tokens"
+
+
+class Verdict(NamedTuple):
+    quality: float
+    drop: float  # in points, in percent of perplexity, or in a function's own units
+    likely_drop: float  # with one standard error added
+    harm: float  # smooth, and lower is better: it tells apart models whose accuracy is the same
+    figures: tuple[Figure, ...]  # the measure above, and then the task's usual ones
+
+
+class Judge:
+    """Holds this process's share of some batches, and what the original model made of them.
+
+    With no `metric`, it takes the task's `usual` measure, or else the one that the kind of output suggests. Either is
+    against the labels, or where there are none against the original's own answers. Call it under `measuring`.
+    """
+
+    def __init__(
+        self,
+        original: Predictor,
+        batches: list[Batch],
+        ranks: Ranks,
+        progress: Progress,
+        metric: Metric | None = None,
+        *,
+        usual: bool = False,
+    ) -> None:
+        check_metric(metric)
+        self.ranks, self.progress = ranks, progress
+        self.batches = [original.prepare(batch) for batch in ranks.share(batches)]
+        self._references: list[Reference] = []
+        self._kind: Kind = "values"
+        originals = self._answers(original)
+        if not originals:
+            raise ValueError(_NOTHING.format("quality"))
+        if not math.isfinite(sum(answer.harms.sum() for answer in originals)):
+            raise ValueError("the model's output is not finite: look for NaN in the batches, and try float32")
+        measures = Measures(original, ranks.agree(self._kind), originals)
+        self._by_loss = measures.plain() == "perplexity"
+        self._function = None if metric is None or isinstance(metric, str) else metric
+        asked = measure_named(metric) if isinstance(metric, str) else measures.usual()[0] if usual else measures.plain()
+        wanted = [measures[name] for name in ([] if self._function else [asked]) + measures.usual()]
+        scales = [_Scale(measure, originals) for measure in {measure.name: measure for measure in wanted}.values()]
+        self._scales = [scale for scale in scales if scale.examples]
+        if self._function is not None:
+            name = getattr(metric, "__name__", type(metric).__name__)
+            self.measure = name if name.isidentifier() and name not in (each.name for each in wanted) else "metric"
+            self.before, self.examples = self._called(self._function, original.model), len(originals)
+            if not math.isfinite(self.before):
+                raise ValueError(f"metric must give a finite number for the original model; got {self.before}")
+        elif scales[0].examples:
+            self.measure, self.before, self.examples = scales[0].measure.name, scales[0].before, scales[0].examples
+        else:
+            raise ValueError(_NOTHING.format(scales[0].measure.name))
+
+    def __call__(self, predictor: Predictor) -> Verdict:
+        answers = self._answers(predictor)
+        found = [scale.compare(answers) for scale in self._scales]
+        if self._function is not None:
+            after = self._called(self._function, predictor.model)
+            found.insert(0, (Figure(self.measure, self.before, after, self.before - after), self.before - after))
+        harms = np.concatenate([answer.losses if self._by_loss else answer.harms for answer in answers])
+        first, likely = found[0]
+        return Verdict(first.after, first.drop, likely, harms.mean(dtype=float).item(), tuple(f for f, _ in found))
+
+    def _answers(self, predictor: Predictor) -> list[Answer]:
+        """Those of every process. The first model to be asked is the original."""
+        answers = []
+        for place, batch in enumerate(self.progress.track(self.batches, "measuring: batch")):
+            prediction = predictor(batch)
+            if place == len(self._references):
+                self._references.append(Reference.of(prediction))
+                self._kind = prediction.kind
+            finds_spans = predictor.task == "question-answering"
+            answers += answers_of(prediction, batch, self._references[place], finds_spans=finds_spans)
+        return self.ranks.gathered(answers)
+
+    def _called(self, function: Callable[[nn.Module], float], model: nn.Module) -> float:
+        value: object = function(model)
+        value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+        if not isinstance(value, Real):
+            raise TypeError(f"metric(model) must return one number, higher being better; got {value!r:.60}")
+        return self.ranks.agree(float(value))
+
+
+class _Scale:
+    """One measure, and the original's standing on it."""
+
+    def __init__(self, measure: Measure, originals: list[Answer]) -> None:
+        self.measure, self.is_loss = measure, measure.name == "perplexity"
+        tallies = self._tallies(originals)
+        self.examples = len(tallies)
+        if self.examples:
+            self.value, self.influences = formulas.with_influences(measure.formula, tallies)
+            self.before = self._shown(self.value)
+            self.step = 100 / (measure.predictions(tallies) + 2) if measure.predictions else 0.0
+
+    def compare(self, answers: list[Answer]) -> tuple[Figure, float]:
+        """The figure, and its drop with one standard error added."""
+        value, influences = formulas.with_influences(self.measure.formula, self._tallies(answers))
+        error = formulas.standard_error(influences - self.influences)
+        interval = None
+        if self.examples > 1:
+            margin = formulas.margin(error, self.examples, self.step)
+            low, high = self._drop(value, -margin), self._drop(value, margin)
+            # Nothing is closer to the original's answers than they are themselves.
+            interval = (low if self.measure.has_labels else max(low, min(0.0, self._drop(value))), high)
+            if self.measure.formula in (formulas.share, formulas.mean_share) and self.step:
+                interval = (max(interval[0], -100.0), min(high, 100.0))
+        figure = Figure(
+            self.measure.name,
+            self.before,
+            self._shown(value),
+            self._drop(value),
+            interval,
+            self.examples,
+            "labels" if self.measure.has_labels else "original",
+        )
+        return figure, self._drop(value, error)
+
+    def _tallies(self, answers: list[Answer]) -> Tensor:
+        return torch.from_numpy(np.array(list(self.measure.tally(answers)), dtype=float))
+
+    def _shown(self, value: float) -> float:
+        return math.exp(min(value, 700)) if self.is_loss else value
+
+    def _drop(self, value: float, worse: float = 0.0) -> float:
+        return 100 * (self._shown(value - self.value + worse) - 1) if self.is_loss else self.value - value + worse
