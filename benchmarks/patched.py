@@ -12,7 +12,7 @@ import torch
 
 from headwise.bench.figures import Timing, time_pair
 from headwise.bench.models import compare_models, stock_twin
-from headwise.checkpoints.loading import load_pretrained
+from headwise.checkpoints.opening import load_pretrained
 from headwise.data.sample_inputs import sample_inputs
 
 MODELS = {

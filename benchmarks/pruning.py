@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.checkpoints.loading import load_pretrained
+from headwise.checkpoints.opening import load_pretrained
 from headwise.data.batches import make_batches, make_windows
 from headwise.data.examples import read_examples
 from headwise.support.timing import best_times

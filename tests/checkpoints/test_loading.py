@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.checkpoints.loading import load_pretrained
+from headwise.checkpoints.opening import load_pretrained
 from headwise.models.tasks import task_of
 from tests.models.helpers import edit_config, tiny_tokenizer
 from tests.tiny_models import tiny_model
@@ -59,7 +59,7 @@ def test_weights_that_would_be_random_are_reported(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     edit_config(tmp_path, lambda config: config.update(architectures=["BertForTokenClassification"]))
     with pytest.warns(UserWarning, match="random, such as classifier"):
-        assert len(load_pretrained(tmp_path).processor) == 64
+        assert type(hw.load(tmp_path)).__name__ == "BertForTokenClassification"
 
 
 @pytest.mark.pretrained

@@ -12,10 +12,11 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import headwise as hw
-from headwise.checkpoints.loading import load_pretrained
+from headwise.checkpoints.opening import load_pretrained
+from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.cli import main
 from headwise.data.examples import read_examples
-from headwise.data.for_task import pooling_of, task_batches
+from headwise.data.for_task import task_batches
 from headwise.data.samples import PASSAGES
 from tests.data.tokenizer import tokenizer_for
 from tests.pruning.helpers import as_tensor

@@ -1,5 +1,6 @@
 import pytest
 
+from headwise.models.adapters.sentence import run_pipeline
 from headwise.pruning import costs
 
 
@@ -10,6 +11,7 @@ def steady_clock(monkeypatch):
     def times(contenders, **_):
         for call in contenders.values():
             call()
-        return {name: float(costs.parameter_count(call.func)) for name, call in contenders.items()}
+        models = {name: call.args[0] if call.func is run_pipeline else call.func for name, call in contenders.items()}
+        return {name: float(costs.parameter_count(model)) for name, model in models.items()}
 
     monkeypatch.setattr(costs, "best_times", times)

@@ -116,8 +116,7 @@ def _made_up_batch(model: Any) -> Batch:
 
 def _sizes_on(model: nn.Module, batches: Iterable[AnyBatch]) -> dict[Weight, Tensor]:
     """The greatest finite size of each input channel, over the real tokens."""
-    inner = getattr(model, "transformers_model", None)  # sentence-transformers passes its features on to this
-    runner = Runner(inner or model, needs_heads=structure_if_known(model) is not None)
+    runner = Runner(model, needs_heads=structure_if_known(model) is not None)
     sizes: dict[Weight, Tensor] = {}
     batch: Batch = {}
 
@@ -130,13 +129,12 @@ def _sizes_on(model: nn.Module, batches: Iterable[AnyBatch]) -> dict[Weight, Ten
                     weight, found = (linear.module, linear.weights.name), rows.abs().nan_to_num_(0, 0).amax(0)
                     sizes[weight] = torch.maximum(sizes.get(weight, found), found)
 
-    for module, twin in zip((inner or model).modules(), runner.model.modules(), strict=True):
+    for module, twin in zip(model.modules(), runner.model.modules(), strict=True):
         if linears := [linear for linear in linears_of(module) if linear.weight.numel()]:
             twin.register_forward_pre_hook(partial(see, linears), with_kwargs=True)
     with measuring():
         for given in checked_batches(batches):
-            tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-            batch = runner.prepare(given if inner is None else tensors)
+            batch = runner.prepare(given)
             runner.run(batch)
     if not batch:
         raise ValueError("batches is empty: give some to calibrate on, or None")

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from headwise.models.adapters.sentence import is_pipeline
+from headwise.models.adapters.transformers import models_in
 from headwise.models.heads import structure_of
 from headwise.models.linear import Linear
 from headwise.models.structure import Structure
@@ -25,7 +27,10 @@ def own_modules(model: nn.Module) -> list[nn.Module]:
         if child is not base
         for part in child.modules()
     }
-    return [module for module in model.modules() if module not in adapters and "forward" not in vars(module)]
+    # A pipeline's own modules are small, and are saved as they are.
+    parts = {part for inner in models_in(model) for part in inner.modules()} if is_pipeline(model) else None
+    modules = [module for module in model.modules() if parts is None or module in parts]
+    return [module for module in modules if module not in adapters and "forward" not in vars(module)]
 
 
 def linears_of(module: nn.Module) -> list[Linear]:

@@ -9,10 +9,12 @@ from torch import nn
 
 from headwise.bench import limits
 from headwise.bench.agreement import Agreement, agreement_of
+from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.data.batching import Batch
 from headwise.data.examples import Examples
-from headwise.data.for_task import pooling_of, task_batches
+from headwise.data.for_task import task_batches
 from headwise.data.sample_inputs import sample_inputs
+from headwise.models.adapters.sentence import SETTINGS, network_of
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of
 from headwise.running.predictions import Predictor
@@ -65,7 +67,7 @@ class Texts:
         length: int | None,
         limit: int | None,
     ) -> None:
-        if model.main_input_name != "input_ids" or task_of(model) == "other":
+        if network_of(model).main_input_name != "input_ids" or task_of(model) == "other":
             raise ValueError(f"--data is for models that read text, and {type(model).__name__} cannot be fed from it")
         size = batch or (32 if task_of(model) in _LIGHT_TASKS else 1)
         read = partial(task_batches, model, tokenizer, examples, labels=False, max_length=length, batch_size=size)
@@ -79,7 +81,8 @@ class Texts:
         self._predictor = Predictor(model, pooling_of(model))
         with measuring():
             self._prepared = [self._predictor.prepare(each) for each in made]
-        self.batches = [self._predictor.bound(model, each).keywords for each in self._prepared]
+        calls = [self._predictor.bound(model, each).keywords for each in self._prepared]
+        self.batches = [{name: value for name, value in call.items() if name not in SETTINGS} for call in calls]
         tokens, slots = _real_tokens(made.batches), sum(each["input_ids"].numel() for each in made)
         largest = max(len(each["input_ids"]) for each in made)
         self.description = (

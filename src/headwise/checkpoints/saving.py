@@ -1,4 +1,4 @@
-"""Save a transformers model, pruned or not, and load it again."""
+"""Save a transformers model or a pipeline, pruned or not, and load it again."""
 
 import copy
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,8 +16,14 @@ from torch import nn
 from headwise.acceleration.storage import int8_weights, settings_of
 from headwise.checkpoints.checksums import INT8_FILE, WEIGHT_FILES, add_checksums
 from headwise.checkpoints.int8 import write_int8
-from headwise.checkpoints.loading import Device, Dtype, Processor, load_model, load_processor, quiet_transformers
+from headwise.checkpoints.loading import Device, Dtype, Processor, load_processor, quiet_transformers
+from headwise.checkpoints.opening import PIPELINES, Library, load_as
+from headwise.checkpoints.pipeline_files import MODULES_FILE, copy_pipeline, pipeline_entries
+from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
+from headwise.models.adapters.sentence import is_pipeline, network_of
+from headwise.models.adapters.transformers import models_in
+from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites, unwrapped
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
 from headwise.models.saved_code import CODE_FILE, update_config, write_code
@@ -25,6 +31,7 @@ from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
 if TYPE_CHECKING:
+    from sentence_transformers import CrossEncoder, SentenceTransformer
     from transformers import PreTrainedModel
 
 # What a save may write. Anything else in a folder that is saved over is the user's, and stays.
@@ -53,25 +60,34 @@ _PROCESSOR_FILES = (
 
 
 def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = None) -> None:
-    """Write a transformers model to `folder`, which must be new, empty or an earlier checkpoint of headwise's.
+    """Write a transformers model, a SentenceTransformer or a CrossEncoder to `folder`.
 
-    `tokenizer`, which may be a processor, defaults to the one in the place that the model came from. An int8 model is
-    stored as int8. If this raises, the folder is as it was.
+    The folder must be new, empty or an earlier checkpoint of headwise's. `tokenizer`, which may be a processor,
+    defaults to the one in the place that the model came from. An int8 model is stored as int8. If this raises, the
+    folder is as it was.
     """
     model = unwrapped(model)
     check_savable(model)  # before any folder is made
     Path(folder).expanduser().parent.mkdir(parents=True, exist_ok=True)
     with checkpoint_folder(folder) as draft:
         write_checkpoint(model, draft, tokenizer)
+        if is_pipeline(model):
+            update_config(draft, headwise=read_json(draft / "config.json")["headwise"] | {"library": PIPELINES})
 
 
-def load(folder: PathLike, *, device: Device = "cpu", dtype: Dtype | None = None) -> "PreTrainedModel":
+def load(
+    folder: PathLike, *, device: Device = "cpu", dtype: Dtype | None = None, library: Library | None = None
+) -> "PreTrainedModel | SentenceTransformer | CrossEncoder":
     """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
 
     An int8 model comes back accelerated. It also opens ordinary checkpoints, and those that transformers 4 pruned. It
     runs no code from the folder.
+
+    Args:
+        library: "sentence-transformers" gives the whole pipeline that the folder describes, and "transformers" the
+            model inside it. The default is the pipeline only if `save` was given one.
     """
-    return load_model(folder, device, dtype)
+    return load_as(library, folder, device, dtype)
 
 
 def check_checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
@@ -89,7 +105,7 @@ def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iter
     with atomic_folder(target) as draft:
         yield draft
         has_processor = any(_matches(entry, _PROCESSOR_FILES) for entry in draft.iterdir())
-        outdated = _MODEL_FILES + _PROCESSOR_FILES * has_processor
+        outdated = _MODEL_FILES + _PROCESSOR_FILES * has_processor + _pipeline_in(target)
         for entry in check_checkpoint_folder(target).iterdir() if target.exists() else ():
             if not (draft / entry.name).exists() and not _matches(entry, outdated):
                 _carry_over(entry, draft / entry.name)
@@ -98,6 +114,8 @@ def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iter
 def check_savable(model: nn.Module) -> dict[str, object]:
     """Raise unless `load` could rebuild this model from its class and its config. Returns the config's new entry."""
     transformers = require("transformers", "transformers")
+    if is_pipeline(model):
+        model = _sole_network(model)
     name = type(model).__name__
     if hasattr(model, "peft_config"):
         raise TypeError(f"cannot save {name} with its adapters: call merge_and_unload() first")
@@ -122,16 +140,25 @@ def check_savable(model: nn.Module) -> dict[str, object]:
     return entry
 
 
-def write_checkpoint(model: "PreTrainedModel", draft: Path, tokenizer: "Processor | None" = None) -> None:
-    entry = check_savable(model)
+def write_checkpoint(model: nn.Module, draft: Path, tokenizer: "Processor | None" = None) -> None:
+    """What this writes is a transformers model to `load`, unless that is asked for the pipeline."""
+    whole, model = model, network_of(model)
+    entry = check_savable(whole)
     if pieces := int8_weights(model):
         entry |= {"format": 2, "acceleration": settings_of(model)}
     if tokenizer is None:
-        tokenizer = _original_processor(model)
+        tokenizer = _original_processor(whole)
     elif not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer or processor, got {type(tokenizer).__name__}")
+    elif whole is not model and hasattr(tokenizer, "model_max_length"):  # which is where a pipeline keeps its limit
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.model_max_length = whole.max_seq_length
     try:
         with quiet_transformers():
+            if whole is model:
+                copy_pipeline(model, draft)
+            else:
+                _write_around_network(whole, draft)
             if pieces:
                 write_int8(model, pieces, draft)
             else:
@@ -146,6 +173,30 @@ def write_checkpoint(model: "PreTrainedModel", draft: Path, tokenizer: "Processo
     update_config(draft, headwise=entry, auto_map=None)
     if entry["format"] != 1 or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)
+
+
+def _sole_network(pipeline: Any) -> nn.Module:
+    first = getattr(pipeline[0], "model", None)
+    if first is None or not getattr(pipeline[0], "save_in_root", False) or models_in(pipeline) != models_in(first):
+        raise TypeError(
+            f"save takes a {type(pipeline).__name__} whose first module holds its only transformers model. Call this "
+            f'one\'s own save, and open that with load(folder, library="{PIPELINES}")'
+        )
+    return first
+
+
+def _write_around_network(pipeline: Any, draft: Path) -> None:
+    """The library saves its own modules. A model card would give the original's figures, and no way to load this."""
+    twin = frozen_copy(pipeline)
+    vars(network_of(twin))["save_pretrained"] = lambda *_, **__: None
+    twin.save(str(draft), create_model_card=False)
+
+
+def _pipeline_in(folder: Path) -> tuple[str, ...]:
+    try:
+        return tuple(pipeline_entries(str(folder))) if folder.is_dir() else ()
+    except ValueError:  # a damaged checkpoint can be saved over
+        return (MODULES_FILE,)
 
 
 def _original_processor(model: "PreTrainedModel") -> "Processor | None":

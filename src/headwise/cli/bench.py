@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from headwise.bench.figures import Comparison, Timing
     from headwise.bench.workloads import MadeUp, Texts
-    from headwise.checkpoints.loading import Pretrained
+    from headwise.checkpoints.opening import Pretrained
 
 NO_NETWORK = 3  # an exit status of its own, so that a script can fall back on the layer comparison
 
@@ -75,12 +75,13 @@ def bench(
 
         from headwise.bench.models import stock_twin
         from headwise.bench.workloads import Texts, made_up
+        from headwise.models.adapters.sentence import network_of
 
         loaded = _load(model, device, dtype)
         stock = stock_twin(loaded.model)
         work: MadeUp | Texts
         if examples is None:
-            work = made_up(stock, loaded.processor, batch, length, seconds)
+            work = made_up(network_of(stock), loaded.processor, batch, length, seconds)
         else:
             work = Texts(stock, loaded.processor, examples, batch, length, limit)
         report = {
@@ -108,7 +109,7 @@ def _check_flags(model: str | None, data: Path | None, seconds: float | None, of
 
 
 def _load(name: str, device: str, dtype: str) -> "Pretrained":
-    from headwise.checkpoints.loading import load_pretrained
+    from headwise.checkpoints.opening import load_pretrained
 
     try:
         return load_pretrained(name, device, dtype)
@@ -143,6 +144,7 @@ def _time_model(
 ) -> Report:
     from headwise.bench.models import accelerate_unless_stored, compare_models
     from headwise.bench.workloads import Texts
+    from headwise.models.adapters.sentence import network_of
 
     for note in work.notes if isinstance(work, Texts) else ():
         progress.print(note, soft_wrap=True)
@@ -153,7 +155,7 @@ def _time_model(
         "input": work.description,
         "precision": precision,
         "stock_attention": stock.config._attn_implementation,
-        **_figures(compare_models(stock, ours, work.batches, rounds), "whole_model"),
+        **_figures(compare_models(network_of(stock), network_of(ours), work.batches, rounds), "whole_model"),
         "agreement": agreement and agreement._asdict(),
     }
 

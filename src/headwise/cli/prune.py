@@ -58,9 +58,10 @@ def prune(
     files = [data] if evaluation is None else [data, evaluation]
     examples, *eval_examples = (read_examples(file, text, pair, label) for file in files)
 
-    from headwise.checkpoints.loading import load_pretrained, narrowest_dtype
+    from headwise.checkpoints.loading import narrowest_dtype
+    from headwise.checkpoints.opening import load_pretrained
     from headwise.checkpoints.saving import check_checkpoint_folder, check_savable, checkpoint_folder, write_checkpoint
-    from headwise.data.for_task import POOLING_FILE, pooling_settings, task_batches
+    from headwise.data.for_task import task_batches
     from headwise.pruning.prune import prune as prune_model
     from headwise.viewer.paper import save_figure
 
@@ -69,7 +70,7 @@ def prune(
     with processes(device) as ranks:
         network, tokenizer = load_pretrained(model, ranks.device, dtype)
         check_savable(network)
-        stored, settings = narrowest_dtype(network), pooling_settings(network)
+        stored = narrowest_dtype(network)
         amount = tokens or DEFAULT_TOKENS
         # Few texts are under four tokens, so this many are enough to sample from.
         batches = task_batches(
@@ -103,9 +104,6 @@ def prune(
     can_draw = find_spec("matplotlib") is not None
     with checkpoint_folder(output, [model, *files]) as draft:
         write_checkpoint(network.to(stored), draft, tokenizer)
-        if settings:
-            (draft / POOLING_FILE).parent.mkdir()
-            (draft / POOLING_FILE).write_text(dumps(settings, indent=2) + "\n", encoding="utf-8")
         (draft / _REPORT).write_text(dumps(result, indent=2) + "\n", encoding="utf-8")
         if can_draw:
             save_figure(report.plot(), draft / _PLOT)

@@ -42,7 +42,7 @@ def roles(
     sentences = None if treebank is None else read_treebank(treebank)
 
     from headwise.analysis.roles.find import find_roles
-    from headwise.checkpoints.loading import load_pretrained
+    from headwise.checkpoints.opening import load_pretrained
 
     network, processor = load_pretrained(model, device, dtype)
     found = find_roles(

@@ -43,12 +43,12 @@ def tell(notes: Iterable[str]) -> None:
 
 
 def chosen_pooling(model: "PreTrainedModel", asked: Pooling) -> Pooling:
-    from headwise.data.for_task import pooling_of
+    from headwise.checkpoints.pipeline_files import pooling_of
+    from headwise.models.tasks import task_of
 
-    found = pooling_of(model)
-    if asked is not None and found is None:
+    if asked is not None and task_of(model) != "embedding":
         raise ValueError(f"--pooling is for sentence embedders, and this is {type(model).__name__}: leave it out")
-    return asked or found
+    return asked or pooling_of(model)
 
 
 @contextmanager

@@ -36,14 +36,16 @@ def view(
     is_figure(output)
     names = None if heads is None else split_names(heads)
 
-    from headwise.checkpoints.loading import load_pretrained
+    from headwise.checkpoints.opening import load_pretrained
+    from headwise.models.adapters.sentence import network_of
     from headwise.models.tasks import task_of
 
     network, processor = load_pretrained(model, device, dtype)
     inputs: str | Image = text
-    if network.main_input_name == "pixel_values":
+    reads = network_of(network).main_input_name
+    if reads == "pixel_values":
         inputs = _read_image(text)
-    elif network.main_input_name != "input_ids":
+    elif reads != "input_ids":
         raise ValueError(f"{model} is a {task_of(network)} model: in Python, give headwise.view a batch of its inputs")
     elif _is_file(text):
         progress.print(f'showing the words "{text}", not that file: for its contents, pass "$(cat {text})"')

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from headwise.models.adapters.sentence import SETTINGS
+
 IGNORED = -100  # the label that transformers' losses skip
 
 SOURCES = "_sources"  # in a batch that was made from a file, a list with a Source a row. No model is given it.
@@ -54,9 +56,12 @@ class Piece(NamedTuple):
 
 def piece_of(row: Mapping[str, list[int] | int], source: Source | None = None, *, pads: bool = True) -> Piece:
     """One tokenised text. Unless it `pads`, it joins only texts of its own length."""
-    batch = {name: torch.tensor([value], dtype=torch.int64) for name, value in row.items()}
+    batch: Batch = {
+        name: torch.tensor([value], dtype=torch.int64) for name, value in row.items() if name not in SETTINGS
+    }
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     ragged = tuple(name for name, value in batch.items() if pads and value.ndim == 2)
+    batch |= {name: row[name] for name in SETTINGS if name in row}  # only pieces that agree on these share a batch
     return Piece(batch if source is None else {**batch, SOURCES: [source]}, batch["input_ids"].shape[1], ragged=ragged)
 
 

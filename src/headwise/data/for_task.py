@@ -1,7 +1,5 @@
 """A data file as the batches that one kind of text model takes."""
 
-import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
 import torch
@@ -10,9 +8,9 @@ from torch import Tensor
 from headwise.data.batches import Batches, check_tokenizer, make_batches, make_windows
 from headwise.data.batching import IGNORED
 from headwise.data.examples import Examples
+from headwise.models.adapters.sentence import network_of
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of
-from headwise.support.extras import require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -25,8 +23,6 @@ _LABEL_KINDS: dict[str, Literal["class", "token", "target"]] = {
     "token-classification": "token",
     "seq2seq": "target",
 }
-_POOLINGS: dict[str, Literal["first", "last"]] = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
-POOLING_FILE = "1_Pooling/config.json"
 
 
 def task_batches(
@@ -42,7 +38,7 @@ def task_batches(
 ) -> Batches:
     """At most `limit` examples; or, where a language model reads running text, windows that hold about `tokens`."""
     task, config = task_of(model), model.config
-    if model.main_input_name != "input_ids" or task == "other":
+    if network_of(model).main_input_name != "input_ids" or task == "other":
         raise ValueError(
             f"this command reads text, and cannot feed {type(model).__name__}: make batches in Python, and call "
             "headwise.score_heads or headwise.prune"
@@ -74,33 +70,6 @@ def task_batches(
         for batch in made:
             _hide_tokens(batch, tokenizer)
     return made
-
-
-def pooling_of(model: "PreTrainedModel") -> Literal["mean", "first", "last"] | None:
-    """How a sentence embedder makes one vector of its tokens, from the file in which sentence-transformers says so."""
-    if task_of(model) != "embedding":
-        return None
-    settings = pooling_settings(model)
-    # sentence-transformers names the mode from version 5.4, and before that had a flag for each.
-    modes = (mode for mode in _POOLINGS if settings.get("pooling_mode") == mode or settings.get(f"pooling_mode_{mode}"))
-    return _POOLINGS.get(next(modes, ""), "mean")
-
-
-def pooling_settings(model: "PreTrainedModel") -> dict[str, object]:
-    """What the model's POOLING_FILE holds, if it is an embedder that has one."""
-    if task_of(model) != "embedding":
-        return {}
-    try:
-        file = require("transformers.utils", "transformers").cached_file(model.name_or_path, POOLING_FILE)
-    except (OSError, ValueError):  # it has none, or was made in memory
-        return {}
-    try:
-        settings = json.loads(Path(file).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON ({error}); mend it, or delete it to pool by the mean") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{file} must hold a JSON object; got {type(settings).__name__}")
-    return settings
 
 
 def _hide_tokens(batch: dict[str, Tensor], tokenizer: "Tokenizer") -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 
+from headwise.models.adapters.sentence import kind_of
 from headwise.support.extras import require
 
 if TYPE_CHECKING:
@@ -45,12 +46,14 @@ _AUTO_CLASSES: dict[str, Task] = {
 
 def task_of(model: nn.Module) -> Task:
     """By the model's class. A transformers model with no task head is "embedding", and any other module "other"."""
+    if (kind := kind_of(model)) is not None:
+        return "sequence-classification" if kind == "CrossEncoder" else "embedding"
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     config = getattr(inner, "config", None)
     if config is None or not hasattr(config, "model_type"):
         return "other"
     return next(
-        (_AUTO_CLASSES[auto] for auto, kind in auto_classes(config).items() if isinstance(inner, kind)), "other"
+        (_AUTO_CLASSES[auto] for auto, each in auto_classes(config).items() if isinstance(inner, each)), "other"
     )
 
 

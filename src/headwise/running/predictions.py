@@ -149,6 +149,8 @@ class Predictor(Runner):
                 or getattr(self.config, "problem_type", None) in ("regression", "multi_label_classification")
             )
             return self._unprompted(named["logits"], batch), self.output or ("values" if scored else "logits")
+        if "sentence_embedding" in named and (self.output is None or "last_hidden_state" not in named):
+            return named["sentence_embedding"], "mean"
         if "last_hidden_state" in named:
             states = self._unprompted(named["last_hidden_state"], batch)
             return states, self.output or ("first" if "pixel_values" in batch else "mean")

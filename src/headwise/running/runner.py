@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from headwise.data.batching import SOURCES, Batch, piece_of, stack
 from headwise.masks import Mask
+from headwise.models.adapters.sentence import is_pipeline, network_of, run_pipeline
 from headwise.models.adapters.tokens import decoder_start, longest_input, prompt_length
 from headwise.models.copies import private_copy
 from headwise.models.heads import attention_sites, unwrapped
@@ -60,7 +61,7 @@ class Runner:
     def prepare(self, batch: Batch) -> Batch:
         """Ready to run. A decoder that has nothing to read gets the model's own greedy output."""
         batch = self.placed(batch)
-        if FIRST_ARGUMENT in batch and hasattr(self.model, "main_input_name"):
+        if FIRST_ARGUMENT in batch and hasattr(network_of(self.model), "main_input_name"):
             raise TypeError(
                 f"a batch for {type(self.model).__name__} must be its keyword arguments, as a tokenizer gives with "
                 "return_tensors='pt', and not a tensor or a pair"
@@ -87,16 +88,17 @@ class Runner:
             if value.is_floating_point() and name not in LABELS:
                 batch[name] = value.to(getattr(self.model, "dtype", value.dtype))
         mask = tensors.get("attention_mask")
-        if self.prompt_length and self.is_decoder and mask is not None and mask.ndim == 2:
+        reads_end = is_pipeline(self.model) and "logits_to_keep" in batch  # a reranker that scores its last position
+        if (reads_end or (self.prompt_length and self.is_decoder)) and mask is not None and mask.ndim == 2:
             # PEFT drops position ids, so padding must not come between its prompt and the text.
-            order = (mask == 0).argsort(dim=1, stable=True)
+            order = (mask == 0).argsort(dim=1, stable=True, descending=reads_end)
             rows = torch.arange(len(mask), device=mask.device)[:, None]
             batch |= {name: batch[name][rows, order] for name in tensors if batch[name].shape[:2] == mask.shape}
         return batch
 
     def of_text(self, batch: Batch) -> Batch:
         """Outside transformers, the ids are the one argument that a text model can be expected to take."""
-        return batch if hasattr(self.model, "main_input_name") else by_position(batch["input_ids"])
+        return batch if hasattr(network_of(self.model), "main_input_name") else by_position(batch["input_ids"])
 
     def run(self, batch: Batch, *, with_labels: bool = False) -> Any:
         """The model's output for a prepared batch."""
@@ -116,6 +118,8 @@ class Runner:
         if with_labels and takes_any and not self.is_transformers:
             unwanted = set()
         inputs = {name: value for name, value in batch.items() if name not in unwanted}
+        if is_pipeline(model):
+            return partial(run_pipeline, model, **inputs)
         return partial(model, **(self._implied(batch) | inputs | self._settings() if self.is_transformers else inputs))
 
     def written(self, batch: Batch, most: int) -> list[list[int]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headwise.data.batches import Processor, check_tokenizer, encode, tokenizer_in
 from headwise.data.batching import Batch, piece_of, stack
+from headwise.models.adapters.sentence import network_of, prompt_of
 from headwise.models.adapters.tokens import decoder_start, longest_input
 from headwise.running.inputs import by_position, main_input
 from headwise.running.runner import Runner
@@ -34,7 +35,7 @@ class Inputs:
 
     def read(self, inputs: object, pair: Texts) -> Batch:
         items: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        reads = getattr(self.model, "main_input_name", None)
+        reads = getattr(network_of(self.model), "main_input_name", None)
         if inputs is None or not items:
             raise ValueError("give the model something to read: view(model, text), or view(model, batch)")
         if hasattr(inputs, "convert_ids_to_tokens"):
@@ -78,6 +79,7 @@ class Inputs:
             raise ValueError(f"a max_length of {self.longest} leaves no room for text: raise it")
         if any(not text.strip() for text in texts):
             raise ValueError("a text is empty: give the model something to read")
+        texts = [prompt_of(self.model) + text for text in texts]
         encodings, cuts = zip(
             *(encode(tokenizer, self.longest, *both) for both in zip(texts, pairs, strict=True)), strict=True
         )

@@ -15,6 +15,7 @@ from headwise.analysis.roles.tallies import key_positions
 from headwise.checkpoints.loading import load_processor
 from headwise.data.batches import Processor
 from headwise.data.batching import Batch
+from headwise.models.adapters.sentence import network_of
 from headwise.models.heads import list_heads
 from headwise.models.names import Head, Heads, stack_kind
 from headwise.models.structure import Site
@@ -52,7 +53,7 @@ def run_model(
     model = runner.model
     if target is not None and not runner.has_decoder:
         raise ValueError(f"target is the decoder's text, and {type(model).__name__} is not an encoder-decoder model")
-    if tokenizer is None and hasattr(model, "name_or_path"):
+    if tokenizer is None and hasattr(network_of(model), "name_or_path"):
         tokenizer = _saved_processor(model, is_needed=not isinstance(inputs, Mapping | Tensor))
     reader = Inputs(runner, tokenizer, max_length)
     batch = runner.placed(reader.read(inputs, pair))

@@ -112,12 +112,13 @@ def view(
     """
     labelled = {} if roles is None or isinstance(roles, bool) else read_roles(roles)
     if isinstance(source, str | os.PathLike):
-        from headwise.checkpoints.loading import load_model
+        from headwise.checkpoints.opening import load_served
 
-        source = load_model(source, dtype="float32")
+        source = load_served(source, dtype="float32")
 
     maps: Mapping[Head, Array]
     if hasattr(source, "register_forward_hook"):  # a torch module
+        from headwise.models.adapters.sentence import network_of
         from headwise.viewer.running import run_model
 
         maps, keys, queries, found, notes = run_model(
@@ -131,7 +132,7 @@ def view(
             with_roles=roles is True,
         )
         labelled = labelled if found is None else read_roles(found)
-        title = title or getattr(source, "name_or_path", "") or type(source).__name__
+        title = title or getattr(network_of(source), "name_or_path", "") or type(source).__name__
         keys, queries = _named(keys, queries, tokens, query_tokens, None if inputs is None else image)
     else:
         if (pair, target, max_length) != (None, None, None):

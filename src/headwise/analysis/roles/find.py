@@ -18,6 +18,7 @@ from headwise.data.batches import check_tokenizer, tokenizer_in, truncation_note
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
+from headwise.models.adapters.sentence import is_pipeline, network_of
 from headwise.models.adapters.tokens import longest_input, token_embedding
 from headwise.models.heads import resolve_heads
 from headwise.models.names import Heads
@@ -183,9 +184,9 @@ def _text_and_pair(item: object) -> tuple[str, str | None]:
 
 def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_texts: bool) -> Prober:
     model = runner.model
-    reads_tokens = getattr(model, "main_input_name", "input_ids") == "input_ids"
+    reads_tokens = getattr(network_of(model), "main_input_name", "input_ids") == "input_ids"
     embedding = token_embedding(model) if reads_tokens else None
-    if tokenizer is None and reads_tokens and getattr(model, "name_or_path", ""):
+    if tokenizer is None and reads_tokens and (is_pipeline(model) or getattr(model, "name_or_path", "")):
         tokenizer = tokenizer_in(load_processor(model))
     if not reads_tokens or (tokenizer is None and embedding is None):
         raise ValueError(

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from headwise.models.adapters.sentence import is_pipeline, network_of
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
@@ -22,6 +24,7 @@ def longest_input(model: nn.Module, tokenizer: "Tokenizer | None" = None, most: 
             break
     limits = [(getattr(part, "max_position_embeddings", None) or 0) - reserved for part in configs]
     limits.append(getattr(tokenizer, "model_max_length", None) or 0)
+    limits.append((is_pipeline(model) and getattr(model, "max_seq_length", None)) or 0)
     return int(min([most, *(limit for limit in limits if limit > 0)]))
 
 
@@ -40,7 +43,7 @@ def decoder_start(model: nn.Module) -> int:
 def token_embedding(model: nn.Module) -> nn.Embedding | None:
     """Outside transformers, the first embedding is taken for the tokens'."""
     try:
-        owner = model.get_input_embeddings()  # type: ignore[operator]
+        owner = network_of(model).get_input_embeddings()
     except (AttributeError, NotImplementedError):
         owner = model
     return next((module for module in (owner or model).modules() if isinstance(module, nn.Embedding)), None)

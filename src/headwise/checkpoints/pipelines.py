@@ -1,0 +1,85 @@
+"""Open a folder or a hub name as a pipeline: sentence-transformers builds it, around a model that we load."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from headwise.checkpoints.loading import Device, Dtype, load_model, parse_device, quiet_transformers, saved_class
+from headwise.checkpoints.pipeline_files import POOLING_FOLDER, listed_modules
+from headwise.checkpoints.sources import explaining_failure, folder_of, read_config
+from headwise.models.patching import patch
+from headwise.models.tasks import auto_classes
+from headwise.support.extras import require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_AUTO_CLASSES = {
+    "feature-extraction": "AutoModel",
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "text-generation": "AutoModelForCausalLM",
+}
+
+
+def load_pipeline(name: str, kind: str, device: Device, dtype: Dtype | None) -> Any:
+    """`kind` is the name of the library's class. No code from the folder runs."""
+    library = require("sentence_transformers", "sentence-transformers")
+    stock = library.base.modules.Transformer
+    opener, pipeline_class = _opener(stock, device, dtype), getattr(library, kind)
+    options = {"device": str(parse_device(device)), "local_files_only": Path(name).is_dir()}
+    with quiet_transformers(), explaining_failure(name):
+        if listed := listed_modules(name):
+            classes = {path: opener for path, _ in listed if library.util.import_module_class(path, name) is stock}
+            classes[f"{stock.__module__}.{stock.__name__}"] = opener  # inside a Router, which has a list of its own
+            pipeline = pipeline_class._load_with_module_classes(name, classes, **options)
+            del pipeline._module_classes
+        else:
+            pipeline = pipeline_class(modules=_implied_modules(library, opener, name, kind), **options)
+    for module in pipeline.modules():
+        if type(module) is opener:
+            module.__class__ = stock  # the name of its class is saved
+    return patch(pipeline.eval())
+
+
+def _opener(stock: type, device: Device, dtype: Dtype | None) -> Any:
+    """The library's Transformer module, which has no public way to take a ready model."""
+
+    def place(name: str, options: dict[str, Any]) -> str:
+        return str(folder_of(name, options["subfolder"])) if options.get("subfolder") else name
+
+    class Opener(stock):
+        def _load_config(self, name: str, backend: str, options: dict[str, Any]) -> tuple["PreTrainedConfig", bool]:
+            read_config(place(name, options))  # for its checks
+            return super()._load_config(name, backend, options | {"trust_remote_code": False})
+
+        def _load_model(
+            self, name: str, task: str, config: "PreTrainedConfig", *_: object, **options: Any
+        ) -> nn.Module:
+            return load_model(place(name, options), device, dtype, config=config, kind=_class_for(task, config))
+
+    return Opener
+
+
+def _class_for(task: str, config: "PreTrainedConfig") -> "type[PreTrainedModel]":
+    """By the pipeline's task: an embedder's config may name a class whose head it never had."""
+    known = auto_classes(config)
+    kinds = known.get(_AUTO_CLASSES.get(task, ""), ())
+    if task == "feature-extraction" and hasattr(config, "num_decoder_layers"):  # of T5, the library takes the encoder
+        kinds = known.get("AutoModelForTextEncoding", kinds)
+    if not kinds:
+        raise ValueError(
+            f"its {config.model_type} model is set up for {task!r}, which headwise cannot open: open it with "
+            "sentence-transformers, and give that to headwise's functions"
+        )
+    return max(kinds, key=lambda kind: kind is saved_class(config))
+
+
+def _implied_modules(library: Any, opener: Any, name: str, kind: str) -> list[nn.Module]:
+    """What a folder with no list of modules stands for."""
+    safe = {"processor_kwargs": {"trust_remote_code": False}}
+    if kind == "CrossEncoder":
+        return [opener(name, transformer_task="sequence-classification", **safe)]
+    first, pooling = opener(name, **safe), library.sentence_transformer.modules.Pooling
+    width = {"embedding_dimension": first.get_embedding_dimension()}
+    return [first, pooling.load(name, subfolder=POOLING_FOLDER, init_defaults=width)]

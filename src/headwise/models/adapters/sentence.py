@@ -1,0 +1,64 @@
+"""Pipelines: sentence-transformers' embedders and rerankers, each a transformers model among that library's modules."""
+
+import sys
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+Role = Literal["query", "passage"]
+
+KINDS = ("SentenceTransformer", "CrossEncoder")
+SETTINGS = ("prompt_length", "task", "modality", "logits_to_keep")  # features that hold for a whole batch
+
+# The library's name for each role, and those under which its encode_query and encode_document seek a prompt.
+_ROLES = {"query": ("query", ("query",)), "passage": ("document", ("document", "passage", "corpus"))}
+
+
+def kind_of(model: object) -> str | None:
+    """Which of KINDS this is, if any."""
+    library = sys.modules.get("sentence_transformers")
+    return next((kind for kind in KINDS if isinstance(model, getattr(library, kind, ()))), None)
+
+
+def is_pipeline(model: object) -> bool:
+    return kind_of(model) is not None
+
+
+def network_of(model: Any) -> Any:
+    """The transformers model in a pipeline. Any other model is its own."""
+    network = model.transformers_model if is_pipeline(model) else None
+    return model if network is None else network
+
+
+def prompt_of(model: Any, role: Role | None = None) -> str:
+    """What the library puts before a text. With no role, that is what `encode` and `predict` use."""
+    if not is_pipeline(model):
+        return ""
+    names = _ROLES[role][1] if role else ()
+    return model.prompts.get(next((name for name in names if name in model.prompts), model.default_prompt_name)) or ""
+
+
+def pipeline_row(
+    model: Any, text: str, pair: str | None = None, role: Role | None = None, max_length: int | None = None
+) -> dict[str, Any] | None:
+    """One example as the library prepares it: lists of ids, and SETTINGS. None if the model is no pipeline."""
+    if not is_pipeline(model):
+        return None
+    role = role if kind_of(model) == "SentenceTransformer" else None
+    options: dict[str, object] = {"task": _ROLES[role][0]} if role else {}
+    if max_length is not None and max_length < (model.max_seq_length or sys.maxsize):
+        options["max_length"] = max_length
+    features = model.preprocess([text if pair is None else (text, pair)], prompt_of(model, role) or None, **options)
+    row = {name: value[0].tolist() if isinstance(value, Tensor) else value for name, value in features.items()}
+    return row | ({"task": options["task"]} if role else {})
+
+
+def run_pipeline(model: nn.Module, /, **features: object) -> dict[str, Tensor]:
+    """A reranker's "logits", before its activation; or an embedder's "sentence_embedding" and "last_hidden_state"."""
+    result = model(features, **{name: features[name] for name in ("task",) if name in features})
+    if kind_of(model) == "CrossEncoder":
+        return {"logits": result["scores"].reshape(len(result["scores"]), -1)}
+    if "sentence_embedding" not in result:
+        raise ValueError(f"this {type(model).__name__} gives no sentence embedding: add a Pooling module to it")
+    states = {"last_hidden_state": result["token_embeddings"]} if "token_embeddings" in result else {}
+    return states | {"sentence_embedding": result["sentence_embedding"][..., : getattr(model, "truncate_dim", None)]}
