@@ -6,6 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
+from headwise.checkpoints.checksums import INT8_FILE
+
 MOST_LAYERS = 1_000
 MOST_HEADS = 1_024
 MOST_UNNAMED_LABELS = 100_000
@@ -43,7 +45,7 @@ def check_size(model: nn.Module, folder: Path) -> None:
     """`model` takes no memory yet, but transformers would fill every weight that does not fit before it said so."""
     files = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
     stored = sum(file.stat().st_size for file in files if not file.name.startswith("adapter_"))
-    is_quantised = getattr(model.config, "quantization_config", None)
+    is_quantised = getattr(model.config, "quantization_config", None) or (folder / INT8_FILE).exists()
     limit = MOST_QUANTISED_WEIGHTS_A_BYTE if is_quantised else MOST_WEIGHTS_A_BYTE
     weights = sum(parameter.numel() for parameter in model.parameters())
     if stored and weights > limit * stored:

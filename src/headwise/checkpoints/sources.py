@@ -120,7 +120,7 @@ def explaining_failure(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
-        if isinstance(error, ValueError) and "trust_remote_code" in str(error):  # an argument that we do not have
+        if isinstance(error, ValueError) and "allow custom code" in str(error):  # it names an argument that we lack
             cause = _OWN_CODE
         elif not isinstance(error, OSError | ValueError):
             cause = f"its files are damaged or do not fit each other ({type(error).__name__}: {cause})"
