@@ -56,7 +56,7 @@ Projection::Projection(const Recipe& recipe)
     padded_outputs_ = ceil_div(outputs, kernels_.lanes) * kernels_.lanes;
 
     matrix_.bias = (bias_ = padded_copy(recipe.arrays[1], "bias", outputs, 0)).data();
-    cells_ = Memory(padded_outputs_ * matrix_.steps * sizeof(Cell));
+    cells_ = Memory::on_huge_pages(padded_outputs_ * matrix_.steps * sizeof(Cell));
     matrix_.cells = cells_.as<Cell>();
     if (!is_int8) {
         pack<float>(weight);
