@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from headwise import masks
+from headwise.backends import jagged
 from headwise.backends.call import TorchFramework, is_readable
 from headwise.backends.dropout import dropped
 from headwise.functional import attention, attention_weights
@@ -38,6 +39,10 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`. In a boolean `attn_mask`, True lets a pair take part."""
+    if jagged.is_among(query, key, value):
+        jagged.check_options(None, None, attn_mask=attn_mask)
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        return jagged.attend(scaled_dot_product_attention, query, key, value, **options)
     q, k, v = _with_matching_heads(query, key, value, enable_gqa)
     mask, bias, offset = _CAUSAL if is_causal else None, None, 0
     if type(attn_mask).__name__ == "CausalBias":  # importing this class would load the compiler
@@ -100,9 +105,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the weights that made it (after dropout) if `need_weights`."""
-        if isinstance(query, Tensor) and query.is_nested:
+        if jagged.is_among(query, key, value):
+            jagged.check_options(None, None, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
+            output, weights = self._forward_jagged(query, key, value, need_weights, is_causal)
+        elif isinstance(query, Tensor) and query.is_nested:
             if not (query is key is value and key_padding_mask is None and attn_mask is None):
-                raise ValueError("a nested tensor must be the query, the key and the value, with no mask")
+                raise ValueError("a strided nested tensor must be the query, the key and the value, with no mask")
             output, weights = self._forward_nested(query, need_weights, is_causal)
         else:
             q, k, v = self._project(query, key, value)
@@ -122,11 +130,38 @@ class MultiheadAttention(nn.MultiheadAttention):
     def __prepare_scriptable__(self) -> None:
         raise not_scriptable(self)
 
+    def _forward_jagged(
+        self, query: Tensor, key: Tensor, value: Tensor, need_weights: bool, is_causal: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The projections take all the texts' tokens at once. Only the weights are padded."""
+        if self._extra_keys:
+            raise ValueError("add_bias_kv and add_zero_attn cannot go with jagged tensors: pad them")
+        if not (self.batch_first or (query.is_nested and key.is_nested and value.is_nested)):
+            raise ValueError("jagged tensors are batch first, so dense ones can go with them only under batch_first")
+        batches = jagged.unpack(3, query=query, key=key, value=value)
+        projected = self._project(*(texts.rows for texts in batches))
+        q, k, v = (texts.with_rows(heads.squeeze(0)) for texts, heads in zip(batches, projected, strict=True))
+        causal, weights = _CAUSAL if is_causal else None, []
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            heads, shares = self._heads(q, k, v, None, causal, None, need_weights)
+            if shares is not None:
+                weights.append(shares)
+            return heads
+
+        heads = jagged.attend_each(attend, q, k, v)
+        if is_observed(self):
+            report(self, Pass(*jagged.as_padded(q, k, causal, 0)[:3], {"offset": 0}, False))
+        output = jagged.pack(heads.with_rows(self.out_proj(merge_heads(heads.rows))), query)
+        queries, keys = max(q.lengths), max(k.lengths)
+        weights = [pad(shares, (0, keys - shares.shape[3], 0, queries - shares.shape[2])) for shares in weights]
+        return output, torch.cat(weights) if need_weights else None
+
     def _forward_nested(self, x: Tensor, need_weights: bool, is_causal: bool) -> tuple[Tensor, Tensor | None]:
         """The input that nn.TransformerEncoder makes of a padded batch in inference."""
-        if x.layout != torch.strided or x.ndim != 3 or self.in_proj_weight is None or self._extra_keys:
+        if x.ndim != 3 or self.in_proj_weight is None or self._extra_keys:
             raise ValueError(
-                "a nested tensor must be strided and [batch, length, embed_dim], in a layer without kdim, vdim, "
+                "a strided nested tensor must be [batch, length, embed_dim], in a layer without kdim, vdim, "
                 "add_bias_kv or add_zero_attn"
             )
         samples = x.unbind()
@@ -236,18 +271,27 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         """The output [B, Q, embed_dim], and the weights [B, H, Q, K]."""
         mask = mask if keep is None else _both(mask, Padding(keep))
-        options: dict[str, Any] = {"offset": 0, "score_bias": bias}
-        share = _number(self.dropout) if self.training else 0.0
-        weights = None
-        if need_weights:
-            weights = attention_weights(q, k, mask, **options)
-            weights = dropped(weights, share)
-            heads = weights @ (v if keep is None else torch.where(keep[:, None, :, None], v, 0))  # 0 x NaN is NaN
-        else:
-            heads = attention(q, k, v, mask, dropout=share, **options)
+        heads, weights = self._heads(q, k, v, keep, mask, bias, need_weights)
         if is_observed(self):
-            report(self, Pass(q, k, mask, options, False))
+            report(self, Pass(q, k, mask, {"offset": 0, "score_bias": bias}, False))
         return self.out_proj(merge_heads(heads)), weights
+
+    def _heads(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keep: Tensor | None,
+        mask: Mask | None,
+        bias: Tensor | None,
+        need_weights: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The heads' outputs and weights. `mask` already hides the keys that `keep` does."""
+        share = _number(self.dropout) if self.training else 0.0
+        if not need_weights:
+            return attention(q, k, v, mask, offset=0, score_bias=bias, dropout=share), None
+        weights = dropped(attention_weights(q, k, mask, offset=0, score_bias=bias), share)
+        return weights @ (v if keep is None else torch.where(keep[:, None, :, None], v, 0)), weights  # 0 x NaN is NaN
 
 
 def insist_on_being_called(module: nn.Module, args: tuple[object, ...]) -> None:
@@ -315,8 +359,8 @@ def _with_matching_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: 
     """q, k and v of one rank, with torch's broadcasting of the head axis written out."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor) or x.is_nested:
-            found = "a nested one" if isinstance(x, Tensor) else type(x).__name__
-            raise TypeError(f"{name} must be a dense torch.Tensor; got {found}")
+            found = "a strided nested one" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"{name} must be a dense or a jagged torch.Tensor; got {found}")
     q, k, v = query, key, value
     if not q.ndim == k.ndim == v.ndim >= 3:
         if min(q.ndim, k.ndim, v.ndim) < 2:

@@ -130,7 +130,7 @@ class _ShardedHeads(MultiHeadAttention):
         return next(weight.device_mesh for weight in self.q_proj.parameters() if isinstance(weight, DTensor))
 
     def forward(self, query: Tensor, *inputs: Any, **options: Any) -> Tensor:
-        if isinstance(query, Tensor) and not query.numel():
+        if isinstance(query, Tensor) and not query.is_nested and not query.numel():
             return _by_rows(self.out_proj, merge_heads(self.head_outputs(query, *inputs, **options))).clone()
         if not (self.training and self.output_dropout):
             # The copy waits for the all-reduce, and is a plain tensor that can be saved or sent.

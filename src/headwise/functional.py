@@ -1,7 +1,7 @@
 """Attention as functions: check the call once, then route it.
 
 q is [..., H, Q, D], k is [..., G, K, D] and v is [..., G, K, Dv], with any strides. Query head h uses key-value head
-h // (H / G).
+h // (H / G). They may also be jagged nested tensors [B, H, length, D].
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.backends import reference, shortcut
+from headwise.backends import jagged, reference, shortcut
 from headwise.backends.call import Call, Stats, check_call
 from headwise.backends.routing import route
 from headwise.masks import Mask
@@ -51,6 +51,10 @@ def attention(
     plain = softcap is None and alibi is None and sink_logits is None and type(dropout) is float and dropout == 0
     if plain and (output := shortcut.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
         return output
+    if jagged.is_among(q, k, v):
+        jagged.check_options(mask, offset, score_bias=score_bias)
+        scoring = {"scale": scale, "softcap": softcap, "alibi": alibi, "sink_logits": sink_logits}
+        return jagged.attend(attention, q, k, v, mask=mask, offset=offset, dropout=dropout, **scoring)
     call = check_call(q, k, _given(v, "v"), mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout)
     return call.unflatten(route(call)[0].attend(call))
 
@@ -59,6 +63,9 @@ def additive_attention(
     q: Tensor, k: Tensor, v: Tensor, w: Tensor, mask: Mask | None = None, *, offset: Offset = None, dropout: float = 0.0
 ) -> Tensor:
     """Attention with the unscaled score w . tanh(q + k), where w is [H, D]. The rest is as in `attention`."""
+    if jagged.is_among(q, k, v):
+        jagged.check_options(mask, offset)
+        return jagged.attend(additive_attention, q, k, v, w=w, mask=mask, offset=offset, dropout=dropout)
     call = check_call(q, k, _given(v, "v"), mask, offset, scale=1.0, dropout=dropout, score_weight=_given(w, "w"))
     return call.unflatten(route(call)[0].attend(call))
 
@@ -127,6 +134,10 @@ def explain(
     w: Tensor | None = None,
 ) -> Explanation:
     """Which backend would take this call and why, without running it. With `w`, the call is `additive_attention`."""
+    if jagged.is_among(q, k, v):  # each text is a call: this speaks for the one with the most pairs
+        jagged.check_options(mask, offset, score_bias=score_bias)
+        calls = zip(*(texts.each() for texts in jagged.unpack(4, q=q, k=k, v=v)), strict=True)
+        q, k, v = max(calls, key=lambda text: text[0].shape[2] * text[1].shape[2])
     call = check_call(q, k, _given(v, "v"), mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout, w)
     backend, reason = route(call)
     return Explanation(backend.NAME, reason, backend.linear_memory(call))
@@ -154,6 +165,10 @@ def _scores_call(
         if scale is not None:
             raise ValueError("additive scores are unscaled: pass w or scale, not both")
         scale = 1.0
+    if jagged.is_among(q, k):
+        jagged.check_options(mask, offset, score_bias=score_bias)
+        queries, keys = jagged.unpack(4, q=q, k=k)
+        q, k, mask, offset = jagged.as_padded(queries, keys, mask, offset)
     return check_call(q, k, None, mask, offset, scale, softcap, score_bias, alibi, sink_logits, score_weight=w)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise import functional
+from headwise.backends import jagged
 from headwise.backends.call import TorchFramework
 from headwise.backends.dropout import dropped
 from headwise.masks import Mask, shapes
@@ -140,8 +141,10 @@ class MultiHeadAttention(nn.Module):
         heads = self.head_outputs(
             query, key, value, mask=mask, score_bias=score_bias, offset=offset, positions=positions, cache=cache
         )
-        output = self.out_proj(merge_heads(heads))
-        return dropped(output, self.output_dropout) if self.training else output
+        if not heads.is_nested:
+            return self._output(heads)
+        (texts,) = jagged.unpack(4, heads=heads)
+        return jagged.pack(texts.with_rows(self._output(texts.rows)), query)
 
     def head_outputs(
         self,
@@ -158,6 +161,9 @@ class MultiHeadAttention(nn.Module):
         """`forward` up to `out_proj`: each head's output, [..., H, Q, Dv]."""
         if cache is not None and not isinstance(cache, KVCache):
             raise TypeError(f"cache must be a headwise.KVCache; got {type(cache).__name__}")
+        if jagged.is_among(query, key, value):
+            jagged.check_options(mask, offset, score_bias=score_bias, positions=positions, cache=cache)
+            return self._jagged_heads(query, query if key is None else key, value, mask, offset)
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
         contents = None if cache is None else cache._recall(self, key, value)
         if contents is None:
@@ -178,8 +184,7 @@ class MultiHeadAttention(nn.Module):
             k, v = self._for_query_heads(k), self._for_query_heads(v)
 
         options = self._score_options(score_bias, offset)
-        attend = functional.attention if self.scoring == "dot" else functional.additive_attention
-        heads = attend(q, k, v, mask=mask, dropout=self.dropout if self.training else 0.0, **options)
+        heads = self._attend(q, k, v, mask=mask, **options)
         if is_observed(self):
             report(self, Pass(q, k, mask, options, cache is not None and len(cache) > 0))
         if cache is not None and contents is not None:
@@ -199,6 +204,10 @@ class MultiHeadAttention(nn.Module):
         rows: Selection = None,
     ) -> Tensor:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
+        if jagged.is_among(query, key):
+            jagged.check_options(mask, offset, score_bias=score_bias, positions=positions)
+            queries, keys = jagged.unpack(3, query=query, key=query if key is None else key)
+            query, key, mask, offset = jagged.as_padded(queries, keys, mask, offset)
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
         key = query if key is None else key
         k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
@@ -219,6 +228,34 @@ class MultiHeadAttention(nn.Module):
     def _heads(self, projection: nn.Module, x: Tensor, name: str, width: int, heads: int, head_dim: int) -> Tensor:
         check_tokens(x, name, width)
         return split_heads(project(projection, x, name, projection), heads, head_dim)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        attend = functional.attention if self.scoring == "dot" else functional.additive_attention
+        return attend(q, k, v, dropout=self.dropout if self.training else 0.0, **options)
+
+    def _output(self, heads: Tensor) -> Tensor:
+        output = self.out_proj(merge_heads(heads))
+        return dropped(output, self.output_dropout) if self.training else output
+
+    def _jagged_heads(
+        self, query: Tensor, key: Tensor, value: Tensor | None, mask: Mask | None, offset: Offset
+    ) -> Tensor:
+        """The projections take all the texts' tokens at once."""
+        queries, keys, values = jagged.unpack(3, query=query, key=key, value=key if value is None else value)
+        q = self._heads(self.q_proj, queries.rows, "query", self.query_dim, self.num_heads, self.head_dim)
+        k = self._heads(self.k_proj, keys.rows, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+        v = self._heads(self.v_proj, values.rows, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
+        if self.rotary is not None:
+            q = self.rotary(q, queries.positions(jagged.offsets_of(queries, keys, offset)))
+            k = self.rotary(k, keys.positions([0] * len(keys.lengths)))
+        if self.kv_index is not None:
+            k, v = self._for_query_heads(k), self._for_query_heads(v)
+        queries, keys, values = queries.with_rows(q), keys.with_rows(k), values.with_rows(v)
+        heads = jagged.attend_each(self._attend, queries, keys, values, mask=mask, **self._score_options(None, offset))
+        if is_observed(self):
+            q, k, mask, offset = jagged.as_padded(queries, keys, mask, offset)
+            report(self, Pass(q, k, mask, self._score_options(None, offset), False))
+        return jagged.pack(heads, query)
 
     def _placed(
         self, q: Tensor, k: Tensor, offset: Offset, positions: Numbers | None, cache: KVCache | None
