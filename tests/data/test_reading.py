@@ -180,6 +180,7 @@ def test_rows_without_text_are_counted(tmp_path):
     assert (len(examples), examples.skipped) == (5, 1)
     assert examples.notes(2, with_label=True) == [
         "read a.csv with --text 'text' --label 'label'",
+        "the first example, at line 2: 'The café was warm, and the soup was good.' | '1'",
         "rows skipped because they have no text: 1",
         "using 2 of 5 examples, spread through the file",
     ]
@@ -244,9 +245,9 @@ def test_parquet_columns_of_one_name(tmp_path):
         ("a.json", '[{"text": "a"},\n{"text": "b"},', "line 2: the file ends before its array does"),
         ("a.jsonl", '{"text": "a"}\n7\n', "line 2: 7 is not an example"),
         pytest.param("a.json", '{"text":' + "[" * 100_000, "line 1: .*recursion", id="deep"),
-        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: the file is neither all UTF-8"),
+        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 1: the file is neither all UTF-8"),
         ("a.txt", "one\nфильм\n".encode("cp1251"), "line 2: the file is neither all UTF-8"),
-        ("a.txt", "one\ntwo\n".encode("utf-16")[:-1], "UTF-16 that is damaged"),
+        ("a.txt", "one\ntwo\n".encode("utf-16")[:-1], "line 2: the file is not all UTF-16"),
         ("a.txt", "one line of text\n" * 9 + "a\0b\n", "line 10: this is binary data"),
         ("a.xlsx", b"PK\x03\x04", "a spreadsheet .* save it as CSV"),
         ("a.conllu", "1", "is a treebank"),

@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 
 from headwise.bench import limits
-from headwise.cli.columns import PairColumn, TextColumn
+from headwise.cli.columns import Encoding, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, print_json, progress, results
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ def bench(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(help="Your texts, as text, CSV, TSV, JSON Lines or Parquet.", show_default="sample inputs"),
+        typer.Option(
+            help="Your texts, as text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet.", show_default="sample inputs"
+        ),
     ] = None,
     precision: Annotated[
         Literal["float32", "int8"] | None,
@@ -59,19 +61,20 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, max=limits.ROUNDS, help="Each time is the best of this many.")] = 9,
     text: TextColumn = None,
     pair: PairColumn = None,
+    encoding: Encoding = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Time a stock model beside its accelerated self and say how far the outputs move; or our layer beside torch's."""
-    _check_flags(model, data, seconds, {"--limit": limit, "--text": text, "--pair": pair})
+    _check_flags(model, data, seconds, {"--limit": limit, "--text": text, "--pair": pair, "--encoding": encoding})
     limits.check_size((batch or 1) * (length or 1), limits.BATCH_TOKENS, "tokens")
     if model is None:
         report, show = _time_layers(batch, length, precision, rounds, device, dtype), _show_layers
     else:
         from headwise.data.examples import read_examples
 
-        examples = None if data is None else read_examples(data, text, pair)
+        examples = None if data is None else read_examples(data, text, pair, encoding=encoding)
 
         from headwise.bench.models import stock_twin
         from headwise.bench.workloads import Texts, made_up

@@ -1,4 +1,4 @@
-"""The flags that pick a data file's columns. Their values go to `read_examples` as they are."""
+"""The flags that say how to read a data file. Their values go to `read_examples` as they are."""
 
 from typing import Annotated
 
@@ -13,4 +13,10 @@ TextColumn = Annotated[
     str | None, _column("--text", "The text: a name, or a number from 1 if there is no header. Found if not given.")
 ]
 PairColumn = Annotated[str | None, _column("--pair", "The second text of a pair, or 'none'. Found if not given.")]
-LabelColumn = Annotated[str | None, _column("--label", "The label or target text, or 'none'. Found if not given.")]
+LabelColumn = Annotated[
+    str | None, _column("--label", "The label, score, answers or target text, or 'none'. Found if not given.")
+]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Of the data file, such as cp850.", show_default="Unicode, else Windows-1252"),
+]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
+from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.pruning.targets import DEFAULT_TOKENS, check_target
@@ -46,6 +46,7 @@ def prune(
     text: TextColumn = None,
     pair: PairColumn = None,
     label: LabelColumn = None,
+    encoding: Encoding = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     json: Json = False,
@@ -56,7 +57,7 @@ def prune(
     check_target(keep, max_drop, speedup, as_flags=True)
     check_metric(metric)
     files = [data] if evaluation is None else [data, evaluation]
-    examples, *eval_examples = (read_examples(file, text, pair, label) for file in files)
+    examples, *eval_examples = (read_examples(file, text, pair, label, encoding) for file in files)
 
     from headwise.checkpoints.loading import narrowest_dtype
     from headwise.checkpoints.opening import load_pretrained

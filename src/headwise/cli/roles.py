@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from headwise.cli.columns import PairColumn, TextColumn
+from headwise.cli.columns import Encoding, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, HeadNames, Json, Model, print_json, progress, results
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ _FEWEST_SHOWN = 30  # rarer relations are in the JSON alone
 def roles(
     model: Model,
     data: Annotated[
-        Path | None, typer.Option(help="Text, CSV, TSV, JSON Lines or Parquet. The default is built-in English text.")
+        Path | None,
+        typer.Option(help="Text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet. The default is built-in English text."),
     ] = None,
     treebank: Annotated[Path | None, typer.Option(help="A CoNLL-U file, for the syntactic roles.")] = None,
     heads: HeadNames = None,
@@ -26,6 +27,7 @@ def roles(
     max_length: Annotated[int, typer.Option(min=8, help="Truncate texts to this many tokens.")] = 512,
     text: TextColumn = None,
     pair: PairColumn = None,
+    encoding: Encoding = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     json: Json = False,
@@ -38,8 +40,8 @@ def roles(
     if data is None and (text, pair) != (None, None):
         raise ValueError("--text and --pair name columns of a file: give the file with --data")
     names = None if heads is None else split_names(heads)
-    examples = None if data is None else read_examples(data, text, pair, label="none")
-    sentences = None if treebank is None else read_treebank(treebank)
+    examples = None if data is None else read_examples(data, text, pair, label="none", encoding=encoding)
+    sentences = None if treebank is None else read_treebank(treebank, encoding)
 
     from headwise.analysis.roles.find import find_roles
     from headwise.checkpoints.opening import load_pretrained

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from headwise.cli.columns import LabelColumn, PairColumn, TextColumn
+from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.running.metrics import measure_named
@@ -38,6 +38,7 @@ def score(
     text: TextColumn = None,
     pair: PairColumn = None,
     label: LabelColumn = None,
+    encoding: Encoding = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     json: Json = False,
@@ -54,7 +55,7 @@ def score(
     if plot is not None and is_first_process():
         check_figure_name(plot)
         check_output_file(plot, [data])
-    examples = read_examples(data, text, pair, label)
+    examples = read_examples(data, text, pair, label, encoding)
 
     from headwise.analysis.importance import score_heads
     from headwise.checkpoints.opening import load_pretrained

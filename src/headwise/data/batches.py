@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from torch import Tensor, nn
+from torch import nn
 
-from headwise.data.batching import IGNORED, batched, piece_of
+from headwise.data.batching import IGNORED, Batch, Piece, Source, batched, piece_of
+from headwise.data.chats import rendered
 from headwise.data.examples import Example, Examples, Value, joined, spread
 from headwise.data.labels import LabelIds
+from headwise.models.adapters.sentence import Role, is_pipeline, pipeline_row
 from headwise.models.adapters.tokens import token_embedding
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 Processor = Callable[..., Mapping[str, Any]]  # a tokenizer, an image processor, a feature extractor or a bundle of them
+Row = Mapping[str, Any]  # one example's ids, and what goes with them
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
@@ -24,13 +27,13 @@ _LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut b
 
 @dataclass
 class Batches:
-    """Dictionaries of tensors, padded on the right."""
+    """Dictionaries of tensors, padded on the right. For some tasks they also hold SOURCES."""
 
-    batches: list[dict[str, Tensor]]
+    batches: list[Batch]
     examples: int
     notes: list[str]  # for the user: what was cut or left out
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
 
     def __len__(self) -> int:
@@ -60,6 +63,63 @@ def check_tokenizer(model: nn.Module, processor: Processor | None) -> "Tokenizer
     return tokenizer
 
 
+class Batcher:
+    """Gathers a file's rows, tokenised as a pipeline would if the model is one, and counts what was cut."""
+
+    def __init__(
+        self, examples: Examples, tokenizer: "Tokenizer", max_length: int, size: int, model: nn.Module | None = None
+    ) -> None:
+        if max_length <= tokenizer.num_special_tokens_to_add(examples.columns.pair is not None):
+            raise ValueError(f"a length of {max_length} tokens leaves no room for text: raise it")
+        self.examples, self.tokenizer, self.max_length, self.size = examples, tokenizer, max_length, size
+        self.model = model
+        self.pieces: list[Piece] = []
+        self.truncated = self.empty = 0
+
+    def encode(self, text: Value, pair: str | None = None, role: Role | None = None) -> Row:
+        if not is_pipeline(self.model):
+            encoding, cut = encode(self.tokenizer, self.max_length, text, pair)
+            self.truncated += cut
+            return encoding
+        most = self.max_length * _LONGEST_TOKEN
+        row = pipeline_row(self.model, joined(text)[:most], pair and pair[:most], role, self.max_length) or {}
+        self.truncated += len(row["input_ids"]) >= self.max_length
+        return row
+
+    def encode_example(self, example: Example) -> Row:
+        """A chat goes through the tokenizer's template, if it has one."""
+        try:
+            chat = None if is_pipeline(self.model) else rendered(example.turns, self.tokenizer)
+            if chat is None:
+                return self.encode(example.text, example.pair)
+            encoding, cut = encode(self.tokenizer, self.max_length, chat, None, add_special_tokens=False)
+        except ValueError as error:
+            raise self.examples.mistake(example.line, str(error)) from None
+        self.truncated += cut
+        return encoding
+
+    def add(self, text: Value, source: Source) -> None:
+        role = source.role if source.role in ("query", "passage") else None
+        self.add_row(self.encode(text, role=cast("Role | None", role)), source)
+
+    def add_row(self, row: Row, source: Source | None = None) -> None:
+        if row["input_ids"]:
+            self.pieces.append(piece_of(row, source))
+        else:
+            self.empty += 1
+
+    def finish(self, notes: list[str]) -> Batches:
+        """Batched by length."""
+        if not self.pieces:
+            raise ValueError(f"the tokenizer finds no tokens in {self.examples.path}: give a file of text")
+        if self.truncated:
+            notes.append(truncation_note(self.truncated, len(self.pieces), self.max_length))
+        if self.empty:
+            notes.append(f"texts skipped because they have no tokens: {self.empty:,}")
+        batches = batched(self.pieces, self.tokenizer.pad_token_id, examples=self.size)
+        return Batches(list(batches), len(self.pieces), notes)
+
+
 def make_batches(
     examples: Examples,
     tokenizer: "Tokenizer",
@@ -69,42 +129,34 @@ def make_batches(
     max_length: int = 512,
     limit: int | None = None,
     batch_size: int = 16,
+    model: nn.Module | None = None,
 ) -> Batches:
     """Tokenise at most `limit` examples, spread through the file, and batch them by length.
 
     If the file has labels and `labels` says what they are, each batch has "labels": a class id an example, a class id
     on each word's first token, or the target's tokens.
     """
-    if max_length <= tokenizer.num_special_tokens_to_add(examples.columns.pair is not None):
-        raise ValueError(f"a length of {max_length} tokens leaves no room for text: raise it")
+    batcher = Batcher(examples, tokenizer, max_length, batch_size, model)
     kind = labels if examples.has_labels else None
     ids = LabelIds(label2id or {}, examples.label_names)
-    rows, truncated, empty = [], 0, 0
     for example in spread(examples, len(examples), limit):
-        encoding, cut = encode(tokenizer, max_length, example.text, example.pair)
-        row = dict(encoding)
-        if not row["input_ids"]:
-            empty += 1
-            continue
+        truncated = batcher.truncated
+        encoding = batcher.encode_example(example)
+        row, source = dict(encoding), None
         try:
             if kind == "target":
-                row["labels"], cut_target = _target(example, tokenizer, max_length)
-                cut |= cut_target
-            elif kind is not None:
-                row["labels"] = _class(example, ids) if kind == "class" else _word_classes(example, encoding, ids)
+                row["labels"], cut = _target(example, tokenizer, max_length)
+                batcher.truncated = max(batcher.truncated, truncated + cut)
+            elif kind == "class":
+                row["labels"] = _class(example, ids)
+            elif kind == "token":
+                row["labels"] = _word_classes(example, cast("BatchEncoding", encoding), ids)
+            elif labels == "token" and tokenizer.is_fast:
+                source = Source(word_starts=tuple(_word_starts(cast("BatchEncoding", encoding))))
         except ValueError as error:
             raise examples.mistake(example.line, str(error)) from None
-        rows.append(piece_of(row))
-        truncated += cut
-    if not rows:
-        raise ValueError(f"the tokenizer finds no tokens in {examples.path}: give a file of text")
-
-    notes = examples.notes(limit, with_label=kind is not None)
-    if truncated:
-        notes.append(truncation_note(truncated, len(rows), max_length))
-    if empty:
-        notes.append(f"texts skipped because they have no tokens: {empty:,}")
-    return Batches(list(batched(rows, tokenizer.pad_token_id, examples=batch_size)), len(rows), notes)
+        batcher.add_row(row, source)
+    return batcher.finish(examples.notes(limit, with_label=kind is not None))
 
 
 def truncation_note(truncated: int, total: int, max_length: int) -> str:
@@ -200,13 +252,17 @@ def _word_classes(example: Example, encoding: "BatchEncoding", ids: LabelIds) ->
     if not isinstance(label, tuple) or not isinstance(example.text, tuple) or len(label) != len(example.text):
         raise ValueError("a token classifier needs a list of words and a list of as many labels: or pass --label none")
     classes = [IGNORED if name == str(IGNORED) else ids(name) for name in label]
-    words = [
-        word if part == 0 else None for word, part in zip(encoding.word_ids(), encoding.sequence_ids(), strict=True)
-    ]
-    return [
-        IGNORED if word is None or word == previous else classes[word]
-        for previous, word in zip([None, *words], words, strict=False)
-    ]
+    starts = _word_starts(encoding)
+    return [classes[starts[place]] if place in starts else IGNORED for place in range(len(encoding["input_ids"]))]
+
+
+def _word_starts(encoding: "BatchEncoding") -> dict[int, int]:
+    """The place of each word's first token in the first text, and that word's number."""
+    places: dict[int, int] = {}
+    for place, (word, part) in enumerate(zip(encoding.word_ids(), encoding.sequence_ids(), strict=True)):
+        if part == 0 and word is not None:
+            places.setdefault(word, place)
+    return {place: word for word, place in places.items()}
 
 
 def _target(example: Example, tokenizer: "Tokenizer", max_length: int) -> tuple[list[int], bool]:

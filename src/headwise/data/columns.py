@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from headwise.data.chats import is_chat
 from headwise.data.text import quote
 
 NO_COLUMN = "none"
@@ -23,19 +24,31 @@ _PAIRS = (
     ("question", "passage"),
     ("question", "context"),
     ("query", "passage"),
+    ("query", "document"),
+    ("query", "positive"),
+    ("anchor", "positive"),
 )
 # Each kind has its sure names, then the names that count only where there is no sure one.
 _TEXTS = (
     {"text", "sentence", "tokens", "words"},
     {"texts", "sentences", "content", "review", "comment", "tweet", "message", "body", "document", "article"}
     | {"dialogue", "input", "inputs", "inputtext", "sourcetext", "prompt", "question", "query", "passage", "utterance"},
-    {"source", "src"},
 )
+_DOUBTFUL_TEXTS = {"source", "src"}  # as often where a text came from
+_OTHER_NAMES = {"id", "title", "headline", "description", "abstract", "opinion", "feedback", "post", "line", "phrase"}
 _LABELS = (
     {"label", "labels", "goldlabel", "nertags"},
     {"class", "target", "targets", "targettext", "tgt", "category", "sentiment", "tags", "intent", "isduplicate"}
     | {"quality", "labeltext", "labelname", "labelid", "summary", "highlights", "output"},
 )
+# Beside a pair, these are labels for the models that can use them, and nothing to the others.
+_GOLDS = (
+    {"answers", "answer", "answertext"},
+    {"score", "similarity", "similarityscore", "relatednessscore", "relevance"},
+)
+_PROSE = 4  # words
+_NUMBER = re.compile(r"[\d\s.,:/+%-]*")
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
 
 
 class Columns(NamedTuple):
@@ -54,7 +67,7 @@ def is_header(cells: Sequence[str], asked: Columns) -> bool:
     names = _simple_names(cells)
     if asked.text is not None:
         return asked.text in cells or simplify(asked.text) in names - {""}
-    return _has_sure_text(names) or (any(names & known for known in _TEXTS) and are_names(cells))
+    return _has_sure_text(names) or (any(names & known for known in (*_TEXTS, _DOUBTFUL_TEXTS)) and are_names(cells))
 
 
 def header_strength(cells: Sequence[str]) -> int:
@@ -69,21 +82,41 @@ def are_names(cells: Sequence[str]) -> bool:
     return not any(simplify(cell).isdecimal() or _is_prose(cell) or cell.endswith((".", "!", "?")) for cell in cells)
 
 
+def heads_rows(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether unfamiliar cells are names: one is spelt as names are, or stands over a column of numbers."""
+    known = _OTHER_NAMES.union(*_LABELS, *_GOLDS)
+    return are_names(cells) and any(
+        simplify(cell) in known
+        or re.fullmatch(r"\w+_\w+|[a-z]+[A-Z]\w+", cell)
+        or (rows and not _length([row[place] for row in rows if place < len(row)]))
+        for place, cell in enumerate(cells)
+    )
+
+
+def gold_column(names: Sequence[str], chosen: Columns) -> str | None:
+    """The column of a question's answers, or of a pair's score."""
+    free = [name for name in names if name not in chosen and chosen.pair is not None]
+    return next((name for known in _GOLDS for name in free if simplify(name) in known), None)
+
+
 def choose_columns(names: Sequence[str], asked: Columns, sample: Sequence[Mapping[str, Any]]) -> Columns:
-    """Complete what was `asked`, from the columns' names or else from the first rows. Raises rather than guess."""
+    """Complete what was `asked`, from the columns' names and the first rows. Raises rather than guess."""
     text, pair, label = (_named(names, wish, flag) for wish, flag in zip(asked, Columns._fields, strict=True))
     taken = [name for name in (text, pair, label) if name is not None]
     if len(set(taken)) < len(taken):
         raise ValueError("--text, --pair and --label must name different columns")
     free = [name for name in names if name not in taken]
     if text is None:
-        simple = {simplify(name) for name in free}
+        values = {name: [row[name] for row in sample if row.get(name) not in (None, "")] for name in free}
+        worded = [name for name in free if _length(values[name]) or not values[name]]
+        worded = worded if any(values[name] for name in worded) else free
+        simple = {simplify(name) for name in worded}
         both = next((both for both in _PAIRS if simple >= set(both)), None)
         if both is not None:
             text = _known(free, [{both[0]}], "text")
             pair = _known(free, [{both[1]}], "pair") if asked.pair is None else pair
         else:
-            text = _known(free, _TEXTS, "text") or _only_prose(free, sample)
+            text = _known(worded, _TEXTS[:1], "text") or _by_contents(worded, values)
     if asked.label is None:
         label = _known([name for name in free if name not in (text, pair)], _LABELS, "label")
     return Columns(text, pair, label)
@@ -123,15 +156,45 @@ def _single(found: list[str], flag: str) -> str:
     return found[0]
 
 
-def _only_prose(names: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> str:
-    prose = [name for name in names if 2 * sum(_is_prose(row.get(name)) for row in sample) > len(sample)]
-    if len(prose) != 1:
-        raise ValueError(f"cannot tell which column holds the text: give --text one of {_listed(names)}")
-    return _single([name for name in names if name == prose[0]], "text")
+def _by_contents(names: Sequence[str], values: Mapping[str, list[object]]) -> str:
+    """With no sure name: a chat, or a likely name over what may be text, or the one column of prose."""
+    if chats := [name for name in names if any(map(is_chat, values[name]))]:
+        return _single(chats, "text")
+    lengths = {name: _length(values[name]) for name in names}
+    prose = [name for name in names if lengths[name] >= _PROSE]
+    rivals = {name: length for name, length in lengths.items() if not any(simplify(name) in each for each in _LABELS)}
+
+    def is_outdone(name: str) -> bool:
+        return max(rivals.values()) > lengths[name]
+
+    def is_category(name: str) -> bool:
+        return lengths[name] < 2 or 2 * len(set(map(str, values[name]))) <= len(values[name])
+
+    likely = [name for name in names if simplify(name) in _TEXTS[1] and not (is_category(name) and is_outdone(name))]
+    sources = [name for name in names if simplify(name) in _DOUBTFUL_TEXTS and not is_outdone(name)]
+    found = (
+        likely or [name for name in prose if name in rivals] or sources or prose or (names if len(values) == 1 else [])
+    )
+    if not found:
+        raise ValueError(f"cannot tell which column holds the text: give --text one of {_listed(list(values))}")
+    return _single(list(found), "text")
+
+
+def _length(values: Sequence[object]) -> float:
+    """The words in a typical value. A number has none."""
+    return sorted(map(_words, values))[(len(values) - 1) // 2] if values else 0
+
+
+def _words(value: object) -> int:
+    if isinstance(value, list | dict):
+        return int(not all(isinstance(part, int | float) for part in value))
+    if not isinstance(value, str | bytes) or _NUMBER.fullmatch(str(value)):
+        return 0
+    return len(value[:1000].split()) + len(_UNSPACED.findall(str(value[:1000]))) // 2
 
 
 def _is_prose(value: object) -> bool:
-    return isinstance(value, str) and len(value.split(maxsplit=4)) >= 4
+    return _words(value) >= _PROSE
 
 
 def _listed(names: Sequence[str]) -> str:

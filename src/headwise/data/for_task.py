@@ -1,14 +1,17 @@
 """A data file as the batches that one kind of text model takes."""
 
+import sys
 from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 from torch import Tensor
 
-from headwise.data.batches import Batches, check_tokenizer, make_batches, make_windows
+from headwise.data.batches import Batcher, Batches, check_tokenizer, make_batches, make_windows
 from headwise.data.batching import IGNORED
 from headwise.data.examples import Examples
-from headwise.models.adapters.sentence import network_of
+from headwise.data.pairs import embedder_batches, scorer_batches
+from headwise.data.questions import question_batches
+from headwise.models.adapters.sentence import is_pipeline, network_of
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of
 
@@ -16,7 +19,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_WINDOW = 256
+_WINDOW, _QUESTION_WINDOW = 256, 384
+_TOKEN_CHARACTERS = 4  # about
 _MASKED_ONE_IN = 7  # about the 15% of BERT's training
 _LABEL_KINDS: dict[str, Literal["class", "token", "target"]] = {
     "sequence-classification": "class",
@@ -46,30 +50,60 @@ def task_batches(
     if task == "embedding" and config.is_encoder_decoder:
         raise ValueError(f"{type(model).__name__} predicts nothing: give a model with a task head, or an encoder")
     check_tokenizer(model, tokenizer)
-    longest = longest_input(model, tokenizer, max_length or 512)
+    usual = sys.maxsize if is_pipeline(model) else _QUESTION_WINDOW if task == "question-answering" else 512
+    longest = longest_input(model, tokenizer, max_length or usual)
+    is_chat, has_template = bool(examples.first.turns), bool(getattr(tokenizer, "chat_template", None))
+    if task == "causal-lm" and is_chat and has_template:
+        typical = min(longest, examples.characters // (_TOKEN_CHARACTERS * len(examples)) + 1)
+        count = min(limit, -(-tokens // typical))
+        return make_batches(examples, tokenizer, max_length=longest, limit=count, batch_size=batch_size or 2)
     if task == "causal-lm" or (task == "masked-lm" and examples.plain):
         length = min(longest, max_length or _WINDOW)
         count = min(limit, -(-tokens // length))
         made = make_windows(examples, tokenizer, length=length, limit=count, batch_size=batch_size or 2)
     else:
-        problem = getattr(config, "problem_type", None)
-        has_classes = (config.num_labels or 0) > 1 and problem in (None, "single_label_classification")
-        # A decoder finds each text's last token by the pad token of its config, which the tokenizer may not share.
-        pad = getattr(config, "pad_token_id", None)
-        can_pad = task != "sequence-classification" or (pad is not None and pad == tokenizer.pad_token_id)
-        made = make_batches(
-            examples,
-            tokenizer,
-            labels=_LABEL_KINDS.get(task) if task == "seq2seq" or (labels and has_classes) else None,
-            label2id=cast("dict[str, int] | None", config.label2id),
-            max_length=longest,
-            limit=limit,
-            batch_size=(batch_size or 16) if can_pad else 1,
-        )
+        made = _example_batches(model, tokenizer, examples, limit, labels, longest, batch_size or 16)
+    if is_chat and not has_template:
+        made.notes.append("the tokenizer has no chat template, so each chat's messages are joined as plain text")
     if task == "masked-lm":
         for batch in made:
             _hide_tokens(batch, tokenizer)
     return made
+
+
+def _example_batches(
+    model: "PreTrainedModel",
+    tokenizer: "Tokenizer",
+    examples: Examples,
+    limit: int,
+    labels: bool,
+    longest: int,
+    size: int,
+) -> Batches:
+    task, config, has_pairs = task_of(model), model.config, examples.columns.pair is not None
+    # A decoder finds each text's last token by the pad token of its config, which the tokenizer may not share.
+    pad = getattr(config, "pad_token_id", None)
+    if task == "sequence-classification" and (pad is None or pad != tokenizer.pad_token_id):
+        size = 1
+    batcher = Batcher(examples, tokenizer, longest, size, model)
+    classes = getattr(model if is_pipeline(model) else config, "num_labels", None) or 0
+    if task == "embedding" and has_pairs:
+        return embedder_batches(examples, batcher, limit)
+    if task == "question-answering" and has_pairs and tokenizer.is_fast:
+        return question_batches(examples, batcher, limit, labels=labels)
+    if task == "sequence-classification" and classes == 1 and labels:
+        return scorer_batches(examples, batcher, limit)
+    has_classes = classes > 1 and getattr(config, "problem_type", None) in (None, "single_label_classification")
+    return make_batches(
+        examples,
+        tokenizer,
+        labels=_LABEL_KINDS.get(task) if task == "seq2seq" or (labels and has_classes) else None,
+        label2id=cast("dict[str, int] | None", config.label2id),
+        max_length=longest,
+        limit=limit,
+        batch_size=size,
+        model=model,
+    )
 
 
 def _hide_tokens(batch: dict[str, Tensor], tokenizer: "Tokenizer") -> None:

@@ -1,5 +1,6 @@
-"""Labels as a file spells them, to a model's class ids."""
+"""Labels as a file spells them, to a model's class ids or to scores."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,16 @@ class LabelIds:
     def _by_name(self, name: str) -> int | None:
         similar = self.loose.get(_loosen(name), set())
         return self.exact.get(name, next(iter(similar)) if len(similar) == 1 else None)
+
+
+def score_of(value: object) -> float | None:
+    """A finite number, with a decimal point or comma; or true or false. None for anything else."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().casefold().replace("\u2212", "-").replace(",", ".")
+    try:
+        score = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        return None
+    return score if math.isfinite(score) else None
 
 
 def _whole_number(label: str) -> int | None:

@@ -47,6 +47,34 @@ def json_rows(file: TextFile) -> Rows:
         place, started = end, True
 
 
+def with_questions(path: Path, rows: Rows) -> Rows:
+    """SQuAD's one object, of articles and their paragraphs, as a row a question. Other rows pass as they are."""
+    number = 0
+    for line, row in rows:
+        if not is_squad(row):
+            yield line, row
+            continue
+        try:
+            for article in row.get("data", [row]):
+                for paragraph in article.get("paragraphs", [article]):
+                    for each in paragraph.get("qas", [paragraph]):
+                        found = {"question": each["question"], "context": paragraph["context"]}
+                        yield (number := number + 1), found | {"answers": each.get("answers")}
+        except (KeyError, TypeError, AttributeError):
+            problem = 'in SQuAD\'s format each paragraph has a "context" and "qas", and each of those a "question"'
+            raise mistake(path, number + 1, f"{problem}: mend this one", "question") from None
+
+
+def is_squad(row: dict[str, Any]) -> bool:
+    """A whole file of it, or one article."""
+    articles = row.get("data", [row] if "paragraphs" in row else None)
+    first = articles[0] if isinstance(articles, list) and articles else None
+    if not isinstance(first, dict):
+        return False
+    paragraphs = first["paragraphs"] if isinstance(first.get("paragraphs"), list) else []
+    return any(isinstance(each, dict) and "qas" in each for each in paragraphs) or {"question", "context"} <= set(first)
+
+
 def _at_least(pieces: Iterator[str], size: int) -> str:
     """Doubling what is pending keeps the time linear for an object that spans many lines."""
     taken = []

@@ -1,17 +1,19 @@
 """CSV and TSV files: their separator, header and quoting, and then their rows."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from headwise.data.columns import Columns, are_names, header_strength, is_header
+from headwise.data.columns import Columns, are_names, header_strength, heads_rows, is_header
 from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
-_LOOK_AHEAD = 50
+_CELL = re.compile(r'(?:"[^"\t]*"|[^\t,;|\n"]+|")++')
+_LOOK_AHEAD, _SNIFFED = 50, 10  # lines
 _LONGEST_TITLE = 5  # lines, where a title is as wide as its table
 _LONGEST_CELL = 1 << 26
 
@@ -72,76 +74,88 @@ def open_table(file: TextFile, asked: Columns) -> Table:
 def looks_like_table(file: TextFile) -> bool:
     """For a file whose name does not say so: spreadsheets save tab-separated tables as .txt."""
     start = _start(file)
-    if len(start) > 1 and len(tabs := {line.strip().count("\t") for _, line in start}) == 1 and tabs != {0}:
+    if sum("\t" in line.strip() for _, line in start) >= max(2, len(start) * 2 / 3):
         return True
     table = _named_header(file, start, Columns())
     return table is not None and len(table.names) > 1 and _fits(table, start)
+
+
+def _table_at(file: TextFile, start: Start, place: int) -> Table:
+    """The table that has this line for its header."""
+    number, line = start[place]
+    # With only the separators left, no apostrophe passes for a quote and no long line slows the sniffer.
+    sample = _CELL.sub("x", "".join(line for _, line in start[place : place + _SNIFFED]))
+    marks = [mark for mark in _SEPARATORS if mark in sample.partition("\n")[0]]
+    separator = max(marks, key=line.count, default="," if file.path.suffix.lower() == ".csv" else "\t")
+    if len(marks) > 1:
+        sniffer = csv.Sniffer()
+        sniffer.preferred = marks
+        with suppress(csv.Error):
+            separator = sniffer.sniff(sample, "".join(marks)).delimiter
+    cells = _split(line, separator)
+    while len(cells) > 1 and not cells[-1]:  # a spreadsheet leaves nameless columns on the right
+        cells.pop()
+    return Table(file, separator, tuple(cells), number + 1, has_header=True)
 
 
 def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
     """The table under the line that names a text column. Titles and rows may hold such a name too."""
     if asked.text is not None and asked.text.isdecimal():
         return None
-    tables = []
-    for place, (number, line) in enumerate(start):
-        splits = [(cells, mark) for mark in _SEPARATORS if is_header(cells := _split(line, mark), asked)]
-        if splits:
-            cells, separator = max(splits, key=lambda split: len(split[0]))
-            separator = separator if len(cells) > 1 else _usual_separator(file)
-            if sum(map(bool, cells)) > 1 or place < _LONGEST_TITLE:
-                tables.append(Table(file, separator, _trimmed(cells), number + 1, has_header=True))
+    tables = [
+        table
+        for place in range(len(start))
+        if is_header((table := _table_at(file, start, place)).names, asked)
+        and (sum(map(bool, table.names)) > 1 or place < _LONGEST_TITLE)
+    ]
     tables = [table for table in tables if _fits(table, start)] or tables
     if not tables:
         return None
     near_the_top = [table for table in tables if table.first_line <= tables[0].first_line + _LONGEST_TITLE]
     best = max(near_the_top, key=lambda table: header_strength(table.names))
     # Many such lines, all different, are data: one of its labels is a word such as "question".
-    is_doubtful = best.first_line > start[0][0] + 1 and not header_strength(best.names)
-    return None if is_doubtful and len({table.names for table in tables}) > 2 else best
+    is_one_of_many = best.first_line > start[0][0] + 1 and len({table.names for table in tables}) > 2
+    is_data = is_one_of_many or (asked.text is None and len(best.names) > 1 and _recurs(best, start))
+    return None if is_data and not header_strength(best.names) else best
+
+
+def _first_full_row(file: TextFile, start: Start, asked: Columns) -> Table:
+    """A table whose header has no familiar name, or that has no header and whose columns go by number."""
+    tables = [_table_at(file, start, place) for place in range((len(start) + 1) // 2)]
+    table = next((table for table in tables if sum(map(bool, table.names)) > 1 and _fits(table, start)), tables[0])
+    numbers = tuple(str(place + 1) for place in range(len(table.names)))
+    headless = Table(file, table.separator, numbers, table.first_line - 1, has_header=False)
+    if asked.text is not None and asked.text.isdecimal():
+        return replace(headless, first_line=headless.first_line + is_header(table.names, Columns()))
+    if len(numbers) > 1 and (_recurs(table, start) or not are_names(table.names)):
+        problem = f"{quote(table.separator.join(table.names))} does not look like a header"
+        cure = "add one, or give columns by number, as in --text 1 --label 2"
+        raise mistake(file.path, headless.first_line, f"{problem}: {cure}")
+    # Where nothing shows that the row is a header it stays an example, since that loses no data.
+    is_named = any(name in table.names for name in asked)
+    return table if is_named or heads_rows(table.names, _rows_under(table, start)) else headless
+
+
+def _rows_under(table: Table, start: Start) -> list[list[str]]:
+    return [_split(line, table.separator) for number, line in start if number >= table.first_line]
+
+
+def _recurs(table: Table, start: Start) -> bool:
+    """A name that is also in its own column is a value, such as a label."""
+    rows = [row for row in _rows_under(table, start) if tuple(row[: len(table.names)]) != table.names]
+    return any(name and name == cell for row in rows for name, cell in zip(table.names, row, strict=False))
 
 
 def _fits(table: Table, start: Start) -> bool:
     """Whether most of the first rows are as wide as the header, be they one a line or quoted over several."""
-    width, lines = len(table.names), [line for number, line in start if number >= table.first_line]
-    readings = [[_split(line, table.separator) for line in lines]]
+    readings, lines = [_rows_under(table, start)], (line for number, line in start if number >= table.first_line)
     with suppress(csv.Error):
         readings.append(list(csv.reader(lines, delimiter=table.separator, skipinitialspace=True)))
-    return any(2 * sum(_has_width(row, width) for row in rows) > len(rows) for rows in readings)
+    return any(2 * sum(_has_width(row, len(table.names)) for row in rows) > len(rows) for rows in readings)
 
 
 def _has_width(cells: list[str], width: int) -> bool:
     return len(cells) >= width and not any(cell.strip() for cell in cells[width:])
-
-
-def _usual_separator(file: TextFile) -> str:
-    return "," if file.path.suffix.lower() == ".csv" else "\t"
-
-
-def _first_full_row(file: TextFile, start: Start, asked: Columns) -> Table:
-    """A table whose header has no familiar name, or that has no header and whose columns are given by number."""
-
-    def agreement(mark: str) -> tuple[int, int]:
-        widths = [len(_split(line, mark)) for _, line in start]
-        return max(((widths.count(width), width) for width in set(widths) if width > 1), default=(0, 1))
-
-    separator = max(_SEPARATORS, key=lambda mark: agreement(mark)[0])
-    count, width = agreement(separator)
-    if 2 * count <= len(start):
-        separator, width = _usual_separator(file), 1
-    rows = [(number, _split(line, separator)) for number, line in start]
-    number, cells = next(
-        (row for row in rows if len(row[1]) == width and sum(map(bool, row[1])) >= min(2, width)), rows[0]
-    )
-    if asked.text is not None and asked.text.isdecimal():
-        names = tuple(str(place + 1) for place in range(len(cells)))
-        return Table(file, separator, names, number + is_header(cells, Columns()), has_header=False)
-    # A name that recurs in its own column is a value, such as a label.
-    others = [row for line, row in rows if line > number and row != cells]
-    recurs = any(name and name == cell for row in others for name, cell in zip(cells, row, strict=False))
-    if recurs or not are_names(cells):
-        problem = f"{quote(separator.join(cells))} does not look like a header"
-        raise mistake(file.path, number, f"{problem}: add one, or give columns by number, as in --text 1 --label 2")
-    return Table(file, separator, _trimmed(cells), number + 1, has_header=True)
 
 
 def _start(file: TextFile) -> Start:
@@ -158,38 +172,19 @@ def _split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _trimmed(cells: list[str]) -> tuple[str, ...]:
-    """Without the nameless columns that a spreadsheet leaves on the right."""
-    return tuple(cells[: max(place for place, cell in enumerate(cells) if cell or not place) + 1])
-
-
 def _uses_quotes(table: Table) -> bool:
     """In GLUE's TSV files a quote is just text; spreadsheets and pandas wrap cells in quotes, as in CSV.
 
     Quotes wrap cells only if the whole file obeys CSV's rules, and something in it shows that a writer needed them.
     """
-    width = len(table.names)
-    needed, all_wrapped, inside, for_commas, other = False, True, False, 0, 0
-    for line in table._lines():
-        cells = line.rstrip("\n").split("\t")
-        if not line.strip():
-            continue
-        broken = not _has_width(cells, width)
-        all_wrapped = all_wrapped and any(cell.lstrip().startswith('"') for cell in cells)
-        for cell in cells:
-            if inside or cell.lstrip().startswith('"'):
-                needed = needed or broken or ('""' in cell and cell.strip() != '""')
-                for_commas, other = for_commas + ("," in cell), other + ("," not in cell)
-                inside ^= cell.count('"') % 2 == 1
-            elif '"' in cell:
-                return False
-            else:
-                other += "," in cell
-    header = next(islice(table.file.lines(), table.first_line - 2, None)) if table.has_header else ""
-    # Excel also wraps every cell that holds a comma.
-    if not (needed or '"' in header or (all_wrapped and for_commas + other > 2) or (for_commas > 1 and not other)):
-        return False
+    needed = table.has_header and '"' in next(islice(table.file.lines(), table.first_line - 2, None))
+    wrapped = 0
+    for _, cells in replace(table, quoted=False)._cells():
+        if any('"' in cell.strip('"').replace('""', "") for cell in cells):
+            return False
+        needed |= not _has_width(cells, len(table.names)) or any('""' in cell and cell != '""' for cell in cells)
+        wrapped += any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells)
     try:
-        return all(_has_width(cells, width) for _, cells in table._cells())
+        return (needed or wrapped > 1) and all(_has_width(cells, len(table.names)) for _, cells in table._cells())
     except ValueError:
         return False

@@ -77,9 +77,9 @@ class Treebank:
         return mistake(self.file.path, line, f"{problem}: mend the line, or remove its sentence")
 
 
-def read_treebank(path: PathLike) -> Treebank:
+def read_treebank(path: PathLike, encoding: str | None = None) -> Treebank:
     """Open and check a treebank. Words are syntactic ("don't" is "do" and "n't"); empty nodes are left out."""
-    treebank = Treebank(TextFile.open(existing_file(path)))
+    treebank = Treebank(TextFile.open(existing_file(path), encoding))
     parsed = False
     for sentence in treebank:
         treebank.count += 1

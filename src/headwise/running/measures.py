@@ -52,7 +52,7 @@ class Measures:
 
     def plain(self) -> str:
         """The measure that the output's kind alone suggests, unless only the task's own can read the labels."""
-        if self.roles or self.originals[0].source.answers is not None:
+        if self.roles - {"candidate"} or self.originals[0].source.answers is not None:
             return self.usual()[0]
         return self._of_kind()
 
@@ -109,7 +109,7 @@ class Measures:
         if name == "variance explained" and not chooses:
             return Measure(name, self._errors, formulas.explained, False)
         if name == "Spearman" and (embeds or self.has_one_score):
-            labelled = "half" in self.roles and self.has_scores if embeds else labelled
+            labelled = "half" in self.roles and self.has_scores if embeds else labelled or self.has_scores
             return Measure(name, partial(self._scores, labelled=labelled), formulas.rank_correlation, labelled, len)
         if name.startswith(("recall", "MRR")) and (embeds or ("candidate" in self.roles and self.has_one_score)):
             tally = partial(self._ranks, within=None if name == "MRR" else int(name.split()[-1]))
@@ -171,7 +171,9 @@ class Measures:
                 yield score, original if label is None else label
             return
         for answer, reference in zip(answers, self.originals, strict=True):
-            right = _only(answer.targets if labelled else reference.values).item()
+            right = answer.source.score
+            if right is None:
+                right = _only(answer.targets if labelled else reference.values).item()
             if not (labelled and right == IGNORED):
                 yield _only(answer.values).item(), right
 

@@ -14,7 +14,8 @@ from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
 from headwise.checkpoints.loading import load_processor
-from headwise.data.batches import check_tokenizer, tokenizer_in, truncation_note
+from headwise.data.batches import check_tokenizer, special_ends, tokenizer_in, truncation_note
+from headwise.data.chats import rendered
 from headwise.data.examples import Example, Examples, joined, read_examples, spread
 from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
@@ -111,7 +112,8 @@ class _Run:
     def texts(self, prober: Prober, texts: Iterable[object], total: int | None) -> None:
         def rows() -> Iterator[Row]:
             passages: list[str] = []
-            for text, pair in map(_text_and_pair, self.progress.track(texts, "text", total)):
+            for item in self.progress.track(texts, "text", total):
+                text, pair = _text_and_pair(item, prober.tokenizer)
                 row, truncated = prober.text(text, pair)
                 self.count, self.truncated = self.count + 1, self.truncated + truncated
                 yield row
@@ -172,8 +174,10 @@ def _source_notes(source: Iterable[object] | None, limit: int | None, used: int)
     return [f"using {used:,} of {len(source):,} texts or batches, spread through them"] * (used < len(source))
 
 
-def _text_and_pair(item: object) -> tuple[str, str | None]:
+def _text_and_pair(item: object, tokenizer: "Tokenizer | None") -> tuple[str, str | None]:
     if isinstance(item, Example):
+        if tokenizer is not None and (chat := rendered(item.turns, tokenizer)):
+            return chat.removeprefix(str(tokenizer.decode(special_ends(tokenizer)[0]))), None  # encoding adds it again
         return joined(item.text), item.pair
     if isinstance(item, str):
         return item, None
