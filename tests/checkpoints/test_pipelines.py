@@ -173,3 +173,15 @@ def test_a_bad_list_of_modules_is_named(listed, message, tmp_path):
 def test_an_unknown_library_is_refused(tmp_path):
     with pytest.raises(ValueError, match="library must be"):
         hw.load(tmp_path, library="sbert")
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_stock_loaders_name_a_cure_that_works(precision, tmp_path):
+    model = hw.accelerate(hw.remove_heads(embedder(tmp_path), HEADS), precision=precision)
+    hw.save(model, tmp_path / "ours")
+    published(by_library(type(model), tmp_path / "ours"), tmp_path / "theirs")
+    for folder in (str(tmp_path / "ours"), str(tmp_path / "theirs")):
+        for open_ in (transformers.AutoModel.from_pretrained, library.SentenceTransformer):
+            with pytest.raises(ValueError, match=r"headwise\.load, or pass trust_remote_code=True"):
+                open_(folder, local_files_only=True)
+            assert len(hw.list_heads(open_(folder, local_files_only=True, trust_remote_code=True))) == 5

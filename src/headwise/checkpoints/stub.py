@@ -9,6 +9,7 @@ from headwise.checkpoints.int8 import accelerate_as_saved, from_any_format
 from headwise.models.heads import attention_sites, structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
 from headwise.models.removal import check_cuttable, cut, cut_sites, note_removal
+from headwise.models.saved_code import NOTICE
 from headwise.models.structure import Site
 from headwise.support.files import PathLike
 
@@ -23,6 +24,8 @@ class PrunedModel:
     """
 
     def __init__(self, config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> None:
+        if config._attn_implementation == NOTICE:
+            config._attn_implementation = None
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
         cut_to_config(self)  # type: ignore[arg-type]
 

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 CODE_FILE = "modeling_headwise.py"
 
+# Stock transformers would stop at a size mismatch, and advise an option that fills the pruned layers with random
+# numbers. So the config gives this as the name of its attention function, which transformers quotes as it refuses.
+NOTICE = "none, as this model is pruned. Open it with headwise.load, or pass trust_remote_code=True"
+
 _START = '''"""With headwise installed, this lets transformers load a pruned or int8 model."""
 
 import transformers
@@ -33,6 +37,14 @@ def write_code(folder: Path, config: "PreTrainedConfig") -> None:
     if classes:
         (folder / CODE_FILE).write_text(_START + "".join(classes), encoding="utf-8")
         update_config(folder, auto_map={auto: f"{Path(CODE_FILE).stem}.{name}" for auto, name in names.items()})
+    add_notice(folder, config)
+
+
+def add_notice(folder: Path, config: "PreTrainedConfig") -> None:
+    entry = json.loads((folder / "config.json").read_bytes()).get("headwise", {})
+    # An int8 folder has a notice of its own, and transformers holds a config with output_attentions to "eager".
+    if entry and "acceleration" not in entry and not config.output_attentions:
+        update_config(folder, attn_implementation=NOTICE)
 
 
 def update_config(folder: Path, **entries: object) -> None:
@@ -55,6 +67,5 @@ def save_with_code(
 ) -> None:
     type(model).save_pretrained(model, save_directory, is_main_process, *args, **kwargs)
     # transformers copies a remote class's code itself, and writes no config beside an adapter.
-    is_due = model.should_save_on_this_rank(is_main_process) and not model.is_remote_code()
-    if is_due and Path(save_directory, "config.json").is_file():
-        write_code(Path(save_directory), model.config)
+    if model.should_save_on_this_rank(is_main_process) and Path(save_directory, "config.json").is_file():
+        (add_notice if model.is_remote_code() else write_code)(Path(save_directory), model.config)
