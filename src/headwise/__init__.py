@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from headwise.nn.cache import KVCache
     from headwise.nn.layer import MultiHeadAttention
     from headwise.nn.rotary import Rotary
+    from headwise.pruning.compress import compress
     from headwise.pruning.prune import prune
     from headwise.viewer.view import view
 
@@ -40,6 +41,7 @@ __all__ = [
     "attention",
     "attention_stats",
     "attention_weights",
+    "compress",
     "explain",
     "explain_model",
     "find_roles",
@@ -70,6 +72,7 @@ _HOMES = {
     "attention": "functional",
     "attention_stats": "functional",
     "attention_weights": "functional",
+    "compress": "pruning.compress",
     "explain": "functional",
     "explain_model": "acceleration.report",
     "find_roles": "analysis.roles.find",

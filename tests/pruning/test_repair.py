@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import headwise as hw
-from headwise.models.heads import attention_sites
+from headwise.models.heads import attention_sites, structure_of
 from headwise.pruning import projection
 from headwise.pruning.calibration import calibrate
 from headwise.pruning.selection import schedule
@@ -31,15 +31,16 @@ def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
         fitted = torch.linalg.lstsq(z[0][:, free], z[0] @ ours.original.T).solution
         assert_close(z[1] @ ours.matrix.T, z[1][:, free] @ fitted, rtol=0, atol=2e-3)
 
-        found = ours.costs(z.mT @ z, g.T @ g)
-    assert found[1] == torch.inf
+        order, found = list(ours.removals(z.mT @ z, g.T @ g)), {}
+    assert sorted(removal.units for removal in order) == [[0], [2], [3]]
     for head in (0, 2, 3):
         own = torch.arange(17) // 4 == head
         others, expected = free & ~own, 0
         for fit, judged in (z, z.flip(0)):
             missed = judged[:, own] - judged[:, others] @ torch.linalg.lstsq(fit[:, others], fit[:, own]).solution
             expected += (missed @ ours.matrix[:, own].T @ g.T).square().sum().item() / 400
-        assert found[head] == pytest.approx(expected, rel=1e-3)
+        found[head] = expected
+    assert order[0] == ([min(found, key=found.get)], pytest.approx(min(found.values()), rel=1e-3))
 
 
 @pytest.mark.parametrize(
@@ -48,8 +49,9 @@ def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
 def test_the_residual_stream_is_found_and_replay_changes_nothing(family, config):
     with measuring():
         predictor, batch = Predictor(tiny_model(family, **config)), tiny_inputs(family)
-        whole, replay = streams(predictor, batch, predictor.sites, 10**6), Replay(predictor)
-        assert len(whole) == len(predictor.sites)
+        groups = structure_of(predictor.model).groups
+        whole, replay = streams(predictor, batch, groups, 10**6), Replay(predictor, groups)
+        assert len(whole) == len(groups)
         for site, (inputs, stream) in whole.items():
             # Gemma 2 normalises the output before it joins the stream, and DINOv2 scales it.
             assert torch.allclose(stream, site.output.module(inputs), atol=1e-6) == (family in ("gemma2", "dinov2"))

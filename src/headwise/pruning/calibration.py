@@ -9,12 +9,12 @@ from torch import Tensor
 
 from headwise.data.batching import SOURCES, Batch, Piece, batched
 from headwise.models.gates import intercepting
-from headwise.pruning.targets import DEFAULT_TOKENS
+from headwise.pruning.targets import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.predictions import Predictor
 
 _PARTS = 4  # rounds take turns with these, and the last repair uses all
-_BATCH_TOKENS = 512
+BATCH_TOKENS = 512
 _FEWEST_PIECES = 6
 _FEWEST_EXAMPLES = 24
 # A classifier makes one prediction however long its input, so by default it gets more. Accuracy needs most.
@@ -30,38 +30,111 @@ class Calibration:
     held_out_examples: int
 
 
+@dataclass(frozen=True)
+class Division:
+    fitted: list[Batch]
+    held_out: list[list[Batch]]  # each the same as those, if there was too little to divide
+    pieces: list[Piece]  # all that were not held out
+    typical: Batch  # one of the user's own, as it came
+    examples: int  # in `fitted`
+    held_out_examples: int
+
+
 def calibrate(
     predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None, *, for_budget: bool = False
 ) -> Calibration:
     """The sample is seeded, so every process draws the same one. A quality budget gets more held out."""
+    wanted = 0 if tokens else _FEWEST_FOR_A_BUDGET if for_budget else _FEWEST_PREDICTIONS
+    tokens = tokens or DEFAULT_TOKENS
+    drawn, fewest, _ = _draw(predictor, batches, tokens, wanted)
+    drawn = _take(drawn, tokens, fewest)
+    held = _boundary(drawn, round(len(drawn) / (3 if for_budget else 6)) or 1)
+    count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
+    groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
+    held_out, *parts = (joined(group, predictor) for group in groups)
+    return Calibration(parts, held_out, _examples(drawn), _examples(drawn[:held]))
+
+
+def divide(predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None, shares: Sequence[float]) -> Division:
+    """Hold out up to these shares of the examples, and fit about `tokens` tokens of the rest."""
+    wanted = 0 if tokens else _FEWEST_PREDICTIONS
+    tokens = tokens or (DEFAULT_TOKENS if predictor.is_language_model else COMPRESS_TOKENS)
+    rest, fewest, seen = _draw(predictor, batches, tokens, wanted)
+    held, total = [], len(rest)
+    for share in shares:
+        most = len(_take(rest, round(3 * share * tokens), round(6 * share * fewest)))
+        count = _boundary(rest, min(round(share * total) or 1, most))
+        held.append(rest[:count])
+        rest = rest[count:]
+    fitted = _take(rest, tokens, min(fewest, _FEWEST_EXAMPLES * 2))
+    # Among a few passages any search looks good, so the fitted ones stand beside them as wrong answers.
+    passages = [piece for piece in fitted if SOURCES in piece.batch and piece.batch[SOURCES][0].role == "passage"]
+    return Division(
+        fitted=joined(fitted, predictor),
+        held_out=[joined(part + passages if part else fitted, predictor) for part in held],
+        pieces=rest,
+        typical=sorted(seen, key=lambda batch: main_input(batch).numel())[len(seen) // 2],
+        examples=_examples(fitted),
+        held_out_examples=sum(map(_examples, held)) * all(held),
+    )
+
+
+def evaluation_batches(given: Iterable[AnyBatch] | None) -> list[Batch] | None:
+    batches = None if given is None else list(checked_batches(given))
+    if batches == []:
+        raise ValueError("eval_batches is empty: give it examples, or leave it out")
+    return batches
+
+
+def joined(pieces: Sequence[Piece], predictor: Predictor, tokens: int = BATCH_TOKENS) -> list[Batch]:
+    if isinstance(pieces[0], _Undivided):
+        return [piece.batch for piece in pieces]
+    pad = getattr(predictor.config, "pad_token_id", None)
+    # Without a pad token, a decoder that classifies takes one text at a time.
+    alone = pad is None and predictor.task == "sequence-classification"
+    return list(batched(pieces, pad, tokens=0 if alone else tokens))
+
+
+class _Undivided(Piece):
+    """One of the user's batches, which could not be taken apart and so is not joined to others."""
+
+
+def _draw(
+    predictor: Predictor, batches: Iterable[AnyBatch], tokens: int, predictions: int
+) -> tuple[list[Piece], int, list[Batch]]:
+    """Shuffled pieces, the fewest examples that make so many predictions, and the batches that were read."""
     stream = checked_batches(batches)
     first = next(stream, None)
     if first is None:
         raise ValueError("there are no examples to prune with: batches is empty, or is an iterator that was used up")
-    examples, positions, predictions = _size(predictor, first)
-    fewest = _FEWEST_EXAMPLES
-    if tokens is None:
-        wanted = _FEWEST_FOR_A_BUDGET if for_budget else _FEWEST_PREDICTIONS
-        tokens, fewest = DEFAULT_TOKENS, max(fewest, wanted * examples // max(predictions, 1))
+    examples, positions, made = _size(predictor, first)
+    fewest = max(_FEWEST_EXAMPLES, predictions * examples // max(made, 1))
     divisible = predictor.batch_first and examples == len(main_input(first)) and _is_divisible(first)
-    pieces: Iterable[Piece] = chain.from_iterable(
-        _split(predictor, batch, positions) if divisible else [_whole(predictor, batch, first, examples, positions)]
-        for batch in chain([first], stream)
-    )
-    drawn = list(pieces) if isinstance(batches, Sequence) else _take(pieces, _READ_AHEAD * tokens, fewest)
+    seen: list[Batch] = []
+
+    def pieces() -> Iterator[Piece]:
+        for batch in chain([first], stream):
+            seen.append(batch)
+            if divisible:
+                yield from _split(predictor, batch, positions)
+            else:
+                yield _whole(predictor, batch, first, examples, positions)
+
+    drawn = list(pieces()) if isinstance(batches, Sequence) else _take(pieces(), _READ_AHEAD * tokens, fewest)
     if not drawn:
         raise ValueError(
             "there are no examples to prune with: attention_mask is 0 everywhere, and 1 marks a real token"
         )
-    drawn = _take(_shuffled(drawn), tokens, fewest)
+    return _shuffled(drawn), fewest, seen
 
-    held = round(len(drawn) / (3 if for_budget else 6)) or int(len(drawn) > 1)
-    held = next((place for place in range(held, len(drawn)) if not _are_grouped(drawn[place - 1], drawn[place])), 0)
-    count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
-    groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
-    joined = [list(_join(group, predictor)) if divisible else [piece.batch for piece in group] for group in groups]
-    sizes = [piece.examples for piece in drawn]
-    return Calibration(joined[1:], joined[0], sum(sizes), sum(sizes[:held]))
+
+def _boundary(pieces: Sequence[Piece], start: int) -> int:
+    """The first place from `start` that parts no group and leaves something after it, or else 0."""
+    return next((place for place in range(start, len(pieces)) if not _are_grouped(*pieces[place - 1 : place + 1])), 0)
+
+
+def _examples(pieces: Iterable[Piece]) -> int:
+    return sum(piece.examples for piece in pieces)
 
 
 def _shuffled(pieces: list[Piece]) -> list[Piece]:
@@ -110,7 +183,7 @@ def _is_divisible(batch: Batch) -> bool:
 def _whole(predictor: Predictor, batch: Batch, first: Batch, examples: int, positions: int) -> Piece:
     axis, shapes = int(not predictor.batch_first), (main_input(batch).shape, main_input(first).shape)
     size = shapes[0][axis] if shapes[1][axis : axis + 1] == (examples,) else examples
-    return Piece(batch, size * positions, size)
+    return _Undivided(batch, size * positions, size)
 
 
 def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[Piece]:
@@ -139,11 +212,3 @@ def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[Piece
         if predictor.writes and "labels" in one and "decoder_input_ids" not in one:
             ragged.append("labels")
         yield Piece(one, len(real), ragged=tuple(ragged))
-
-
-def _join(pieces: list[Piece], predictor: Predictor) -> Iterator[Batch]:
-    pad = getattr(predictor.config, "pad_token_id", None)
-    # Without a pad token, a decoder that classifies takes one text at a time.
-    return batched(
-        pieces, pad, tokens=0 if pad is None and predictor.task == "sequence-classification" else _BATCH_TOKENS
-    )

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+from headwise.acceleration.marks import marks_of
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites
 from headwise.models.names import Head
@@ -17,6 +18,16 @@ from headwise.support.timing import best_times
 
 def parameter_count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def stored_bytes(model: nn.Module) -> int:
+    """Of the tensors in its checkpoint. An int8 matrix has a scale for each row and column."""
+    sizes = {
+        id(value): value.nbytes for value in model.state_dict(keep_vars=True).values() if isinstance(value, Tensor)
+    }
+    for weight in (getattr(module, name) for module in model.modules() for name in marks_of(module)):
+        sizes[id(weight)] = weight.numel() and weight.numel() + 4 * sum(weight.shape)
+    return sum(sizes.values())
 
 
 def kv_cache_bytes(model: nn.Module) -> int | None:

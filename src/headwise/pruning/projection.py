@@ -1,100 +1,178 @@
 """The least squares of one output projection.
 
-With z a token's head outputs and then a 1, the projection is a matrix [width, len(z)] whose last column is the bias.
-A Gram matrix is the sum of z z^T over tokens, each weighted by how much the model's output depends on it.
+With z what a sublayer's units give for a token and then a 1, the projection is a matrix [width, len(z)] whose last
+column is the bias. A Gram matrix is the sum of z z^T over tokens, each weighted by how much the model's output depends
+on it.
 """
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from headwise.models.structure import Site
+from headwise.models.structure import FeedForward, Site, UnitGroup
 
 _RIDGE = 0.03  # of each feature's variance; results hardly change from 0.01 to 0.2
+_GRAIN = 32  # feed-forward widths stay multiples of this, which fill the kernels' vectors
+_BLOCKS = 8  # a step takes this share of a feed-forward sublayer's units
+
+
+class Removal(NamedTuple):
+    units: list[int]  # by their positions in the whole sublayer
+    harm: float  # beyond that of the removals before it
 
 
 class Projection:
-    """Stands in for removal while heads are being chosen: a head that is not kept has columns of zero."""
+    """Stands in for removal while units are being chosen: a unit that is not kept has columns of zero."""
 
-    def __init__(self, site: Site, repairs: bool = True) -> None:
-        self.site, self.repairs = site, repairs
-        self.kept = [True] * len(site.heads)
-        weight, bias = site.output.weight, site.output.bias
-        whole = torch.cat([weight, weight.new_zeros(len(weight), 1) if bias is None else bias[:, None]], 1)
-        self.original = whole.to(torch.promote_types(whole.dtype, torch.float32))
-        self.matrix = self.original
-        for parameter in site.output.parameters():
+    def __init__(self, group: UnitGroup, repairs: bool = True) -> None:
+        self.group, self.repairs = group, repairs
+        self.kept = [True] * group.count
+        self.matrix = self.original = _joined(group.output.weight, group.output.bias)
+        for parameter in group.output.parameters():
             parameter.data = parameter.data.clone()  # they were shared with the user's model
+
+    @property
+    def positions(self) -> list[int]:
+        return [position for position, keep in enumerate(self.kept) if keep]
 
     @property
     def columns(self) -> Tensor:
         """Which columns are free. A projection with no bias gains none, so that its state dict keeps its keys."""
-        kept = [keep for keep in self.kept for _ in range(self.site.head_size)]
-        return torch.tensor([*kept, self.site.output.bias is not None], device=self.original.device)
+        kept = [keep for keep in self.kept for _ in range(self.group.size)]
+        return torch.tensor([*kept, self.group.output.bias is not None], device=self.original.device)
+
+    def start_from(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.original = _joined(weight, bias)
+        self.use(self.original)
 
     def use(self, matrix: Tensor) -> None:
         self.matrix = matrix
-        self.site.output.write(matrix[:, :-1], self._bias)
+        self.group.output.write(matrix[:, :-1], self._bias)
 
     def kept_part(self) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias for a model that has really lost the heads."""
+        """The weight and bias for a model that has really lost the units."""
         return self.matrix[:, :-1][:, self.columns[:-1]], self._bias
 
     @property
     def _bias(self) -> Tensor | None:
-        return None if self.site.output.bias is None else self.matrix[:, -1]
+        return None if self.group.output.bias is None else self.matrix[:, -1]
 
     def features(self, inputs: Tensor) -> Tensor:
-        return nn.functional.pad(inputs.to(self.original.dtype), (0, 1), value=1.0)
+        real = inputs[..., : self.original.shape[1] - 1]  # an emptied layer may run a placeholder head
+        return nn.functional.pad(real.to(self.original.dtype), (0, 1), value=1.0)
 
     def cut(self) -> Tensor:
         """The matrix with no repair."""
         return self.original * self.columns
 
     def refit(self, gram: Tensor) -> Tensor:
-        """The matrix in which the kept heads imitate the lost ones as well as they can."""
+        """The matrix in which the kept units imitate the lost ones as well as they can."""
         if all(self.kept) or not self.repairs:
             return self.cut()
-        return self.improved(self.cut(), gram, gram @ (self.original - self.cut()).T, _RIDGE)
+        lost = ~self.columns
+        return self.improved(self.cut(), gram, gram[:, lost] @ self.original[:, lost].T, _RIDGE)
 
     def improved(self, matrix: Tensor, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
         """`matrix` after a ridge regression on its error; `errors` is the weighted sum of z error^T."""
         free = self.columns
         result = matrix.clone()
-        result[:, free] += torch.linalg.solve(_damped(gram, free, ridge), errors[free]).T
+        result[:, free] += torch.linalg.solve(self._damped(gram, ridge), errors[free]).T
         return result
 
-    def costs(self, grams: Tensor, curvature: Tensor) -> list[float]:
-        """For each head, the harm of what the others could not make up for; infinite if it has gone.
+    def removals(self, grams: Tensor, curvature: Tensor, *, evenly: bool = False) -> Iterator[Removal]:
+        """The kept units in the order that they should go, with the harm of what the others could not make up for.
 
-        This is the saliency of optimal brain surgeon. The stand-in for a head is fitted on one of the two `grams` and
-        judged on the other, since with few tokens a head can seem easy to imitate. `curvature` is the sum of g g^T over
-        the gradients at the projection's output.
+        This is optimal brain surgeon. The stand-in for some units is fitted on one of the two `grams` and judged on
+        the other, since with few tokens a unit can seem easy to imitate. `curvature` is the sum of g g^T over the
+        gradients at the projection's output. `evenly` keeps groups of query heads equal in size.
         """
-        heads, size, free = sum(self.kept), self.site.head_size, self.columns
-        if not heads:
-            return [torch.inf] * len(self.kept)
+        alive, size, free = self.positions, self.group.size, self.columns
+        if not alive:
+            return
+        damped = torch.stack([self._damped(gram, _RIDGE) for gram in grams])
+        inverses = torch.linalg.inv(damped) if self.repairs else torch.ones_like(damped[:, 0]).diag_embed()
+        judged = _part(grams.flip(0), free.nonzero()[:, 0]) / grams[:, -1, -1].sum().clamp(min=1e-30)
+        weights = self.matrix[:, free].T
+        weights = torch.stack([weights, weights @ curvature])
+        del damped
 
-        def by_head(rows: Tensor) -> Tensor:
-            return rows[: heads * size].unflatten(0, (heads, size))
+        def trial(places: list[int]) -> tuple[float, list[int], Tensor, Tensor]:
+            own = (torch.tensor(places)[:, None] * size + torch.arange(size)).flatten().to(free.device)
+            rows = inverses[:, own]
+            leftover = torch.linalg.solve(rows[:, :, own], rows)  # takes z to what the others miss of these units
+            harm = (leftover @ judged @ leftover.mT * (weights[0, own] @ weights[1, own].T)).sum()
+            return float(harm.nan_to_num(torch.inf)), places, own, leftover
 
-        weights = by_head(self.matrix[:, free].T)
-        harm = (weights @ curvature) @ weights.mT
-        total = harm.new_zeros(heads)
-        for fitted, judged in (grams, grams.flip(0)):
-            damped = _damped(fitted, free, _RIDGE)
-            inverse = torch.linalg.inv(damped) if self.repairs else torch.ones_like(damped[0]).diag()
-            own = by_head(inverse)[..., : heads * size].unflatten(2, (heads, size)).diagonal(0, 0, 2).permute(2, 0, 1)
-            leftover = torch.linalg.solve(own, by_head(inverse))  # takes z to what the others miss of each head
-            total += ((leftover @ judged[free][:, free]) @ leftover.mT * harm).sum((1, 2))
-        found = iter((total / grams[:, -1, -1].sum().clamp(min=1e-30)).tolist())
-        return [next(found) if keep else torch.inf for keep in self.kept]
+        grain = min(_GRAIN, 1 << (max(self.group.count // 16, 1).bit_length() - 1))
+        while alive:
+            if isinstance(self.group, Site):
+                trials = sorted((trial([place]) for place in range(len(alive))), key=lambda each: each[0])
+                if evenly and self.group.kv_heads < self.group.count:
+                    cheapest = {self.group.kv_index[alive[place]]: place for _, (place,), *_ in reversed(trials)}
+                    trials = [trial(list(cheapest.values()))]
+                harm, places, own, leftover = trials[0]
+                yield Removal([alive[place] for place in places], harm)
+            else:
+                count = len(alive) - (len(alive) - max(1, len(alive) // _BLOCKS)) // grain * grain
+                harm, places, own, leftover = trial(_least_needed(inverses, weights, len(alive), count))
+                for stop in range((count - 1) % grain + 1, count + 1, grain):
+                    units = [alive[place] for place in places[max(stop - grain, 0) : stop]]
+                    yield Removal(units, harm * len(units) / count)
+            rest = torch.ones_like(inverses[0, 0], dtype=torch.bool).index_fill(0, own, False).nonzero()[:, 0]
+            leftover = leftover[:, :, rest]
+            inverses = _part(inverses, rest).baddbmm_(inverses[:, own][:, :, rest].mT, leftover, alpha=-1)
+            weights = weights[:, rest] - leftover.mean(0).T @ weights[:, own]
+            judged, gone = _part(judged, rest), set(places)
+            alive = [unit for place, unit in enumerate(alive) if place not in gone]
+
+    def _damped(self, gram: Tensor, ridge: float) -> Tensor:
+        """The free part of `gram`, with a ridge on all but the bias, and enough on everything to be solved."""
+        weight, free = gram[-1, -1], self.columns.nonzero()[:, 0]
+        if not weight > 0:  # nothing depends on this projection
+            return torch.eye(len(free), dtype=gram.dtype, device=gram.device)
+        variances = (gram.diagonal() - gram[-1] * (gram[-1] / weight)).clamp(min=0)
+        if isinstance(self.group, FeedForward) and self.group.count:
+            # A unit that seldom fires would get huge weights, which neither other text nor int8 would bear.
+            variances[:-1].clamp_(min=variances[:-1].sqrt().mean().square())
+        damped = _part(gram, free)
+        damped.diagonal().add_((ridge * variances + 1e-5 * gram.diagonal() + 1e-12 * weight)[free])
+        return damped
 
 
-def _damped(gram: Tensor, free: Tensor, ridge: float) -> Tensor:
-    """The free part of `gram`, with a ridge on all but the bias, and enough on everything to be solved."""
-    weight = gram[-1, -1]
-    if not weight > 0:  # nothing depends on this projection
-        return torch.eye(int(free.sum()), dtype=gram.dtype, device=gram.device)
-    variances = (gram.diagonal() - gram[-1] * (gram[-1] / weight)).clamp(min=0)
-    damping = ridge * variances + 1e-5 * gram.diagonal() + 1e-12 * weight
-    return (gram + damping.diag())[free][:, free]
+def add_gram(gram: Tensor, z: Tensor) -> None:
+    """Add z^T z on and above the diagonal, which `mirrored` completes. That saves nearly half of the work."""
+    for start in range(0, len(gram), 512):
+        gram[start : start + 512, start:].addmm_(z[:, start : start + 512].T, z[:, start:])
+
+
+def mirrored(grams: Tensor) -> Tensor:
+    return grams.triu_().add_(grams.triu(1).mT)
+
+
+def _joined(weight: Tensor, bias: Tensor | None) -> Tensor:
+    whole = torch.cat([weight, weight.new_zeros(len(weight), 1) if bias is None else bias[:, None]], 1)
+    return whole.to(torch.promote_types(whole.dtype, torch.float32))
+
+
+def _part(matrices: Tensor, indices: Tensor) -> Tensor:
+    return matrices.index_select(-2, indices).index_select(-1, indices)
+
+
+def _least_needed(inverses: Tensor, weights: Tensor, units: int, count: int) -> list[int]:
+    """Taken one at a time from a short list, or two units that can stand in for each other would both go."""
+    saliency = (weights[0] * weights[1]).sum(1) / inverses.diagonal(0, 1, 2).sum(0)
+    listed = saliency[:units].argsort(stable=True)[: 2 * count]
+    inverse, harms = _part(inverses, listed).mean(0), weights[0, listed] @ weights[1, listed].T
+    barred, order = torch.zeros_like(inverse[0]), []
+    for _ in range(count):
+        place = int(((harms.diagonal() / inverse.diagonal()).nan_to_num_(1e30, 1e30, 1e30) + barred).argmin())
+        row = inverse[place].clone()
+        share = row / row[place]
+        change = harms[place] - harms[place, place] / 2 * share
+        inverse.addr_(share, row, alpha=-1)
+        harms.addmm_(torch.stack([share, change], 1), torch.stack([change, share]), alpha=-1)
+        barred[place] = torch.inf
+        order.append(place)
+    return listed[order].tolist()

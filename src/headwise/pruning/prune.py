@@ -2,23 +2,27 @@
 
 import math
 import random
-from collections.abc import Iterable
-from numbers import Integral
+from collections.abc import Callable, Iterable
+from itertools import cycle
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from headwise.models.edits import Edit, all_or_nothing
+from headwise.acceleration.storage import settings_of
+from headwise.models.copies import frozen_copy
+from headwise.models.edits import all_or_nothing
 from headwise.models.gates import gate_heads
 from headwise.models.heads import attention_sites, list_heads, unwrapped
 from headwise.models.names import Head
 from headwise.models.removal import check_removable, remove_heads
 from headwise.pruning import costs
-from headwise.pruning.calibration import Calibration, calibrate
+from headwise.pruning.calibration import Calibration, calibrate, evaluation_batches
+from headwise.pruning.repair import Aim, Lesson
 from headwise.pruning.repair import repair as repair_in_order
 from headwise.pruning.report import Change, Report
 from headwise.pruning.selection import Selection, schedule
-from headwise.pruning.targets import check_target
+from headwise.pruning.targets import check_count, check_target
+from headwise.pruning.tracing import streams, trace
 from headwise.running.inputs import AnyBatch, Batch, checked_batches, main_input
 from headwise.running.judge import Judge, Verdict
 from headwise.running.metrics import Metric, check_metric
@@ -62,13 +66,10 @@ def prune(
     """
     check_target(keep, max_drop, speedup)
     check_metric(metric)
-    if tokens is not None and (isinstance(tokens, bool) or not isinstance(tokens, Integral) or tokens < 1):
-        raise ValueError(f"tokens must be a whole number above 0, got {tokens!r}")
+    check_count("tokens", tokens)
     model = unwrapped(model)
     check_removable(model)
-    evaluation = None if eval_batches is None else list(checked_batches(eval_batches))
-    if evaluation == []:
-        raise ValueError("eval_batches is empty: give it examples, or leave it out")
+    evaluation = evaluation_batches(eval_batches)
     timed = None if timing_batch is None else next(checked_batches([timing_batch]), None)
 
     with measuring():
@@ -88,9 +89,9 @@ def prune(
             run.to_speed(speedup)
         verdict, repaired = run.finish(math.inf if max_drop is None else max_drop)
         steps.say("measuring the result")
-        if evaluation is not None:
-            verdict = judge(run.pruned)
-        seconds = run.seconds or run.time(run.selection.removed)
+        if evaluation is not None or settings_of(model) is not None:
+            verdict = judge(run.served())
+        seconds = run.seconds or run.time(run.removed)
         lines = {"headwise": sorted(run.curve.items()), "random": run.random_curve()} if curves else {}
 
     notes = run.notes
@@ -98,15 +99,15 @@ def prune(
         notes.append("The budget held on calibration data only: calibrate on examples more like these, or lower it.")
     if max_drop is not None and (caution := verdict.figures[0].caution(max_drop)):
         notes.append(caution)
-    if max_drop is not None and evaluation is None and data.held_out_examples and run.selection.removed:
+    if max_drop is not None and evaluation is None and data.held_out_examples and run.removed:
         notes.append("The held-out examples chose how many heads could go: evaluate on others for a fair figure.")
     before = (len(list_heads(model)), costs.parameter_count(model), costs.kv_cache_bytes(model))
     with all_or_nothing(model) as edit:
-        _commit(edit, model, run.selection)
+        run.commit(model, edit.write)
         cache = costs.kv_cache_bytes(model)
         kind = "evaluation" if evaluation is not None else "held-out" if data.held_out_examples else "calibration"
         return Report(
-            removed=run.selection.removed,
+            removed=run.removed,
             heads=Change(before[0], run.selection.left),
             parameters=Change(before[1], costs.parameter_count(model)),
             kv_cache_bytes=None if before[2] is None or cache is None else Change(before[2], cache),
@@ -148,12 +149,31 @@ class _Run:
             original.call(original.prepare(timed))  # a bad batch should fail now
         self.judge = Judge(self.original, data.held_out, ranks, progress, metric)
         self.parts = [[original.prepare(batch) for batch in ranks.share(part)] for part in data.parts]
-        self.selection = Selection(self.pruned, self.parts, ranks, progress, repairs)
+        self.turns, self.has_function = cycle(self.parts), callable(metric)
+        self.selection = Selection(self.pruned.sites, ranks, repairs)
         self.curve = {self.selection.total: self.judge.before}
         self.seconds: Change[float] | None = None
         self.notes = (
             [] if data.held_out_examples else ["Nothing was held out, so quality is flattered: give more data."]
         )
+
+    @property
+    def removed(self) -> list[Head]:
+        return [self.pruned.sites[at].heads[unit] for at, removal in self.selection.steps for unit in removal.units]
+
+    def commit(self, model: nn.Module, put: Callable[[Tensor, Tensor], object]) -> None:
+        remove_heads(model, self.removed)
+        sites = {site.path: site for site in attention_sites(model, emptied=True)}
+        for projection in self.selection.projections if self.removed else ():
+            sites[projection.group.path].output.write(*projection.kept_part(), put=put)
+
+    def served(self) -> Predictor:
+        """Of a copy that has really lost the heads, and is accelerated if the user's model is."""
+        twin = frozen_copy(self.model, shortcuts=True)
+        for weight in (weight for site in attention_sites(twin) for weight in site.output.parameters()):
+            weight.data = weight.data.clone()
+        self.commit(twin, Tensor.copy_)
+        return Predictor(twin, self.original.output, served=True)
 
     def to_count(self, target: int) -> None:
         for left in schedule(self.selection.left, target):
@@ -171,13 +191,13 @@ class _Run:
         counts = [0]  # of heads removed, after each round
         for left in schedule(selection.total, 1):
             self._round(left)
-            counts.append(len(selection.removed))
+            counts.append(len(self.removed))
             if not self._verdict().likely_drop <= budget:
                 break
         else:
             return
         # The last round refitted every layer, so a count that passed before it must pass again.
-        order, high, low = selection.removed, counts.pop(), counts.pop()
+        order, high, low = selection.steps, counts.pop(), counts.pop()
         while low and not holds(low):
             high, low = low, counts.pop()
         while high - low > 1:
@@ -199,7 +219,7 @@ class _Run:
         while best >= ratio > now and selection.left > 1:
             share = caution * (1 / now - 1 / ratio) / (1 / now - 1 / best)
             self.to_count(selection.left - max(1, round(share * (selection.left - 1))))
-            lowest, self.seconds, highest = self._three_timings(selection.removed)
+            lowest, self.seconds, highest = self._three_timings(self.removed)
             now, caution = _gain(self.seconds), 1.0
             self.progress.say(f"{selection.left} heads run at {now:.2f} times the speed")
         if now < ratio:
@@ -222,13 +242,15 @@ class _Run:
         trials = []
 
         def note_trial(repaired: bool) -> None:
-            trials.append((self.judge(self.pruned), repaired, [each.matrix for each in projections]))
+            trials.append((self._judged(), repaired, [each.matrix for each in projections]))
 
-        if self.repairs and selection.removed:
+        if self.repairs and self.removed:
             note_trial(True)
             self.progress.say("repairing the output projections")
-            fitted = [batch for part in self.parts for batch in part]
-            repair_in_order(self.original, selection, fitted, self.judge.batches)
+            batches = [(batch, False) for part in self.parts for batch in part]
+            batches += [(batch, True) for batch in self.judge.batches]
+            lessons = [self._lesson(*each) for each in self.progress.track(batches, "preparing the repair: batch")]
+            repair_in_order(self.pruned, projections, lessons, self.ranks, self.progress)
             note_trial(True)
         for projection in projections:
             projection.use(projection.cut())
@@ -239,7 +261,7 @@ class _Run:
         for projection, matrix in zip(projections, matrices, strict=True):
             projection.use(matrix)
         self.curve[selection.left] = verdict.quality
-        if self.repairs and selection.removed and not repaired:
+        if self.repairs and self.removed and not repaired:
             self.notes.append("The repair did not help on held-out examples, so it was left out.")
         return verdict, repaired
 
@@ -262,11 +284,27 @@ class _Run:
         return sorted((self.time(removed) for _ in range(3)), key=_gain)
 
     def _round(self, left: int) -> None:
-        self.selection.round(left)
+        batches = self.progress.track(next(self.turns), "scoring: batch")
+        self.selection.measure(trace(self.pruned, batch, self.pruned.sites) for batch in batches)
+        self.selection.take(self.selection.left - left)
         self.progress.say(f"{left} of {self.selection.total} heads left")
 
+    def _lesson(self, batch: Batch, is_check: bool) -> Lesson:
+        """The original's streams, with each token weighted by what it means to the pruned model."""
+        ours, theirs = self.pruned.sites, self.original.sites
+        seen = {ours.index(site): each for site, each in trace(self.pruned, batch, ours).items()}
+        wanted = streams(self.original, batch, theirs, sum(len(each.inputs) for each in seen.values()))
+        aims = {
+            at: Aim.at(wanted[theirs[at]].outputs, each.gradient) for at, each in seen.items() if theirs[at] in wanted
+        }
+        return Lesson(batch, aims, is_check)
+
+    def _judged(self) -> Verdict:
+        """A function of the user's may count heads or time the model, so it never sees the stand-in."""
+        return self.judge(self.served() if self.has_function else self.pruned)
+
     def _verdict(self) -> Verdict:
-        verdict = self.judge(self.pruned)
+        verdict = self._judged()
         self.curve[self.selection.left] = verdict.quality
         self.progress.say(f"held-out {self.judge.measure} with {self.selection.left} heads: {verdict.quality:.2f}")
         return verdict
@@ -274,10 +312,3 @@ class _Run:
 
 def _gain(seconds: Change[float]) -> float:
     return seconds.before / seconds.after
-
-
-def _commit(edit: Edit, model: nn.Module, selection: Selection) -> None:
-    remove_heads(model, selection.removed)
-    sites = {site.path: site for site in attention_sites(model, emptied=True)}
-    for projection in selection.projections if selection.removed else ():
-        sites[projection.site.path].output.write(*projection.kept_part(), put=edit.write)

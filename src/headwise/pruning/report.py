@@ -8,6 +8,7 @@ from headwise.running.figures import Figure
 from headwise.support.extras import require
 
 Number = TypeVar("Number", int, float)
+Row = tuple[str, str, str, str]
 
 
 class Change(NamedTuple, Generic[Number]):
@@ -63,27 +64,32 @@ class Report:
 
     def __str__(self) -> str:
         shape = " x ".join(map(str, self.timed_shape))
-        rows = [("", "before", "after", ""), _counts("heads", self.heads), _counts("parameters", self.parameters)]
+        rows = [count_row("heads", self.heads), count_row("parameters", self.parameters)]
         if self.kv_cache_bytes:
-            rows.append(_counts("KV cache, bytes a token", self.kv_cache_bytes))
-        rows.append((f"ms a pass of {shape}", *_figures(self.seconds, 1000), f"{self.speedup:.2f} times the speed"))
-        rows += map(self._quality, self.figures)
+            rows.append(count_row("KV cache, bytes a token", self.kv_cache_bytes))
+        rows.append((f"ms a pass of {shape}", *number_cells(self.seconds, 1000), f"{self.speedup:.2f} times the speed"))
+        rows += (figure_row(figure, self.judged_on) for figure in self.figures)
         if not self.figures:  # version 0.1.0 made it
             change = f"{self.drop:+.1f}%" if self.measure == "perplexity" else f"{-self.drop + 0:+.2f} points"
-            rows.append((self.measure, *_figures(self.quality), f"{change}, on {self.judged_on}"))
-        name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
-        lines = [f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows]
-        return "\n".join([*lines, *self.notes])
-
-    def _quality(self, figure: Figure) -> tuple[str, str, str, str]:
-        where = "" if figure.examples is None else f", on {figure.examples:,} {self.judged_on.partition(' ')[2]}"
-        against = ", against the original's answers" if figure.against == "original" else ""
-        return figure.measure, *_figures(Change(figure.before, figure.after)), figure.change + where + against
+            rows.append((self.measure, *number_cells(self.quality), f"{change}, on {self.judged_on}"))
+        return "\n".join([*table(rows), *self.notes])
 
 
-def _counts(name: str, change: Change[int]) -> tuple[str, str, str, str]:
+def table(rows: list[Row]) -> list[str]:
+    rows = [("", "before", "after", ""), *rows]
+    name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
+    return [f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows]
+
+
+def figure_row(figure: Figure, judged_on: str) -> Row:
+    where = "" if figure.examples is None else f", on {figure.examples:,} {judged_on.partition(' ')[2]}"
+    against = ", against the original's answers" if figure.against == "original" else ""
+    return figure.measure, *number_cells(Change(figure.before, figure.after)), figure.change + where + against
+
+
+def count_row(name: str, change: Change[int]) -> Row:
     return name, f"{change.before:,}", f"{change.after:,}", f"{change.after / max(change.before, 1) - 1:+.0%}"
 
 
-def _figures(change: Change[float], scale: float = 1) -> tuple[str, str]:
+def number_cells(change: Change[float] | Change[int], scale: float = 1) -> tuple[str, str]:
     return f"{change.before * scale:,.2f}", f"{change.after * scale:,.2f}"

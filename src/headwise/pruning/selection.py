@@ -1,21 +1,22 @@
-"""Choose heads greedily across layers, in rounds that measure the model anew."""
+"""Choose heads, and feed-forward units, greedily across layers, from what their projections read and affect."""
 
+import heapq
 import math
-from collections.abc import Iterator
-from itertools import cycle
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, repeat
 
+import torch
 from torch import Tensor
 
-from headwise.models.names import Head
-from headwise.pruning.projection import Projection
-from headwise.pruning.tracing import gradients
-from headwise.running.inputs import Batch
-from headwise.running.predictions import Predictor
+from headwise.models.structure import UnitGroup
+from headwise.pruning.projection import Projection, Removal, add_gram, mirrored
+from headwise.pruning.tracing import Trace, token_weights
 from headwise.running.ranks import Ranks
-from headwise.support.progress import Progress
 
 _ROUND_KEEPS = 0.8
 _CARRIED = 0.6  # of earlier rounds' sums: stale, but on other examples
+
+Step = tuple[int, Removal]  # with the number of its sublayer
 
 
 def schedule(heads: int, target: int) -> Iterator[int]:
@@ -26,71 +27,65 @@ def schedule(heads: int, target: int) -> Iterator[int]:
     return iter(sorted((between | {target}) - {heads}, reverse=True))
 
 
-def token_weights(gradient: Tensor) -> Tensor:
-    """The gradient's length. Its square is what theory gives, but that rests the fit on too few tokens."""
-    return gradient.norm(dim=-1)
+def cheapest_first(orders: Iterable[Iterable[Removal]], prices: Sequence[float]) -> Iterator[Step]:
+    """Merge the sublayers' orders by harm for what is saved. `prices` are of one unit of each."""
+    steps = [zip(repeat(at), order) for at, order in enumerate(orders)]
+    return heapq.merge(*steps, key=lambda step: step[1].harm / (len(step[1].units) * prices[step[0]]))
 
 
 class Selection:
-    """Keeps the model of `predictor` as it would be without the heads chosen so far, each layer refitted."""
+    """Keeps these sublayers as they would be without the units chosen so far, each refitted."""
 
-    def __init__(
-        self, predictor: Predictor, parts: list[list[Batch]], ranks: Ranks, progress: Progress, repairs: bool
-    ) -> None:
-        self.predictor, self.ranks, self.progress = predictor, ranks, progress
-        self.parts = cycle(parts)
-        self.projections = [Projection(site, repairs) for site in predictor.sites]
-        self.removed: list[Head] = []
-        self.total = sum(len(site.heads) for site in predictor.sites)
+    def __init__(self, groups: Sequence[UnitGroup], ranks: Ranks, repairs: bool = True) -> None:
+        self.ranks = ranks
+        self.projections = [Projection(group, repairs) for group in groups]
+        self.steps: list[Step] = []
+        self.total = sum(group.count for group in groups)
         self.grams = [each.original.new_zeros(2, *[each.original.shape[1]] * 2) for each in self.projections]
+        self.curvatures: list[Tensor] = []
 
     @property
     def left(self) -> int:
-        return self.total - len(self.removed)
+        return self.total - sum(len(removal.units) for _, removal in self.steps)
 
-    def round(self, left: int) -> None:
-        curvatures = self._measure()
-        self._refit()
-        costs = [each.costs(*sums) for each, *sums in zip(self.projections, self.grams, curvatures, strict=True)]
-        while self.left > left:
-            cheapest = min((cost, at, head) for at, row in enumerate(costs) for head, cost in enumerate(row))
-            _, at, head = self.ranks.agree(cheapest)
-            projection = self.projections[at]
-            projection.kept[head] = False
-            self.removed.append(projection.site.heads[head])
-            projection.use(projection.refit(self.grams[at].sum(0)))
-            costs[at] = projection.costs(self.grams[at], curvatures[at])
-
-    def restore(self, removed: list[Head]) -> None:
-        """Go back to having removed only these."""
-        self.removed = list(removed)
-        for projection in self.projections:
-            projection.kept = [head not in removed for head in projection.site.heads]
-        self._refit()
-
-    def _refit(self) -> None:
-        for projection, grams in zip(self.projections, self.grams, strict=True):
-            projection.use(projection.refit(grams.sum(0)))
-
-    def _measure(self) -> list[Tensor]:
-        """Add the next part of the data to the Gram matrices, and return its curvatures."""
+    def measure(self, traces: Iterable[dict[UnitGroup, Trace]]) -> None:
+        """Add these passes to the Gram matrices, and take the curvatures from them."""
         for grams in self.grams:
             grams *= _CARRIED if self.ranks.is_first else 0.0  # so that the total counts the past once
         curvatures = [each.original.new_zeros([len(each.original)] * 2) for each in self.projections]
-        for batch in self.progress.track(next(self.parts), "scoring: batch"):
-            seen = gradients(self.predictor, batch)
+        for seen in traces:
             for projection, grams, curvature in zip(self.projections, self.grams, curvatures, strict=True):
-                if projection.site not in seen:
+                if projection.group not in seen:
                     continue
-                inputs, gradient = seen[projection.site]
+                inputs, gradient, _ = seen[projection.group]
                 weights = token_weights(gradient)
                 read = weights != 0
-                curvature.addmm_(gradient[read].T, gradient[read])
-                features = projection.features(inputs[read]) * weights[read, None].sqrt()
+                add_gram(curvature, gradient[read])
+                features = projection.features(inputs[read]).mul_(weights[read, None].sqrt())
                 for gram, half in zip(grams, features.tensor_split(2), strict=True):
-                    gram.addmm_(half.T, half)
-        self.grams = [self.ranks.total(grams) for grams in self.grams]
-        curvatures = [self.ranks.total(curvature) for curvature in curvatures]
-        if not all(sums.isfinite().all() for sums in (*self.grams, *curvatures)):
+                    add_gram(gram, half)
+        self.grams = [mirrored(self.ranks.total(grams)) for grams in self.grams]
+        self.curvatures = [mirrored(self.ranks.total(curvature)) for curvature in curvatures]
+        if not all(torch.isfinite(sums.diagonal(0, -2, -1)).all() for sums in (*self.grams, *self.curvatures)):
             raise ValueError("the model's gradients are not finite: look for NaN in the batches, and try float32")
-        return curvatures
+        self.restore(self.steps)
+
+    def orders(self, *, evenly: bool = False) -> list[Iterator[Removal]]:
+        sums = zip(self.projections, self.grams, self.curvatures, strict=True)
+        return [each.removals(grams, curvature, evenly=evenly) for each, grams, curvature in sums]
+
+    def take(self, count: int) -> None:
+        """Make so many more removals, all at one price."""
+        steps = cheapest_first(self.orders(), [1.0] * len(self.projections))
+        self.restore(self.steps + self.ranks.agree(list(islice(steps, count))))
+
+    def restore(self, steps: Iterable[Step]) -> None:
+        """Have made just these removals."""
+        self.steps = list(steps)
+        for projection in self.projections:
+            projection.kept = [True] * projection.group.count
+        for at, removal in self.steps:
+            for unit in removal.units:
+                self.projections[at].kept[unit] = False
+        for projection, grams in zip(self.projections, self.grams, strict=True):
+            projection.use(projection.refit(grams.sum(0)))

@@ -1,14 +1,22 @@
 """What a user can ask of pruning. This file imports no torch, so commands check them at once."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 DEFAULT_TOKENS = 16_000
+COMPRESS_TOKENS = 24_000  # for a model that makes few predictions from them: a wide sublayer needs more rows
 
 
-def check_target(keep: float | None, max_drop: float | None, speedup: float | None, *, as_flags: bool = False) -> None:
+def check_count(name: str, value: object, *, least: int = 1) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
+        raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
+
+
+def check_target(
+    keep: float | None, max_drop: float | None, speedup: float | None, *, of: str = "the heads", as_flags: bool = False
+) -> None:
     rules = {
-        "keep": (keep, lambda value: 0 < value <= 1, "a share of the heads, above 0 and at most 1, such as 0.5"),
+        "keep": (keep, lambda value: 0 < value <= 1, f"a share of {of}, above 0 and at most 1, such as 0.5"),
         "max_drop": (max_drop, lambda value: value >= 0, "0 or more, such as 1 for one point of accuracy"),
         "speedup": (speedup, lambda value: value > 1, "a ratio above 1, such as 1.2"),
     }

@@ -1,6 +1,8 @@
 """Look inside a pass: what reaches each output projection, what it is added to, and how much that matters."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -10,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from headwise.models.structure import Site
+from headwise.models.structure import UnitGroup
 from headwise.running.inputs import Batch
-from headwise.running.predictions import Predictor
+from headwise.running.predictions import Prediction, Predictor
 
 # A classifier is often so sure of its own data that, unsoftened, a few examples would carry all the weight.
 _TEMPERATURE = 4.0
@@ -22,53 +24,71 @@ _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 class Tokens(NamedTuple):
     """Of every call of a projection in one pass: layers may share their weights."""
 
-    inputs: Tensor  # [N, heads * head_size]
+    inputs: Tensor  # [N, units * size]
     outputs: Tensor  # [N, width]
 
 
-def gradients(predictor: Predictor, batch: Batch) -> dict[Site, Tokens]:
-    """Each projection's inputs, and at its outputs the gradient of the predictions along a random probe.
+class Trace(NamedTuple):
+    inputs: Tensor
+    gradient: Tensor  # at the outputs, of the predictions along a random probe
+    stream: Tensor  # as `streams` gives it
 
-    Padding has a gradient of zero, as has any token that the model never reads.
-    """
-    calls: list[_Call] = []
 
-    def nudge(site: Site, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        calls.append(_Call(site, args[0].detach(), torch.zeros_like(output, requires_grad=True)))
-        return output + calls[-1].outputs
+def token_weights(gradient: Tensor) -> Tensor:
+    """The gradient's length. Its square is what theory gives, but that rests the fit on too few tokens."""
+    return gradient.norm(dim=-1)
 
-    with _hooked(predictor.sites, nudge), torch.enable_grad():
-        prediction = predictor(batch)
+
+def probed(predictor: Predictor, prediction: Prediction, nudges: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients of the predictions, along a random probe, for these tensors."""
     if not prediction.rows.requires_grad:
         raise ValueError("no gradient reaches the heads: the model must not detach its output or run under no_grad")
     probe = prediction.probe(1.0 if predictor.is_language_model else _TEMPERATURE)
-    found = torch.autograd.grad(prediction.rows, [call.outputs for call in calls], probe, materialize_grads=True)
-    return _by_site([call._replace(outputs=each.to(probe.dtype)) for call, each in zip(calls, found, strict=True)])
+    return [
+        each.to(probe.dtype) for each in torch.autograd.grad(prediction.rows, nudges, probe, materialize_grads=True)
+    ]
 
 
-def streams(predictor: Predictor, batch: Batch, sites: Sequence[Site], rows: int) -> dict[Site, Tokens]:
+def trace(predictor: Predictor, batch: Batch, groups: Sequence[UnitGroup]) -> dict[UnitGroup, Trace]:
+    """In the order that they run. Padding has a gradient of zero, as has any token that the model never reads."""
+    watcher, nudges = _StreamWatcher(groups, math.inf), []
+
+    def nudge(group: UnitGroup, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        nudges.append(torch.zeros_like(output, requires_grad=True))
+        output = output + nudges[-1]
+        watcher.projected(group, module, args, output)
+        return output
+
+    with _hooked(groups, nudge), torch.enable_grad(), watcher:
+        prediction = predictor(batch)
+    found = zip(watcher.calls, probed(predictor, prediction, nudges), strict=True)
+    gradients = _by_group([call._replace(outputs=gradient) for call, gradient in found])
+    return {group: Trace(*gradients[group], stream) for group, (_, stream) in _by_group(watcher.calls).items()}
+
+
+def streams(predictor: Predictor, batch: Batch, groups: Sequence[UnitGroup], rows: int) -> dict[UnitGroup, Tokens]:
     """The inputs of these projections, and the residual stream once their outputs have joined it.
 
     The pass stops once they have given `rows` rows. Where an output is scaled or normalised before it joins, the stream
     is the output alone.
     """
-    watcher = _StreamWatcher(sites, rows)
-    with _hooked(predictor.sites, watcher.projected), suppress(_Enough), watcher:
+    watcher = _StreamWatcher(groups, rows)
+    with _hooked([*predictor.sites, *groups], watcher.projected), suppress(_Enough), watcher:
         predictor.run(batch)
-    return _by_site(watcher.calls)
+    return _by_group(watcher.calls)
 
 
 class _Call(NamedTuple):
-    site: Site
+    group: UnitGroup
     inputs: Tensor
     outputs: Tensor
 
 
-def _by_site(calls: list[_Call]) -> dict[Site, Tokens]:
-    seen: dict[Site, Tokens] = {}
-    for site, *parts in calls:
+def _by_group(calls: list[_Call]) -> dict[UnitGroup, Tokens]:
+    seen: dict[UnitGroup, Tokens] = {}
+    for group, *parts in calls:
         tokens = Tokens(*(part.flatten(0, -2) for part in parts))
-        seen[site] = Tokens(*map(torch.cat, zip(seen[site], tokens, strict=True))) if site in seen else tokens
+        seen[group] = Tokens(*map(torch.cat, zip(seen[group], tokens, strict=True))) if group in seen else tokens
     return seen
 
 
@@ -79,16 +99,16 @@ class _Enough(Exception):
 class _StreamWatcher(TorchFunctionMode):
     """Finds the residual connection of any architecture: it is the first sum that has the projection's output in it."""
 
-    def __init__(self, sites: Sequence[Site], rows: int) -> None:
+    def __init__(self, groups: Sequence[UnitGroup], rows: float) -> None:
         super().__init__()
-        self.sites, self.rows_left = sites, rows
+        self.groups, self.rows_left = groups, rows
         self.calls: list[_Call] = []
         self.waiting: tuple[Tensor, Tensor] | None = None  # an output, and the copy that becomes the stream
 
-    def projected(self, site: Site, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def projected(self, group: UnitGroup, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         self._move_on()
-        if site in self.sites:
-            self.calls.append(_Call(site, args[0], output.clone()))
+        if group in self.groups:
+            self.calls.append(_Call(group, args[0].detach(), output.detach().clone()))
             self.rows_left -= output.shape[:-1].numel()
             self.waiting = (output, self.calls[-1].outputs)
 
@@ -111,7 +131,7 @@ class _StreamWatcher(TorchFunctionMode):
         if func in _ADDITIONS and len(args) == 2:
             for ours, other in (args, args[::-1]):
                 if (stream := self._stream_like(ours)) is not None and getattr(other, "shape", None) == stream.shape:
-                    stream.add_(other)
+                    stream.add_(other.detach())
                     self._move_on()
         result = func(*args, **(kwargs or {}))
         if func is Tensor.contiguous and (stream := self._stream_like(args[0])) is not None:
@@ -119,47 +139,70 @@ class _StreamWatcher(TorchFunctionMode):
         return result
 
 
-class Replay:
-    """Skips the layers that are already repaired, so that a model is swept in linear time and not quadratic."""
+class _Position:
+    """How far one batch has come through one stack."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self.stacks: dict[str, nn.ModuleList] = {}
+    step = -1
+    output: object = None  # of the layer at that step
+    products: tuple[Tensor, ...] = ()  # of the next layer's projections, as far as they are final
+
+
+class Replay:
+    """Skips what is already repaired, so that a model is swept in linear time and not quadratic."""
+
+    def __init__(self, predictor: Predictor, groups: Sequence[UnitGroup]) -> None:
+        self.stacks: dict[nn.ModuleList, set[nn.Module]] = defaultdict(set)  # each with its projections
         # Only in transformers is each layer known to feed just the next.
-        for site in predictor.sites if predictor.is_transformers else ():
-            parts = site.path.split(".")
+        for group in groups if predictor.is_transformers else ():
+            parts = group.path.split(".")
             path = ".".join(parts[: next((depth for depth, part in enumerate(parts) if part.isdigit()), 0)])
             if isinstance(stack := predictor.model.get_submodule(path), nn.ModuleList):
-                self.stacks[path] = stack
-        self.saved: dict[tuple[int, str], tuple[int, object]] = {}  # for a batch and a stack: a step, and its output
+                self.stacks[stack].update(linear.module for linear in (*group.inputs.values(), group.output))
+        self.saved: dict[tuple[int, nn.ModuleList], _Position] = defaultdict(_Position)
 
     @contextmanager
-    def before(self, site: Site, batch_number: int) -> Iterator[None]:
-        """For one pass that ends at `site`."""
-        reached: list[None] = []
+    def before(self, group: UnitGroup, batch_number: int) -> Iterator[None]:
+        """For one pass that ends at `group`."""
+        reached, calls = [], count()
 
-        def forward(
-            real: Callable, key: tuple[int, str], steps: Iterator[int], *args: object, **kwargs: object
-        ) -> object:
-            known, output = self.saved.get(key, (-1, None))
-            if (step := next(steps)) > known:
-                output = real(*args, **kwargs)
-                if not reached:
-                    self.saved[key] = (step, output)
+        def layer(real: Callable, saved: _Position, steps: Iterator[int], *args: object, **kwargs: object) -> object:
+            nonlocal calls
+            if (step := next(steps)) <= saved.step:
+                return saved.output
+            calls = count()
+            output = real(*args, **kwargs)
+            if not reached:
+                saved.step, saved.output, saved.products = step, output, ()
             return output
 
+        def projection(real: Callable, saved: _Position, *args: object, **kwargs: object) -> Tensor:
+            if reached:
+                return real(*args, **kwargs)
+            if (call := next(calls)) == len(saved.products):
+                saved.products += (real(*args, **kwargs),)
+            return saved.products[call].clone()  # the layer may write into it
+
+        def replace(module: nn.Module, forward: Callable, *state: object) -> None:
+            if "forward" in vars(module):
+                undo.callback(setattr, module, "forward", module.forward)
+            else:
+                undo.callback(delattr, module, "forward")
+            module.forward = partial(forward, module.forward, *state)
+
         with ExitStack() as undo:
-            undo.enter_context(site.output.module.register_forward_pre_hook(lambda *_: reached.append(None)))
-            for path, stack in self.stacks.items():
-                steps = count()  # a shared layer takes several
+            undo.enter_context(group.output.module.register_forward_pre_hook(lambda *_: reached.append(None)))
+            for stack, projections in self.stacks.items():
+                saved, steps = self.saved[batch_number, stack], count()  # a shared layer takes several steps
                 for module in dict.fromkeys(stack):
-                    undo.callback(setattr, module, "forward", module.forward)
-                    module.forward = partial(forward, module.forward, (batch_number, path), steps)
+                    replace(module, layer, saved, steps)
+                for module in projections:
+                    replace(module, projection, saved)
             yield
 
 
 @contextmanager
-def _hooked(sites: Sequence[Site], hook: Callable[..., Tensor | None]) -> Iterator[None]:
+def _hooked(groups: Iterable[UnitGroup], hook: Callable[..., Tensor | None]) -> Iterator[None]:
     with ExitStack() as stack:
-        for site in sites:
-            stack.enter_context(site.output.module.register_forward_hook(partial(hook, site)))
+        for module, group in {group.output.module: group for group in groups}.items():
+            stack.enter_context(module.register_forward_hook(partial(hook, group)))
         yield
