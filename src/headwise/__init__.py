@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from headwise import masks
     from headwise.acceleration.accelerate import accelerate
     from headwise.acceleration.report import explain_model
+    from headwise.analysis.causes.attribution import attribute_logits
+    from headwise.analysis.causes.trace import trace_heads
     from headwise.analysis.importance import score_heads
     from headwise.analysis.recording import record
     from headwise.analysis.roles.find import find_roles
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from headwise.checkpoints.saving import load, save
     from headwise.checkpoints.stub import PrunedModel
     from headwise.functional import additive_attention, attention, attention_stats, attention_weights, explain
-    from headwise.models.gates import gate_heads
+    from headwise.models.gates import gate_heads, replace_heads
     from headwise.models.heads import list_heads
     from headwise.models.names import Head
     from headwise.models.patching import patch, unpatch
@@ -42,6 +44,7 @@ __all__ = [
     "attention_stats",
     "attention_weights",
     "compress",
+    "attribute_logits",
     "explain",
     "explain_model",
     "find_roles",
@@ -53,8 +56,10 @@ __all__ = [
     "prune",
     "record",
     "remove_heads",
+    "replace_heads",
     "save",
     "score_heads",
+    "trace_heads",
     "unpatch",
     "use_backend",
     "view",
@@ -73,6 +78,7 @@ _HOMES = {
     "attention_stats": "functional",
     "attention_weights": "functional",
     "compress": "pruning.compress",
+    "attribute_logits": "analysis.causes.attribution",
     "explain": "functional",
     "explain_model": "acceleration.report",
     "find_roles": "analysis.roles.find",
@@ -83,8 +89,10 @@ _HOMES = {
     "prune": "pruning.prune",
     "record": "analysis.recording",
     "remove_heads": "models.removal",
+    "replace_heads": "models.gates",
     "save": "checkpoints.saving",
     "score_heads": "analysis.importance",
+    "trace_heads": "analysis.causes.trace",
     "unpatch": "models.patching",
     "use_backend": "backends.routing",
     "view": "viewer.view",

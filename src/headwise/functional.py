@@ -94,6 +94,25 @@ def attention_weights(
     return call.unflatten(reference.weights(call, _indices(heads, "heads", call, 1), _indices(rows, "rows", call, 2)))
 
 
+def attention_scores(
+    q: Tensor,
+    k: Tensor,
+    mask: Mask | None = None,
+    *,
+    heads: Selection = None,
+    offset: Offset = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
+    w: Tensor | None = None,
+) -> Tensor:
+    """What `attention_weights` normalises, [..., H, Q, K], without the sinks."""
+    call = _scores_call(q, k, mask, offset, scale, softcap, score_bias, alibi, sink_logits, w)
+    return call.unflatten(reference.masked_scores(call, _indices(heads, "heads", call, 1)))
+
+
 def attention_stats(
     q: Tensor,
     k: Tensor,

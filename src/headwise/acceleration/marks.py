@@ -34,3 +34,9 @@ def keep_in_float32(linears: Iterable[Linear]) -> None:
     for linear in linears:
         if linear.weights.name in (marks := marks_of(linear.base)):
             vars(linear.base)[INPUT_SCALES] = {name: scale for name, scale in marks.items() if name != linear.weights.name}
+
+
+def unmark(model: nn.Module) -> None:
+    """For a private copy: whatever is packed from it is float32."""
+    for module in model.modules():
+        vars(module).pop(INPUT_SCALES, None)

@@ -1,25 +1,31 @@
-"""Keep attention maps while a model runs."""
+"""Keep heads' maps or outputs while a model runs."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from headwise.analysis.stitching import History, SampleOrder, follow_beams
-from headwise.functional import attention_weights
+from headwise.functional import attention_scores, attention_weights
+from headwise.models.cursor import Cursor
 from headwise.models.edits import Edit
+from headwise.models.gates import intercept
 from headwise.models.heads import attention_sites, resolve_heads
-from headwise.models.names import Head, HeadLike, Heads, stack_kind
+from headwise.models.names import Head, HeadLike, Heads
 from headwise.models.patching import patch_with
 from headwise.models.structure import Site
 from headwise.models.torch_layers import keep_padded_length
 from headwise.nn.observers import Pass
 
+What = Literal["weights", "scores", "outputs"]
+
 
 class Maps(Mapping[Head, Tensor]):
-    """Each recorded head that has run, and its weights [B, Q, K]. A name serves as a key too."""
+    """Each recorded head that has run, and its weights, scores or outputs. A name serves as a key too."""
 
     def __init__(self, places: dict[Head, tuple[History, int]]) -> None:
         self._places = places
@@ -50,13 +56,19 @@ class Maps(Mapping[Head, Tensor]):
 
 
 @contextmanager
-def record(model: nn.Module, heads: Heads | None = None, *, local: bool = False) -> Iterator[Maps]:
+def record(
+    model: nn.Module, heads: Heads | None = None, *, what: What = "weights", local: bool = False
+) -> Iterator[Maps]:
     """Keep the weights of `heads` (all by default) from the passes that `model` makes within the block.
 
-    `maps[head]` is [B, Q, K], detached and before dropout. Passes that extend a cache are stitched, and any other pass
-    replaces the map. After beam search, there is one map for each sequence returned. With `local`, only the calling
-    thread's passes are kept.
+    `maps[head]` is [B, Q, K], detached and before dropout. With `what="scores"` it is what the softmax was given, and
+    -inf for a hidden key. With "outputs" it is what the head hands to the output projection, [B, Q, Dv].
+
+    Passes that extend a cache are stitched, and any other pass replaces the map. After beam search, there is one map
+    for each sequence returned. With `local`, only the calling thread's passes are kept.
     """
+    if what not in get_args(What):
+        raise ValueError(f"what must be one of {', '.join(get_args(What))}; got {what!r}")
     with Edit(local=local) as edit:
         patch_with(edit, model)
         keep_padded_length(edit, model)
@@ -64,17 +76,11 @@ def record(model: nn.Module, heads: Heads | None = None, *, local: bool = False)
         wanted = set(chosen)
         places = {}
         histories = []
-        sites = attention_sites(model)
-        for number, site in enumerate(sites):
-            columns = [column for column, head in enumerate(site.heads) if head in wanted]
-            if not columns:
-                continue
-            histories.append(history := History())
-            places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
-            recorder = _Recorder(site, columns, history)
-            edit.observe(site.module, recorder.keep)
-            if (leader := _self_attention_of(site, sites[:number], sites[number:])) is not None:
-                edit.observe(leader.module, recorder.follow)
+        sites = attention_sites(model, emptied=True)
+        for site in sites:
+            if columns := [column for column, head in enumerate(site.heads) if head in wanted]:
+                histories.append(history := _Recorder(edit, site, sites, columns, what).history)
+                places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
         follow_beams(edit, model, histories)
         yield Maps({head: places[head] for head in chosen})
 
@@ -117,42 +123,37 @@ def without_task_head(model: nn.Module) -> Iterator[None]:
 class _Recorder:
     """Puts one attention module's passes in its history."""
 
-    def __init__(self, site: Site, columns: list[int], history: History) -> None:
+    def __init__(self, edit: Edit, site: Site, sites: list[Site], columns: list[int], what: What) -> None:
         self.heads = None if len(columns) == len(site.heads) else columns
-        self.history = history
-        # transformers' caches may be preallocated, or cut back, so a pass says where its queries stand.
-        self.is_positioned = site.causal
+        self.history = History(-math.inf if what == "scores" else 0.0)
+        self.is_preallocated = site.causal  # perhaps: transformers' static cache has slots that were never written
+        self.cursor = Cursor(site, sites).follow(edit)
         self.order = SampleOrder()
-        self.led: tuple[int, bool] | None = None  # the row, and whether the cache was reordered
+        self.row, self.reordered, self.is_due = 0, False, False
+        edit.observe(self.cursor.leader.module, self.follow)
+        if what == "outputs":
+            intercept(edit, site, self.keep_outputs)
+        else:
+            edit.observe(site.module, partial(self.keep, attention_scores if what == "scores" else attention_weights))
 
     def follow(self, seen: Pass) -> None:
-        row = _position(seen)
-        self.led = row if seen.extends_cache else 0, self.order.has_changed(seen, row + seen.q.shape[-2])
+        self.row, self.is_due = self.cursor.take(), True
+        end = seen.first_key + seen.k.shape[-2]
+        self.reordered = self.order.has_changed(seen, self.row + seen.q.shape[-2] if self.cursor.leader.causal else end)
 
-    def keep(self, seen: Pass) -> None:
+    def keep(self, compute: Callable[..., Tensor], seen: Pass) -> None:
         with torch.no_grad():
-            weights = attention_weights(seen.q, seen.k, seen.mask, heads=self.heads, **seen.options)
-        if weights.ndim == 3:
-            weights = weights[None]
-        if self.led is not None:
-            row, reordered = self.led
-        else:
-            row = _position(seen) if self.is_positioned else self.history.end if seen.extends_cache else 0
-            written = row - seen.first_key + weights.shape[-2]
-            if self.is_positioned and written < weights.shape[-1] and not weights[..., written:].any():
-                weights = weights[..., :written].clone()
-            reordered = self.order.has_changed(seen, seen.first_key + weights.shape[-1])
-        self.history.write(weights, row, seen.first_key, reordered=reordered)
+            values = compute(seen.q, seen.k, seen.mask, heads=self.heads, **seen.options)
+        if values.ndim == 3:
+            values = values[None]
+        written = self.row - seen.first_key + values.shape[-2]
+        if self.is_preallocated and written < values.shape[-1] and (values[..., written:] == self.history.blank).all():
+            values = values[..., :written].clone()
+        self.history.write(values, self.row, seen.first_key, reordered=self.reordered)
 
-
-def _position(seen: Pass) -> int:
-    """The place of a pass's first query in the whole sequence."""
-    offset = seen.options.get("offset")
-    return seen.first_key + max(0, int(seen.k.shape[-2] - seen.q.shape[-2] if offset is None else offset))
-
-
-def _self_attention_of(site: Site, earlier: list[Site], later: list[Site]) -> Site | None:
-    """In transformers, cross attention cannot tell where its queries stand, and the decoder's self attention can."""
-    if not site.family or stack_kind(site.stack) != "cross":
-        return None
-    return next((other for other in (*earlier[::-1], *later) if other.causal), None)
+    def keep_outputs(self, outputs: Tensor) -> None:
+        if not self.is_due:  # a private copy of the model has this hook too, but is not observed
+            return
+        self.is_due = False
+        chosen = outputs.detach().clone() if self.heads is None else outputs.detach()[..., self.heads, :]
+        self.history.write(chosen.transpose(-2, -3), self.row, 0, reordered=self.reordered)

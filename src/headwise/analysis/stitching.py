@@ -35,7 +35,10 @@ class Piece(NamedTuple):
 class History:
     """The passes of one attention module that belong to one sequence."""
 
-    def __init__(self) -> None:
+    blank = 0.0  # what stands for a key that a query could not see
+
+    def __init__(self, blank: float = 0.0) -> None:
+        self.blank = blank
         self.pieces: list[Piece] = []
         self.step: int | None = None  # set while a beam search runs
         self.is_mixed = False  # a sample's pieces come from different sequences
@@ -64,7 +67,7 @@ class History:
 
     def stitched(self) -> Tensor:
         if self._whole is None:
-            self._whole = _join(self.pieces)
+            self._whole = _join(self.pieces, self.blank)
             if self.step is None:  # keep one copy
                 self.pieces = [Piece(self._whole, self.pieces[0].row, 0, None)]
         return self._whole
@@ -84,7 +87,7 @@ class History:
                     chosen = self.pieces
                     break
                 picked = weights[beam]
-                picked[beam < 0] = 0
+                picked[beam < 0] = self.blank
                 chosen.append(Piece(picked, row, column, None))
         self.pieces = [piece._replace(step=None) for piece in chosen]
         self._whole = None
@@ -112,12 +115,12 @@ class SampleOrder:
         return all(any(torch.equal(sample, other) for other in before) for sample in now)
 
 
-def _join(pieces: list[Piece]) -> Tensor:
+def _join(pieces: list[Piece], blank: float) -> Tensor:
     first = pieces[0]
     if len(pieces) == 1 and first.column == 0:
         return first.weights
     keys = pieces[-1].column + pieces[-1].weights.shape[-1]  # any others were cut from the cache
-    whole = first.weights.new_zeros((*first.weights.shape[:-2], pieces[-1].end - first.row, keys))
+    whole = first.weights.new_full((*first.weights.shape[:-2], pieces[-1].end - first.row, keys), blank)
     for piece in pieces:
         rows = slice(piece.row - first.row, piece.end - first.row)
         whole[..., rows, piece.column : piece.column + piece.weights.shape[-1]] = piece.weights[

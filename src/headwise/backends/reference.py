@@ -58,6 +58,12 @@ def weights(call: Call, heads: Tensor | None = None, rows: Tensor | None = None)
         return _normalise(scores, sink_logits)[0].to(call.q.dtype)
 
 
+def masked_scores(call: Call, heads: Tensor | None = None) -> Tensor:
+    """What the softmax is given, with -inf where the mask hides a key. They stay in float32 or wider."""
+    with without_autocast(call.q):
+        return _scores(call, heads, None)[0]
+
+
 def stats(call: Call) -> Stats:
     """Statistics, from a few rows of weights at a time."""
     batch, heads, queries, _ = call.q.shape

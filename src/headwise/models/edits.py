@@ -75,8 +75,8 @@ class Edit:
         """Show `see` each pass of an attention module."""
         observer = Observer(see, self.applies)
         self._change(module, ("_forward_pre_hooks", id(observer)), observer)
-        observed.append(id(module))
-        self._undo.callback(observed.remove, id(module))
+        observed.append(id(module._forward_pre_hooks))
+        self._undo.callback(observed.remove, id(module._forward_pre_hooks))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Write into a tensor. Only a failure of the block takes this back."""
@@ -85,13 +85,17 @@ class Edit:
 
     def _hook(self, module: nn.Module, table: str, hook: Callable, prepend: bool, **flags: bool) -> None:
         # A lasting hook goes by its name, which no handle in another process can share, and so is added only once.
-        hook = hook if self.lasting else _TemporaryHook(hook, self.applies)
+        hook = hook if self.lasting else _TemporaryHook(hook, self.applies, prepend)
         key = getattr(hook, "__qualname__", id(hook))
         for flag in filter(flags.get, flags):
             self._change(module, (f"{table}_{flag}", key), True)
         self._change(module, (table, key), hook)
-        if prepend:
-            getattr(module, table).move_to_end(key, last=False)
+        if prepend:  # before anyone else's, but after those that open edits have put there
+            with _lock:
+                hooks = getattr(module, table)
+                ours = [other for other, value in tuple(hooks.items()) if getattr(value, "leads", False)]
+                for other in reversed(dict.fromkeys([*ours, key])):
+                    hooks.move_to_end(other, last=False)
 
     def _change(self, target: object, place: Place, value: object, owners: Iterable[nn.Module] = ()) -> None:
         # The way back is laid first, so that an interrupt may come between any two steps.
@@ -126,6 +130,7 @@ class Edit:
 class _TemporaryHook(NamedTuple):
     hook: Callable
     applies: Callable[[], bool]
+    leads: bool
 
     def __call__(self, *args: object) -> object:
         return self.hook(*args) if self.applies() else None

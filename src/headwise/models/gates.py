@@ -1,47 +1,68 @@
-"""Read or scale what each head hands to the output projection."""
+"""Read, scale or replace what each head hands to the output projection."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Real
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from headwise.models.cursor import Cursor, is_generating, notice_generation
 from headwise.models.edits import Edit
 from headwise.models.heads import attention_sites, list_heads
-from headwise.models.names import HeadLike, choose_heads
+from headwise.models.names import Head, HeadLike, choose_heads
+from headwise.models.patching import patch_with
 from headwise.models.structure import Site
-from headwise.models.torch_layers import lend_forward
+from headwise.models.torch_layers import keep_padded_length, lend_forward
+
+Value = TypeVar("Value")
+Replacement = float | Tensor | Callable[[Tensor], Tensor]
+Change = Callable[[Tensor, int], Tensor]  # of one head's output [B, ..., Q, Dv] and the place of its first query
 
 
 @contextmanager
 def gate_heads(model: nn.Module, gates: Mapping[HeadLike, float | Tensor], *, local: bool = False) -> Iterator[None]:
     """Within the block, multiply the output of each head (a Head or a name) by its gate. Zero switches a head off.
 
-    A gate is a number, or a tensor with one element, which may need a gradient. With `local`, only the calling
-    thread's passes are gated.
+    A gate is a number, or a tensor, which may need a gradient: one element, [B] for a gate a sample, or [B, Q] for one
+    a position. In generation, Q counts from the start of the sequence, and later positions are not gated. With `local`,
+    only the calling thread's passes are gated.
     """
     if not isinstance(gates, Mapping):
         raise TypeError(f'gates must map heads to numbers, as in {{"5.3": 0.0}}, got {type(gates).__name__}')
-    present = list_heads(model)
-    gates = {head: gate for name, gate in gates.items() for head in choose_heads(present, [name])}
-    for head, gate in gates.items():
-        if not (isinstance(gate, Real) or (isinstance(gate, Tensor) and gate.numel() == 1)):
-            raise TypeError(f"the gate of head {head} must be one number, got {gate!r}")
+    chosen = _by_head(model, gates)
+    for head, gate in chosen.items():
+        if not (isinstance(gate, Real) or (isinstance(gate, Tensor) and (gate.numel() == 1 or gate.ndim <= 2))):
+            raise TypeError(f"the gate of head {head} must be one number, or a tensor [B] or [B, Q]; got {_told(gate)}")
         if isinstance(gate, Real) and not math.isfinite(gate):
             raise ValueError(f"the gate of head {head} must be finite, got {gate}")
-
-    def scale(site: Site, outputs: Tensor) -> Tensor:
-        # Stacked anew on each pass, so that a gate can be trained inside one block.
-        row = [torch.as_tensor(gates.get(head, 1.0), dtype=outputs.dtype, device=outputs.device) for head in site.heads]
-        return _scale(torch.stack([gate.reshape(()) for gate in row]), outputs)
-
+    shapes = [(*gate.shape, 1, 1, 1)[:3] for gate in chosen.values() if isinstance(gate, Tensor)]
     with Edit(local=local) as edit:
-        for site in attention_sites(model):
-            if any(head in gates for head in site.heads):
-                intercept(edit, site, partial(scale, site))
+        _change_heads(edit, model, {head: partial(_gated, head, gate) for head, gate in chosen.items()}, shapes)
+        yield
+
+
+@contextmanager
+def replace_heads(model: nn.Module, values: Mapping[HeadLike, Replacement], *, local: bool = False) -> Iterator[None]:
+    """Within the block, each head (a Head or a name) hands on its value in place of its own output.
+
+    A value is a number or a tensor that broadcasts to [B, Q, Dv], or a function from the head's output to one. In
+    generation, a tensor's Q counts from the start of the sequence, and later positions keep their own outputs. With
+    `local`, only the calling thread's passes are changed.
+    """
+    if not isinstance(values, Mapping):
+        raise TypeError(f'values must map heads to tensors, as in {{"5.3": mean}}, got {type(values).__name__}')
+    chosen = _by_head(model, values)
+    for head, value in chosen.items():
+        if not (isinstance(value, Real | Tensor) or callable(value)):
+            raise TypeError(f"the value of head {head} must be a tensor, a number or a function; got {_told(value)}")
+    shapes = [(1, 1, 1, *value.shape)[-3:] for value in chosen.values() if isinstance(value, Tensor)]
+    changes = {head: partial(_replaced, head, value) for head, value in chosen.items()}
+    with Edit(local=local) as edit:
+        _change_heads(edit, model, changes, shapes)
         yield
 
 
@@ -78,3 +99,76 @@ def _scale(gate: Tensor, outputs: Tensor) -> Tensor:
     if gate.ndim == 2:
         gate = gate.reshape(len(gate), *[1] * (outputs.ndim - 3), -1)
     return outputs * gate.to(outputs)[..., None]
+
+
+def _by_head(model: nn.Module, given: Mapping[HeadLike, Value]) -> dict[Head, Value]:
+    present = list_heads(model)
+    return {head: value for name, value in given.items() for head in choose_heads(present, [name])}
+
+
+def _change_heads(edit: Edit, model: nn.Module, changes: Mapping[Head, Change], shapes: list[tuple[int, ...]]) -> None:
+    """`shapes` are those of the tensors that the changes hold, as [B, Q, Dv]."""
+
+    def change(site: Site, cursor: Cursor | None, outputs: Tensor) -> Tensor:
+        start = cursor.take() if cursor else 0
+        pairs = zip(site.heads, outputs.unbind(-2), strict=True)
+        return torch.stack([changes[head](own, start) if head in changes else own for head, own in pairs], -2)
+
+    if by_position := any(shape[1] > 1 for shape in shapes):
+        patch_with(edit, model)
+        keep_padded_length(edit, model)
+    if by_position or any(shape[0] > 1 for shape in shapes):
+        notice_generation(edit, model)
+    sites = attention_sites(model, emptied=True)
+    for site in sites:
+        if any(head in changes for head in site.heads):
+            intercept(edit, site, partial(change, site, Cursor(site, sites).follow(edit) if by_position else None))
+
+
+def _gated(head: Head, gate: float | Tensor, output: Tensor, start: int) -> Tensor:
+    factor = torch.as_tensor(gate, dtype=output.dtype, device=output.device)
+    if factor.numel() == 1:
+        return output * factor.reshape(())
+    factor = factor.reshape(len(factor), *[1] * (output.ndim - 3), -1, 1)
+    if (fitted := _fitted(factor, output, start, beyond=torch.ones_like(output))) is None:
+        samples, queries = len(output), output.shape[-2]
+        raise ValueError(
+            f"the gate of head {head} must be one number, [{samples}] or [{samples}, {queries}], as the pass has "
+            f"{samples} samples of {queries} positions; got {_told(gate)}"
+        )
+    return output * fitted
+
+
+def _replaced(head: Head, value: Replacement, output: Tensor, start: int) -> Tensor:
+    given = value(output.clone()) if callable(value) else value  # a function may write into its argument
+    if not isinstance(given, Real | Tensor):
+        raise TypeError(f"the function for head {head} must return a tensor; got {_told(given)}")
+    tensor = torch.as_tensor(given, dtype=output.dtype, device=output.device)
+    fitted = _broadcast(tensor, output) if callable(value) else _fitted(tensor, output, start, beyond=output)
+    if fitted is None:
+        raise ValueError(
+            f"the value of head {head} must broadcast to its output, [B, Q, Dv] = {list(output.shape)}; "
+            f"got {_told(given)}"
+        )
+    return fitted
+
+
+def _fitted(values: Tensor, output: Tensor, start: int, beyond: Tensor) -> Tensor | None:
+    """The part of `values` that falls on this pass, with `beyond` past their end. None if they cannot fit."""
+    if is_generating.get() and values.ndim == output.ndim and 1 < len(values) < len(output):
+        values = values.repeat_interleave(len(output) // len(values), 0)  # as for beams and several returned sequences
+    if values.ndim < 2 or values.shape[-2] == 1 or not (start or is_generating.get()):
+        return _broadcast(values, output)
+    values = values[..., start : start + output.shape[-2], :]
+    covered = _broadcast(values, output[..., : values.shape[-2], :])
+    return None if covered is None else torch.cat([covered, beyond[..., values.shape[-2] :, :]], -2)
+
+
+def _broadcast(values: Tensor, output: Tensor) -> Tensor | None:
+    pairs = zip(reversed(values.shape), reversed(output.shape), strict=False)
+    fits = values.ndim <= output.ndim and all(given in (1, needed) for given, needed in pairs)
+    return values.expand_as(output) if fits else None
+
+
+def _told(value: object) -> str:
+    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from headwise.masks import Mask
 
-observed: list[int] = []  # the id of the module of each Observer: compiled code notices this change, and no new hook
+# For each Observer, the id of its module's table of hooks, which the stand-in for a layer of torch's shares and a copy
+# does not. Compiled code notices a change in this list, and no new hook.
+observed: list[int] = []
 
 
 class Pass(NamedTuple):
@@ -43,7 +45,7 @@ class Observer:
 
 
 def is_observed(module: nn.Module) -> bool:
-    return len(observed) > 0 and id(module) in observed and len(_observers(module)) > 0
+    return len(observed) > 0 and id(module._forward_pre_hooks) in observed and len(_observers(module)) > 0
 
 
 def report(module: nn.Module, seen: Pass) -> None:

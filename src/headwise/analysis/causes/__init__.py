@@ -1,0 +1,1 @@
+"""What each head causes: activation patching, and direct effects on the logits."""
