@@ -6,7 +6,6 @@ One row alone, say: --models GPT-2 --rows generate --precisions int8 --only head
 from functools import partial
 
 import torch
-from headwise.backends.cpu.packed import Projection, Quantized
 from matplotlib import cbook
 from PIL import Image
 from transformers import AutoModelForImageClassification
@@ -16,6 +15,7 @@ from benchmarks import decoders
 from benchmarks.corpus import Corpus
 from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import Conversions, arrays
+from headwise.backends.cpu.packed import Projection, Quantized
 
 PEERS = ("ONNX Runtime", "OpenVINO", "llama.cpp", "oneDNN")
 MODELS = (*decoders.MODELS, "ViT-base", "layer", "projection")

@@ -72,7 +72,9 @@ def _new_norm(model):
 
 
 def _new_activation(model):
-    owner, name = (model.h[0].mlp, "act") if hasattr(model, "h") else (model.encoder.layer[0].intermediate, "intermediate_act_fn")
+    owner, name = (
+        (model.h[0].mlp, "act") if hasattr(model, "h") else (model.encoder.layer[0].intermediate, "intermediate_act_fn")
+    )
     setattr(owner, name, nn.Tanh().eval())
 
 
@@ -137,7 +139,9 @@ def test_other_dtypes_and_devices_take_the_patched_path_and_come_back(stock, pre
         torch.testing.assert_close(model.double()(**BATCH)[0], stock.double()(**BATCH)[0])
         assert "float64" in hw.explain_model(model)[0].reason
         assert torch.equal(natively(model.float(), **BATCH)[0], before)
-        assert model.to("meta")(BATCH["input_ids"].to("meta"), attention_mask=torch.ones(2, 1, 7, 7, device="meta"))[0].is_meta
+        assert model.to("meta")(BATCH["input_ids"].to("meta"), attention_mask=torch.ones(2, 1, 7, 7, device="meta"))[
+            0
+        ].is_meta
 
 
 @both_precisions
@@ -149,7 +153,10 @@ def test_gradients_and_training(stock, precision):
     assert_near(last_projection(model).weight.grad, last_projection(stock).weight.grad)
 
     embeds = torch.randn(1, 3, 32, requires_grad=True, generator=torch.Generator().manual_seed(0))
-    slopes = [torch.autograd.grad(each.requires_grad_(False)(inputs_embeds=embeds)[0][0, 0, 0], embeds) for each in (model, stock)]
+    slopes = [
+        torch.autograd.grad(each.requires_grad_(False)(inputs_embeds=embeds)[0][0, 0, 0], embeds)
+        for each in (model, stock)
+    ]
     assert_near(slopes[0][0], slopes[1][0])
     with Products() as products:  # nothing needs a gradient now
         model(**BATCH)

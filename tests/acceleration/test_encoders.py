@@ -100,10 +100,16 @@ def test_task_heads(family, head):
     expected = in_float64(stock, **batch).logits
     for options in ({}, {"output_hidden_states": True}):
         assert_near(natively(accelerated(stock), **batch, **options).logits, expected, keep=keep)
-    assert torch.cosine_similarity(*(
-        (logits if keep is None else logits[keep.bool()]).flatten()
-        for logits in (natively(accelerated(stock, "int8"), **batch).logits, expected)
-    ), dim=0) > 0.98
+    assert (
+        torch.cosine_similarity(
+            *(
+                (logits if keep is None else logits[keep.bool()]).flatten()
+                for logits in (natively(accelerated(stock, "int8"), **batch).logits, expected)
+            ),
+            dim=0,
+        )
+        > 0.98
+    )
 
 
 def test_a_classifier_that_reads_more_than_the_first_token_gets_it_all():

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from headwise.acceleration.storage import settings_of
 from safetensors.torch import load_file, save_file
 
 import headwise as hw
+from headwise.acceleration.storage import settings_of
 from headwise.backends.cpu import core
 from tests.models.helpers import assert_close, edit_config, first_layers, forward, generate, tiny_tokenizer
 from tests.tiny_models import FAMILIES, GENERATING, tiny_inputs, tiny_model

@@ -115,7 +115,12 @@ class FirstTokenReader(StandIn):
             model: Any = self.module
             head = [part for child in model.children() if child is not model.base_model for part in child.modules()]
             tables = [vars(model.config), *(each._modules for each in (model, *head))]
-            self._seen = Snapshot(tables, ()), model.base_model, [model.base_model, *head], reads_nothing_else(model, head)
+            self._seen = (
+                Snapshot(tables, ()),
+                model.base_model,
+                [model.base_model, *head],
+                reads_nothing_else(model, head),
+            )
         _, encoder, readers, only_first = self._seen
         token = _reader.set((encoder, only_first and not is_hooked(readers)))
         try:

@@ -33,7 +33,9 @@ def keep_in_float32(linears: Iterable[Linear]) -> None:
     """From the next call on. The q, k and v of one attention module must come together."""
     for linear in linears:
         if linear.weights.name in (marks := marks_of(linear.base)):
-            vars(linear.base)[INPUT_SCALES] = {name: scale for name, scale in marks.items() if name != linear.weights.name}
+            vars(linear.base)[INPUT_SCALES] = {
+                name: scale for name, scale in marks.items() if name != linear.weights.name
+            }
 
 
 def unmark(model: nn.Module) -> None:

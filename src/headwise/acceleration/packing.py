@@ -13,7 +13,7 @@ from headwise.models.linear import Linear
 from headwise.models.structure import FeedForward, Norm
 
 
-class Unfit(Exception):  # noqa: N818
+class Unfit(Exception):
     """Says why modules, as they are now, cannot run on packed weights."""
 
 

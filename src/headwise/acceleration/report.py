@@ -63,7 +63,9 @@ def _parts(model: nn.Module) -> Iterator[Part]:
             yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {obstacle}")
         elif Linear(module).in_features and Linear(module).base is module:
             is_plain = linears_of(module) and "forward" not in vars(module)
-            reason = "it is an adapter, is empty, or came after accelerate" if is_plain else "it is not a plain projection"
+            reason = (
+                "it is an adapter, is empty, or came after accelerate" if is_plain else "it is not a plain projection"
+            )
             yield Part(name, "torch", _dtype(module), reason)
 
 

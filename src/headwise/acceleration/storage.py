@@ -43,7 +43,11 @@ def float_weight(pieces: Pieces) -> Tensor:
     if weight is None or scale is None or input_scale is None:
         raise ValueError(f"an int8 weight needs the pieces {', '.join(Quantized._fields)}; got {', '.join(pieces)}")
     dtypes, shape = (weight.dtype, scale.dtype, input_scale.dtype), (*scale.shape, *input_scale.shape)
-    if dtypes != (torch.int8, torch.float32, torch.float32) or (scale.ndim, weight.ndim) != (1, 2) or weight.shape != shape:
+    if (
+        dtypes != (torch.int8, torch.float32, torch.float32)
+        or (scale.ndim, weight.ndim) != (1, 2)
+        or weight.shape != shape
+    ):
         raise ValueError(f"the scales {list(shape)} do not fit an int8 weight of {weight.dtype} {list(weight.shape)}")
     if not bool((input_scale.isfinite() & (input_scale > 0)).all()):
         raise ValueError("the input scales of an int8 weight must be positive and finite")

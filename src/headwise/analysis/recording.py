@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from headwise.analysis.sorted_batches import follow_batches
 from headwise.analysis.stitching import History, SampleOrder, follow_beams
 from headwise.functional import attention_scores, attention_weights
 from headwise.models.cursor import Cursor
@@ -65,7 +66,7 @@ def record(
     -inf for a hidden key. With "outputs" it is what the head hands to the output projection, [B, Q, Dv].
 
     Passes that extend a cache are stitched, and any other pass replaces the map. After beam search, there is one map
-    for each sequence returned. With `local`, only the calling thread's passes are kept.
+    for each sequence returned, and after a pipeline's `encode` or `predict` one for each input, in the order given. With `local`, only the calling thread's passes are kept.
     """
     if what not in get_args(What):
         raise ValueError(f"what must be one of {', '.join(get_args(What))}; got {what!r}")
@@ -82,6 +83,7 @@ def record(
                 histories.append(history := _Recorder(edit, site, sites, columns, what).history)
                 places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
         follow_beams(edit, model, histories)
+        follow_batches(edit, model, histories)
         yield Maps({head: places[head] for head in chosen})
 
 

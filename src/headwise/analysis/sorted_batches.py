@@ -7,23 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.stitching import History
+from headwise.analysis.stitching import History, follow, followers_of
 from headwise.models.adapters.sentence import is_pipeline
 from headwise.models.edits import Edit
-
-_FOLLOWERS = "_headwise_batch_follower_"
 
 
 def follow_batches(edit: Edit, model: nn.Module, histories: list[History]) -> None:
     """Have `encode` and `predict` leave in `histories` a map for each of their inputs, in the caller's order."""
     for module in filter(is_pipeline, model.modules()):
         edit.set(module, "_inference", partial(_infer, module))
-        edit.set(module, f"{_FOLLOWERS}{id(edit)}", lambda: histories if edit.applies() else [])
+        follow(edit, module, histories)
 
 
 def _infer(pipeline: Any, inputs: list[object], **options: Any) -> object:
-    followers = [value for name, value in vars(pipeline).copy().items() if name.startswith(_FOLLOWERS)]
-    batches: dict[History, list[Tensor]] = {history: [] for follower in followers for history in follower()}
+    batches: dict[History, list[Tensor]] = {history: [] for history in followers_of(pipeline)}
     latest = {history: history.stitched() for history in batches if not history.is_empty}
 
     def collect(*_: object) -> None:

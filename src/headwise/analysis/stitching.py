@@ -138,14 +138,24 @@ def follow_beams(edit: Edit, model: nn.Module, histories: list[History]) -> None
     for module in model.modules():
         if hasattr(type(module), "_beam_search"):
             edit.set(module, "__class__", _following(lasting_attribute(module, "__class__")))
-            edit.set(module, f"{_FOLLOWERS}{id(edit)}", lambda: histories if edit.applies() else [])
+            follow(edit, module, histories)
+
+
+def follow(edit: Edit, module: nn.Module, histories: list[History]) -> None:
+    """Several `record` blocks may share one replaced method, so each leaves its histories under a name of its own."""
+    edit.set(module, f"{_FOLLOWERS}{id(edit)}", lambda: histories if edit.applies() else [])
+
+
+def followers_of(module: object) -> list[History]:
+    """Those that are being kept for this thread."""
+    followers = [value for name, value in vars(module).copy().items() if name.startswith(_FOLLOWERS)]
+    return [history for follower in followers for history in follower()]
 
 
 @cache
 def _following(kind: type["GenerationMixin"]) -> type:
     def search(model: "GenerationMixin", *args: Any, **kwargs: Any) -> object:
-        followers = [value for name, value in vars(model).copy().items() if name.startswith(_FOLLOWERS)]
-        histories = [history for follower in followers for history in follower()]
+        histories = followers_of(model)
         if not histories or not {"generation_config", "logits_processor"} <= kwargs.keys():
             return kind._beam_search(model, *args, **kwargs)
 

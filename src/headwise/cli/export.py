@@ -1,7 +1,7 @@
 """headwise export"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,22 +12,25 @@ from headwise.support.files import check_output_file
 def export(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    precision: Annotated[Literal["float32", "int8"], typer.Option(help="Of the projections and tables.")] = "float32",
     device: Device = "cpu",
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
-    """Write an encoder, pruned or not, as ONNX that runs without headwise, and check it in ONNX Runtime."""
+    """Write an encoder or its whole pipeline as ONNX that runs without headwise, and check it in ONNX Runtime."""
     target = check_output_file(output)
     if target.suffix.lower() != ".onnx":  # so that no slip replaces a model's or a user's own files
         raise ValueError(f"{target.name!r} is not the name of an ONNX file: end it in .onnx")
 
-    from headwise.checkpoints.export import export_onnx
-    from headwise.checkpoints.loading import load_model, load_processor
+    from headwise.checkpoints.loading import load_processor
+    from headwise.checkpoints.onnx.export import export_onnx
+    from headwise.checkpoints.opening import load_served
+    from headwise.models.adapters.sentence import network_of
 
-    loaded = load_model(model, device, dtype)
-    tokenizer = load_processor(loaded) if loaded.main_input_name == "input_ids" else None
+    loaded = load_served(model, device, dtype)
+    tokenizer = load_processor(loaded) if network_of(loaded).main_input_name == "input_ids" else None
     with progress.status(f"Exporting {type(loaded).__name__}"):
-        exported = export_onnx(loaded, target, tokenizer)
+        exported = export_onnx(loaded, target, tokenizer, precision)
     size = target.stat().st_size
     if as_json:
         print_json({"file": str(target), "bytes": size, **exported._asdict()})
@@ -36,4 +39,12 @@ def export(
     part = exported.part if whole else f"the encoder of {type(loaded).__name__}"
     results.print(f"Wrote {part} to {target} ({size / 1e6:.1f} MB).", soft_wrap=True)
     results.print(f"Inputs: {', '.join(exported.inputs)}. Outputs: {', '.join(exported.outputs)}.", soft_wrap=True)
-    results.print(f"ONNX Runtime matches PyTorch within {exported.error:.0e} of the largest output.", soft_wrap=True)
+    if exported.settings:
+        results.print(f"Cut texts to {loaded.max_seq_length} tokens.", soft_wrap=True)
+        for name, prompt in loaded.prompts.items():
+            if prompt:
+                results.print(f"Put {prompt!r} before each {name}.", soft_wrap=True)
+    if precision == "int8":
+        results.print(f"In ONNX Runtime, int8 moves the outputs by up to {exported.error:.1%} of their length.")
+    else:
+        results.print(f"ONNX Runtime matches PyTorch within {exported.error:.0e} of the largest output.")

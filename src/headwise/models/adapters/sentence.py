@@ -8,7 +8,8 @@ from torch import Tensor, nn
 Role = Literal["query", "passage"]
 
 KINDS = ("SentenceTransformer", "CrossEncoder")
-SETTINGS = ("prompt_length", "task", "modality", "logits_to_keep")  # features that hold for a whole batch
+PROMPT_LENGTH = "prompt_length"
+SETTINGS = (PROMPT_LENGTH, "task", "modality", "logits_to_keep")  # features that hold for a whole batch
 
 # The library's name for each role, and those under which its encode_query and encode_document seek a prompt.
 _ROLES = {"query": ("query", ("query",)), "passage": ("document", ("document", "passage", "corpus"))}
@@ -62,3 +63,29 @@ def run_pipeline(model: nn.Module, /, **features: object) -> dict[str, Tensor]:
         raise ValueError(f"this {type(model).__name__} gives no sentence embedding: add a Pooling module to it")
     states = {"last_hidden_state": result["token_embeddings"]} if "token_embeddings" in result else {}
     return states | {"sentence_embedding": result["sentence_embedding"][..., : getattr(model, "truncate_dim", None)]}
+
+
+def served_outputs(model: Any, features: dict[str, object]) -> dict[str, Tensor]:
+    """As `run_pipeline`, and a reranker's "scores" as `predict` gives them."""
+    result = run_pipeline(model, **features)
+    if "logits" in result:
+        result["scores"] = (model.activation_fn or nn.Identity())(result["logits"]).squeeze(1).clone()
+    return result
+
+
+def skips_prompt(model: Any) -> bool:
+    """Whether its pooling leaves out the tokens of a prompt, and so must be told how many they are."""
+    return is_pipeline(model) and any(model.prompts.values()) and bool(_prompt_skippers(model))
+
+
+def trace_prompt_length(model: nn.Module, features: dict[str, Any]) -> dict[str, Any]:
+    """The library reads that count as a Python number, which a trace would fix. This changes `model`."""
+    if (length := features.get(PROMPT_LENGTH)) is None:
+        return features
+    for pooling in _prompt_skippers(model):
+        vars(pooling)["_exclude_prompt_from_mask"] = lambda mask, _: mask * (mask.cumsum(1) > length)
+    return features | {PROMPT_LENGTH: 1}
+
+
+def _prompt_skippers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if not getattr(module, "include_prompt", True)]

@@ -1,0 +1,1 @@
+"""Write an encoder, or the pipeline around one, as ONNX."""

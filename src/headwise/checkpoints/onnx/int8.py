@@ -1,0 +1,44 @@
+"""Projections and tables as the int8 operators that ONNX Runtime fuses."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from headwise.acceleration.calibration import input_scales
+from headwise.acceleration.marks import marks_of, unless_ones
+from headwise.acceleration.rounding import quantize
+
+# Without VNNI, ONNX Runtime adds pairs of products in 16 bits, which weights of a full 8 bits would overflow.
+_LARGEST_WEIGHT = 63
+
+
+def trace_as_int8(model: nn.Module) -> None:
+    """In place, and for tracing only. A model that already runs in int8 keeps its calibration."""
+    saved = {(module, name): scale for module in model.modules() for name, scale in marks_of(module).items()}
+    shared: dict[bytes, Tensor] = {}  # so that q, k and v round their input once
+    for (module, _), scale in (saved or input_scales(model, None)).items():
+        if type(module) is nn.Embedding:
+            integers, scales, _ = quantize(module.weight, None)
+            module.forward = partial(_look_up, integers, scales[:, None])  # type: ignore[method-assign]
+        elif type(module) is nn.Linear and module.weight.numel():
+            integers, scales, _ = quantize(module.weight, scale, _LARGEST_WEIGHT)
+            smoothing = unless_ones(shared.setdefault(scale.numpy().tobytes(), scale))
+            module.forward = partial(_project, integers.T.contiguous(), scales, smoothing, module.bias)  # type: ignore[method-assign]
+
+
+def _look_up(integers: Tensor, scales: Tensor, ids: Tensor) -> Tensor:
+    return nn.functional.embedding(ids, integers).float() * nn.functional.embedding(ids, scales)
+
+
+def _project(integers: Tensor, scales: Tensor, smoothing: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensor:
+    steps, step, zero = torch.onnx.ops.symbolic_multi_out(
+        "DynamicQuantizeLinear",
+        [x if smoothing is None else x * smoothing],
+        dtypes=(torch.uint8, torch.float32, torch.uint8),
+        shapes=(x.shape, (), ()),
+    )
+    shape = (*x.shape[:-1], len(scales))
+    sums = torch.onnx.ops.symbolic("MatMulInteger", [steps, integers, zero], dtype=torch.int32, shape=shape)
+    result = sums.float() * (step * scales)
+    return result if bias is None else result + bias
