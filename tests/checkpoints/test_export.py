@@ -5,9 +5,11 @@ import torch
 from typer.testing import CliRunner
 
 import headwise as hw
-from headwise.checkpoints import export
+from headwise.checkpoints.onnx import export
 from headwise.cli import app
+from tests import pipelines
 from tests.models.helpers import contents, first_layers
+from tests.pruning.helpers import family_batches
 from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 
 onnx = pytest.importorskip("onnx")
@@ -44,15 +46,84 @@ def test_a_pruned_encoder_runs_in_onnx_runtime_as_the_gated_one_does(family, tmp
 def test_an_export_that_disagrees_is_not_written(tmp_path, monkeypatch):
     model, trace = tiny_model("distilbert", n_layers=1), export._trace
 
-    def trace_without_a_head(wrapper, inputs):
-        with hw.gate_heads(model, {"0.0": 0.0}):
-            return trace(wrapper, inputs)
+    def trace_without_a_head(wrapper, inputs, outputs):
+        hw.remove_heads(wrapper.model, ["0.0"])
+        return trace(wrapper, inputs, outputs)
 
     monkeypatch.setattr(export, "_trace", trace_without_a_head)
     (tmp_path / "model.onnx").write_text("earlier")
     with pytest.raises(ValueError, match="differs from PyTorch"):
         export.export_onnx(model, tmp_path / "model.onnx")
     assert contents(tmp_path) == {tmp_path / "model.onnx": b"earlier"}
+
+
+def served(file, inputs):
+    """The outputs by name, and the operators that ONNX Runtime runs once it has optimised the graph."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = f"{file}.optimised", 3
+    session = onnxruntime.InferenceSession(file, options)
+    results = session.run(None, {each.name: inputs[each.name].numpy() for each in session.get_inputs()})
+    outputs = {each.name: torch.from_numpy(value) for each, value in zip(session.get_outputs(), results, strict=True)}
+    return outputs, list(onnx.load(options.optimized_model_filepath).graph.node)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pooling", ["cls", "mean", ("max", "weightedmean", "lasttoken")])
+def test_an_embedder_gives_its_own_embedding_from_fused_attention(pooling, tmp_path):
+    model = hw.remove_heads(pipelines.embedder(tmp_path, pooling), ["0.1", "1.0", "1.2"])
+    hw.save(model, tmp_path / "pruned")
+    run(tmp_path / "pruned", "-o", tmp_path / "model.onnx")
+    outputs, nodes = served(tmp_path / "model.onnx", model.preprocess(pipelines.texts()))
+
+    assert set(outputs) == {"last_hidden_state", "sentence_embedding"}
+    expected = model.encode(pipelines.texts(), convert_to_tensor=True)
+    torch.testing.assert_close(outputs["sentence_embedding"], expected, atol=1e-4, rtol=1e-4)
+    fused = [each for node in nodes if node.op_type == "Attention" for each in node.attribute]
+    assert [each.i for each in fused if each.name == "q_num_heads"] == [3, 2]
+    assert "Softmax" not in {node.op_type for node in nodes}
+
+
+@pytest.mark.slow
+def test_a_prompt_that_pooling_skips_is_an_input(tmp_path):
+    model = pipelines.embedder(tmp_path, "mean", include_prompt=False)
+    export.export_onnx(model, tmp_path / "model.onnx")
+    inputs = model.preprocess(pipelines.texts(), prompt=pipelines.PROMPTS["query"])
+    inputs["prompt_length"] = torch.tensor([int(inputs["prompt_length"])])
+    expected = model.encode_query(pipelines.texts(), convert_to_tensor=True)
+    torch.testing.assert_close(served(tmp_path / "model.onnx", inputs)[0]["sentence_embedding"], expected)
+
+
+@pytest.mark.slow
+def test_a_reranker_gives_its_scores(tmp_path):
+    model = pipelines.reranker(tmp_path)
+    export.export_onnx(model, tmp_path / "model.onnx")
+    scores = served(tmp_path / "model.onnx", model.preprocess(pipelines.pairs()))[0]["scores"]
+    torch.testing.assert_close(scores.flatten(), pipelines.answers(model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_pooler_that_the_checkpoint_lacks_is_no_output(tmp_path):
+    model = tiny_model("bert", architecture="BertModel")
+    model.pooler = None
+    model.save_pretrained(tmp_path / "model")
+    report = json.loads(run(tmp_path / "model", "-o", tmp_path / "model.onnx", "--json").stdout)
+    assert report["outputs"] == ["last_hidden_state"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keep", "precision"), [(0.15, "float32"), (0.6, "int8")])
+def test_a_compressed_model_exports_in_either_precision(keep, precision, tmp_path):
+    model, inputs = tiny_model("bert"), tiny_inputs("bert", batch=8)
+    hw.compress(model, family_batches("bert"), keep=keep, precision=precision, curves=False, progress=False)
+    hw.save(model, tmp_path / "model")
+    run(tmp_path / "model", "-o", tmp_path / "model.onnx", "--precision", precision)
+    outputs, nodes = served(tmp_path / "model.onnx", inputs | {"token_type_ids": 0 * inputs["input_ids"]})
+
+    with torch.no_grad():
+        expected = model(**inputs).logits
+    assert (outputs["logits"] - expected).norm() < (0.1 if precision == "int8" else 1e-4) * expected.norm()
+    is_integer = {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"} & {node.op_type for node in nodes}
+    assert bool(is_integer) == (precision == "int8")
 
 
 def test_refusals(tmp_path):

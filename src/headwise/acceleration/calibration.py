@@ -63,9 +63,10 @@ def _int8_weights(model: nn.Module) -> list[Weight]:
         for linear in linears_of(module):
             if min(linear.weight.shape) >= (1 if module in in_blocks else _NARROW):
                 chosen.add((module, linear.weights.name))
-        if isinstance(module, nn.Embedding) and module.max_norm is None and "weight" in module._parameters:
-            if id(module.weight) in tokens or (type(module) is nn.Embedding and module.weight.numel() >= large):
-                chosen.add((module, "weight"))
+        if not (isinstance(module, nn.Embedding) and module.max_norm is None and "weight" in module._parameters):
+            continue
+        if id(module.weight) in tokens or (type(module) is nn.Embedding and module.weight.numel() >= large):
+            chosen.add((module, "weight"))
     # A checkpoint has one form of a tied weight, so it is int8 for all of its holders or for none.
     held = {(module, name): weight for module in model.modules() for name, weight in module._parameters.items()}
     barred = {id(weight) for place, weight in held.items() if place not in chosen}

@@ -5,15 +5,24 @@ import sys
 
 import typer
 
-from headwise.cli import bench, export, info, prune, roles, score, view
+from headwise.cli import bench, compress, export, info, prune, roles, score, view
 
 app = typer.Typer(
-    help="Run attention faster, see what each head does, and prune the heads that a model does not need.",
+    help="Run a transformer faster, see what each head does, and remove what it does not need.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (bench.bench, view.view, roles.roles, score.score, prune.prune, export.export, info.info):
+for command in (
+    bench.bench,
+    compress.compress,
+    export.export,
+    view.view,
+    roles.roles,
+    score.score,
+    prune.prune,
+    info.info,
+):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""What `score` and `prune` share: flags, and running under torchrun."""
+"""What `score`, `prune` and `compress` share: flags, and running under torchrun."""
 
 import atexit
 import gc

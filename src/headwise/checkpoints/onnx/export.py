@@ -100,7 +100,9 @@ def export_onnx(model: Any, path: PathLike, tokenizer: Any = None, precision: st
         ]
         if not (worst := torch.stack(errors).max().item()) <= most:
             cure = ": export it in float32" * (precision == "int8")
-            raise ValueError(f"ONNX Runtime's output differs from PyTorch's by {worst:.2%}, so nothing was written{cure}")
+            raise ValueError(
+                f"ONNX Runtime's output differs from PyTorch's by {worst:.2%}, so nothing was written{cure}"
+            )
     return Exported(type(served).__name__, list(traced), outputs, worst, settings)
 
 

@@ -52,7 +52,7 @@ def droppable(structure: Structure) -> list[Block]:
 
 
 def restate(structure: Structure, dropped: Collection[Block]) -> None:
-    """Take blocks out of a model whose sublayers were cut alike, and make it a stock model of the shapes that remain."""
+    """Take blocks out of a model whose sublayers were cut alike, and make it a stock model of the shapes left."""
     owners, site = models_in(structure.model), structure.sites[0]
     entries: dict[str, object] = {}
     if (first := structure.feed_forwards[0]).is_cut:

@@ -1,0 +1,113 @@
+"""What `prune` and `compress` share: from a model's name and data files to a folder with a report."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from headwise.cli.options import print_json
+from headwise.cli.scoring import Pooling, chosen_pooling, is_first_process, processes, tell
+
+if TYPE_CHECKING:
+    from headwise.pruning.compression import Compression
+    from headwise.pruning.report import Report
+
+_EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
+
+
+def target(help: str, metavar: str) -> typer.models.OptionInfo:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Target (give one)")
+
+
+Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder for the smaller model and its report.")]
+MaxDrop = Annotated[
+    float | None, target("Lose at most these points of the measure, or percent of perplexity.", "POINTS")
+]
+Evaluation = Annotated[
+    Path | None, typer.Option("--eval", help="Report quality on this file. It never affects the result.")
+]
+EvalLimit = Annotated[
+    int | None, typer.Option(min=1, help="The most examples or windows to use from --eval (2,000 or 32).")
+]
+Tokens = Annotated[int | None, typer.Option(min=1, help="About how many tokens of --data to calibrate on.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The flags that say what to read and where to write."""
+
+    model: str
+    data: Path
+    evaluation: Path | None
+    output: Path
+    reading: tuple[str | None, ...]  # the arguments of `read_examples` after the file
+    eval_limit: int | None
+    tokens: int | None
+    max_length: int | None
+    pooling: Pooling
+    device: str
+    dtype: str
+    json: bool
+
+    def run(
+        self, shrink: Callable[..., "Report | Compression"], report_name: str, amount: int, *, keeps_dtype: bool
+    ) -> None:
+        """About `amount` tokens are read. With `keeps_dtype`, the weights are saved as narrow as they were stored."""
+        from headwise.data.examples import read_examples
+
+        files = [self.data] if self.evaluation is None else [self.data, self.evaluation]
+        examples, *eval_examples = (read_examples(file, *self.reading) for file in files)
+
+        from headwise.checkpoints import saving
+        from headwise.checkpoints.loading import narrowest_dtype
+        from headwise.checkpoints.opening import load_pretrained
+        from headwise.data.for_task import task_batches
+        from headwise.viewer.paper import save_figure
+
+        if is_first_process():
+            saving.check_checkpoint_folder(self.output, [self.model, *files])
+        with processes(self.device) as ranks:
+            network, tokenizer = load_pretrained(self.model, ranks.device, self.dtype)
+            saving.check_savable(network)
+            stored = narrowest_dtype(network)
+            # Few texts are under four tokens, so this many are enough to sample from.
+            batches = task_batches(
+                network, tokenizer, examples, limit=amount // 4 + 1, tokens=amount, max_length=self.max_length
+            )
+            tell(batches.notes)
+            eval_batches = None
+            for found in eval_examples:
+                most, tokens = (_EVAL_EXAMPLES, _EVAL_TOKENS) if self.eval_limit is None else (self.eval_limit, 2**62)
+                eval_batches = task_batches(
+                    network, tokenizer, found, limit=most, tokens=tokens, max_length=self.max_length
+                )
+                tell(f"--eval: {note}" for note in eval_batches.notes)
+            report = shrink(
+                network,
+                batches.batches,
+                eval_batches=eval_batches,
+                tokens=self.tokens,
+                output=chosen_pooling(network, self.pooling),
+                group=ranks.group,
+            )
+        if not is_first_process():
+            return
+
+        result = {"model": self.model, **report.to_dict()}
+        figures, plot = f"{report_name}.json", f"{report_name}.png"
+        can_draw = find_spec("matplotlib") is not None
+        with saving.checkpoint_folder(self.output, [self.model, *files]) as draft:
+            saving.write_checkpoint(network.to(stored) if keeps_dtype else network, draft, tokenizer)
+            (draft / figures).write_text(dumps(result, indent=2) + "\n", encoding="utf-8")
+            if can_draw:
+                save_figure(report.plot(), draft / plot)
+        if self.json:
+            print_json(result)
+        else:
+            print(report)
+        missing = f'; for {plot} too, pip install "headwise[matplotlib]"'
+        tell([f"saved the model in {self.output}, with {figures}" + (f" and {plot}" if can_draw else missing)])
