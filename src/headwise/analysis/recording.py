@@ -1,7 +1,7 @@
 """Keep heads' maps or outputs while a model runs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal, get_args
@@ -15,7 +15,7 @@ from headwise.functional import attention_scores, attention_weights
 from headwise.models.cursor import Cursor
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
-from headwise.models.heads import attention_sites, resolve_heads
+from headwise.models.heads import attention_sites, removed_heads, resolve_heads
 from headwise.models.names import Head, HeadLike, Heads
 from headwise.models.patching import patch_with
 from headwise.models.structure import Site
@@ -28,8 +28,10 @@ What = Literal["weights", "scores", "outputs"]
 class Maps(Mapping[Head, Tensor]):
     """Each recorded head that has run, and its weights, scores or outputs. A name serves as a key too."""
 
-    def __init__(self, places: dict[Head, tuple[History, int]]) -> None:
-        self._places = places
+    _removed: Sequence[Head] = ()  # for a view to mark
+
+    def __init__(self, places: dict[Head, tuple[History, int]], removed: list[Head]) -> None:
+        self._places, self._removed = places, removed
 
     def __getitem__(self, head: HeadLike) -> Tensor:
         if not isinstance(head, Head | str):
@@ -66,7 +68,8 @@ def record(
     -inf for a hidden key. With "outputs" it is what the head hands to the output projection, [B, Q, Dv].
 
     Passes that extend a cache are stitched, and any other pass replaces the map. After beam search, there is one map
-    for each sequence returned, and after a pipeline's `encode` or `predict` one for each input, in the order given. With `local`, only the calling thread's passes are kept.
+    for each sequence returned, and after a pipeline's `encode` or `predict` one for each input, in the order
+    given. With `local`, only the calling thread's passes are kept.
     """
     if what not in get_args(What):
         raise ValueError(f"what must be one of {', '.join(get_args(What))}; got {what!r}")
@@ -84,7 +87,7 @@ def record(
                 places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
         follow_beams(edit, model, histories)
         follow_batches(edit, model, histories)
-        yield Maps({head: places[head] for head in chosen})
+        yield Maps({head: places[head] for head in chosen}, removed_heads(sites) if heads is None else [])
 
 
 @contextmanager

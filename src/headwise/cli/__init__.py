@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from headwise.cli import bench, compress, export, info, prune, roles, score, view
+from headwise.cli import bench, compress, export, info, prune, roles, score, trace, view
 
 app = typer.Typer(
     help="Run a transformer faster, see what each head does, and remove what it does not need.",
@@ -19,6 +19,7 @@ for command in (
     export.export,
     view.view,
     roles.roles,
+    trace.trace,
     score.score,
     prune.prune,
     info.info,

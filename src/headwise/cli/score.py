@@ -1,23 +1,20 @@
 """headwise score"""
 
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
+from headwise.cli.head_scores import NAMED, Page, as_json, check_page, ranking, table
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.running.metrics import measure_named
 from headwise.support.files import check_output_file
 
-if TYPE_CHECKING:
-    from headwise.models.names import Head
-
 # Examples, and tokens of running text. Ablation takes a pass a head.
 _AMOUNTS = {"sensitivity": (512, 8192), "gradient": (512, 8192), "ablation": (64, 1024)}
-_NAMED = 5
+_PAGE_TOKENS = 64
 
 
 def score(
@@ -28,6 +25,7 @@ def score(
         typer.Option(help="sensitivity needs no labels, gradient does, and ablation is exact but slow."),
     ] = "sensitivity",
     metric: MetricName = None,
+    page: Page = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a heat map in this .png, .svg or .pdf file.")] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="The most examples or windows to use (512 or 32; fewer for ablation).")
@@ -44,7 +42,7 @@ def score(
     json: Json = False,
 ) -> None:
     """Say how much each head matters on your data. With --metric, by ablation: how far that falls without it."""
-    from headwise.data.examples import read_examples
+    from headwise.data.examples import joined, read_examples
     from headwise.viewer.paper import check_figure_name, save_figure
 
     measure = None if metric is None else measure_named(metric)
@@ -55,6 +53,7 @@ def score(
     if plot is not None and is_first_process():
         check_figure_name(plot)
         check_output_file(plot, [data])
+    check_page(page if is_first_process() else None, [data])
     examples = read_examples(data, text, pair, label, encoding)
 
     from headwise.analysis.importance import score_heads
@@ -82,29 +81,23 @@ def score(
     if not is_first_process():
         return
 
-    ranked = sorted(scores, key=lambda head: -scores[head])
     if json:
-        heads = {head.name: {"score": value, "rank": ranked.index(head) + 1} for head, value in scores.items()}
         how = {"method": method} | ({} if measure is None else {"measure": measure})
-        print_json({"model": model, **how, "examples": batches.examples, "heads": heads})
+        print_json({"model": model, **how, "examples": batches.examples, "heads": as_json(scores, "score")})
     else:
-        print(_table(scores, method.capitalize() if measure is None else f"Drop in {measure} on ablation"))
-        print(f"\nMost important:  {' '.join(map(str, ranked[:_NAMED]))}")
-        print(f"Least important: {' '.join(map(str, ranked[::-1][:_NAMED]))}")
+        ranked, largest = ranking(scores), max(map(abs, scores.values()))
+        title = method.capitalize() if measure is None else f"Drop in {measure} on ablation"
+        title += f" of each head, as a percentage of the largest ({largest:.3g})"
+        print(table(scores, title, lambda value: f"{100 * value / (largest or 1):.1f}"))
+        print(f"\nMost important:  {' '.join(map(str, ranked[:NAMED]))}")
+        print(f"Least important: {' '.join(map(str, ranked[::-1][:NAMED]))}")
+    if page is not None:
+        from headwise.viewer.view import view
+
+        first, length = joined(examples.first.text), min(max_length or _PAGE_TOKENS, _PAGE_TOKENS)
+        made = view(network, first, tokenizer=tokenizer, max_length=length, scores=scores, score_label=method)
+        tell([f"wrote {made.save(page)}"])
     if plot is not None:
         from headwise.viewer.charts import score_map
 
         save_figure(score_map(scores, label=method), plot)
-
-
-def _table(scores: dict["Head", float], title: str) -> str:
-    """Plain text, since a table made to fit the terminal would drop digits where there are many heads."""
-    largest = max(map(abs, scores.values()))
-    columns = range(1 + max(head.index for head in scores))
-    lines = [f"{title} of each head, as a percentage of the largest ({largest:.3g})"]
-    for stack in dict.fromkeys(head.stack for head in scores):
-        lines += ["", *([stack] if stack else []), "layer \\ head" + "".join(f"{index:>7}" for index in columns)]
-        for layer, heads in groupby((head for head in scores if head.stack == stack), lambda head: head.layer):
-            cells = {head.index: f"{100 * scores[head] / (largest or 1):.1f}" for head in heads}
-            lines.append(f"{layer:>5}       " + "".join(f"{cells.get(index, '-'):>7}" for index in columns))
-    return "\n".join(lines)

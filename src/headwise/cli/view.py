@@ -1,5 +1,6 @@
 """headwise view"""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,6 +23,10 @@ def view(
     pair: Annotated[str | None, typer.Option(help="The second sentence of a pair.")] = None,
     target: Annotated[str | None, typer.Option(help="What a decoder reads. The default is the model's output.")] = None,
     heads: HeadNames = None,
+    patch: Annotated[
+        str | None, typer.Option(metavar="ROW,COLUMN", help="In a figure, the patch that an image is seen from.")
+    ] = None,
+    mean: Annotated[bool, typer.Option("--mean", help="In a figure, draw each layer's mean over its heads.")] = False,
     max_length: Annotated[int | None, typer.Option(min=1, help="Truncate the text to this many tokens.")] = None,
     roles: Annotated[bool, typer.Option(help="Measure roles on built-in text, and not on TEXT alone.")] = True,
     device: Device = "cpu",
@@ -29,11 +34,17 @@ def view(
 ) -> None:
     """Draw every head of a model on a text or an image, as one HTML page or as a figure."""
     from headwise.models.names import split_names
+    from headwise.viewer.paper import save_figure
     from headwise.viewer.view import is_figure
     from headwise.viewer.view import view as make_view
 
     check_output_file(output, inputs=[text] if _is_file(text) else [])
-    is_figure(output)
+    if not is_figure(output) and (mean or patch is not None):
+        raise ValueError("--patch and --mean are for figures: on a page, click a patch or a layer's name")
+    place = re.fullmatch(r" *([0-9]{1,6}) *, *([0-9]{1,6}) *", patch or "")
+    if patch is not None and place is None:
+        raise ValueError(f"--patch must be a row and a column, such as 3,4; got {patch!r}")
+    query = 0 if place is None else (int(place[1]), int(place[2]))
     names = None if heads is None else split_names(heads)
 
     from headwise.checkpoints.opening import load_pretrained
@@ -54,7 +65,11 @@ def view(
     )
     for note in made.notes:
         progress.print(note)
-    results.print(str(made.save(output)), soft_wrap=True)
+    if is_figure(output):
+        save_figure(made.figure(query=query, mean=mean), output)
+    else:
+        made.save(output)
+    results.print(str(output.expanduser()), soft_wrap=True)
 
 
 def _is_file(text: str) -> bool:

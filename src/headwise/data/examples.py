@@ -103,7 +103,7 @@ class Examples:
         if value is None and name == self.columns.text and row and simplify(name) not in map(simplify, row):
             raise self.mistake(line, f"there is no {quote(name)}: add it, or remove this row")
         try:
-            return tuple(map(_as_text, value)) if isinstance(value, list) else _as_text(value)
+            return tuple(map(cell_text, value)) if isinstance(value, list) else cell_text(value)
         except (TypeError, UnicodeError):
             problem = f"{quote(name)} holds {quote(value)}, which is not text: mend it, or choose another column"
             raise self.mistake(line, problem) from None
@@ -233,7 +233,7 @@ def _value(row: dict[str, Any], name: str | None) -> Any:
     return next((value for key, value in row.items() if simplify(key) == simplify(name)), None)
 
 
-def _as_text(value: object) -> str:
+def cell_text(value: object) -> str:
     if isinstance(value, bytes):
         value = value.decode()
     if isinstance(value, str):

@@ -39,6 +39,16 @@ def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
     return [site for site in structure_of(model).sites if site.heads or emptied]
 
 
+def removed_heads(sites: Sequence[Site]) -> list[Head]:
+    every = (
+        (site, Head(site.stack, site.layer, index))
+        for site in sites
+        if site.is_cut
+        for index in range(site.stock_count)
+    )
+    return [head for site, head in every if head not in site.heads]
+
+
 def resolve_heads(model: nn.Module, heads: Heads | None) -> list[Head]:
     """The model's heads for these Heads, names or patterns, in the order given and without repeats. None means all."""
     return choose_heads(list_heads(model), heads)

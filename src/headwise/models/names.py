@@ -90,6 +90,11 @@ def stack_kind(stack: str) -> str:
     return stack.rpartition(".")[2]
 
 
+def is_vision_stack(stack: str) -> bool:
+    """Of a model that has towers for both text and images."""
+    return any(word in stack for word in ("vision", "visual", "image"))
+
+
 def _describe(heads: Sequence[Head]) -> str:
     if not heads:
         return "every head has been removed"

@@ -100,6 +100,7 @@ def cut(group: UnitGroup, kept: Sequence[int]) -> None:
         group.output.keep_columns(features(kept, group.size))
         group.after_cut(group, kept)
     if isinstance(group, Site):
+        vars(group.module)["stock_heads"] = group.stock_count
         vars(group.module)["kept_heads"] = tuple(group.heads[position].index for position in kept)
     else:
         vars(group.module)["units_were_cut"] = True

@@ -87,6 +87,11 @@ class Site(UnitGroup):
         return "kept_heads" in vars(self.module)
 
     @property
+    def stock_count(self) -> int:
+        """How many heads it had before any was removed. Older pickles do not say."""
+        return vars(self.module).get("stock_heads", self.heads[-1].index + 1 if self.heads else 1)
+
+    @property
     def kv_heads(self) -> int:
         return len(set(self.kv_index))
 

@@ -56,7 +56,7 @@ def split_heads(source: object, *, samples: int | None) -> dict[Head, Array]:
 
 
 def _split_stack(stack: str, source: object, samples: int | None) -> dict[Head, Array]:
-    if isinstance(source, list | tuple) and all(layer is None or hasattr(layer, "shape") for layer in source):
+    if isinstance(source, list | tuple) and all(layer is None or getattr(layer, "shape", ()) for layer in source):
         layers = list(source)
     elif isinstance(source, tuple) and all(isinstance(step, tuple) and hasattr(step[0], "shape") for step in source):
         raise ValueError("these are the pieces of each step of generate: run it inside headwise.record to join them")
@@ -84,7 +84,7 @@ def _as_array(source: object) -> Array:
 
 
 def _of_rank(array: Array, rank: int, what: str) -> Array:
-    if not 2 <= array.ndim <= rank:
-        shapes = " or ".join(["[Q, K]", "[B, Q, K]"] if rank == 3 else ["[Q, K]", "[H, Q, K]", "[B, H, Q, K]"])
+    if not 1 <= array.ndim <= rank:
+        shapes = " or ".join(["[K]", "[Q, K]", *(["[B, Q, K]"] if rank == 3 else ["[H, Q, K]", "[B, H, Q, K]"])])
         raise ValueError(f"the weights of {what} must be {shapes}, not {list(array.shape)}")
     return array[(None,) * (rank - array.ndim)] if array.ndim < rank else array

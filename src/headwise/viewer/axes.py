@@ -3,15 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from headwise.viewer.arrays import to_numpy
-from headwise.viewer.tokens import labels_of
+from headwise.viewer.tokens import labels_of, visible
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Query = int | tuple[int, int]  # a position, or the row and column of a patch
 
 _MOST_LEADING_TOKENS = 8  # a class token, with a distillation token or registers
 _LONGEST_IMAGE_SIDE = 640
@@ -34,6 +37,26 @@ class Axis:
     labels: list[str]
     second: int | None = None  # where the second sentence of a pair starts
     picture: Picture | None = None
+    predicts: bool = False  # each label also names the token that follows
+
+    def position(self, query: Query) -> int:
+        if isinstance(query, tuple | list):
+            if self.picture is None:
+                raise ValueError("a row and a column name a patch, and these queries are no image's: give one number")
+            (row, column), picture = query, self.picture
+            if not (0 <= row < picture.rows and 0 <= column < picture.columns):
+                raise ValueError(
+                    f"there is no patch {row},{column}: the image has {picture.rows} x {picture.columns}, from 0"
+                )
+            return picture.first + row * picture.columns + column
+        if not -len(self.labels) <= query < len(self.labels):
+            raise ValueError(f"there is no query {query}: there are {len(self.labels)}, counted from 0")
+        return query % len(self.labels)
+
+    def predicting(self) -> "Axis":
+        """For cross-attention, whose row for one token fetches what the decoder needs to write the next."""
+        labels = [f"{label} → {following}" for label, following in pairwise(self.labels)]
+        return replace(self, labels=[*labels, self.labels[-1]], predicts=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +68,8 @@ class Sequences:
     segments: list[list[int | None]] | None = None
     images: list[np.ndarray] | None = None
     byte_level: bool | None = None
+    typed: list[dict[int, str]] | None = None  # the text behind each unknown token, by position
+    is_decoder_input: bool = False
 
     def length(self) -> int | None:
         """The padded length, if it is known."""
@@ -63,6 +88,7 @@ class Sequences:
             tokens=self.tokens and [[*prompt, *row] for row in self.tokens],
             keep=None if self.keep is None else np.pad(self.keep, ((0, 0), (length, 0)), constant_values=True),
             segments=self.segments and [[*[None] * length, *row] for row in self.segments],
+            typed=self.typed and [{length + position: text for position, text in row.items()} for row in self.typed],
         )
 
     def check(self, samples: int, lengths: set[int]) -> None:
@@ -102,7 +128,11 @@ class Sequences:
             raise ValueError(f"sample {sample} has {len(tokens)} tokens, but its attention_mask keeps {len(slots)}")
         segments = [] if self.segments is None else [self.segments[sample][slot] for slot in slots]
         second = segments.index(1) if 1 in segments and 0 in segments else None
-        return Axis(slots, tokens, labels_of(tokens, self.byte_level), second)
+        labels = labels_of(tokens, self.byte_level)
+        for place, slot in enumerate(slots.tolist()) if self.typed else ():
+            if (text := (self.typed or [])[sample].get(slot, "").strip()) not in ("", tokens[place]):
+                labels[place] += f" {visible(text)}"
+        return Axis(slots, tokens, labels, second)
 
 
 def sequences_of(batch: Mapping[str, Any], tokenizer: "Tokenizer | None" = None, prefix: str = "") -> Sequences:
@@ -126,7 +156,9 @@ def sequences_of(batch: Mapping[str, Any], tokenizer: "Tokenizer | None" = None,
         keep = None  # it covers a cache too
     if segments is not None and ids is not None and np.shape(segments) != _rows(ids).shape:
         segments = None
-    return Sequences(tokens, keep, segments, byte_level=byte_level)
+    return Sequences(
+        tokens, keep, segments, byte_level=byte_level, is_decoder_input=bool(prefix) and tokens is not None
+    )
 
 
 def read_tokens(tokens: object) -> list[list[str]]:

@@ -30,6 +30,8 @@ class Inputs:
         self.tokenizer = tokenizer_in(processor)
         self.longest = longest_input(self.model, self.tokenizer, _NO_LIMIT if max_length is None else max_length)
         self.segments: list[list[int | None]] | None = None
+        self.typed: list[dict[int, str]] | None = None
+        self.written: list[str] = []
         self.is_text = False
         self.notes: list[str] = []
 
@@ -90,6 +92,7 @@ class Inputs:
         if all(encoding.encodings for encoding in encodings):
             width = batch["input_ids"].shape[1]
             self.segments = [(encoding.sequence_ids() + [None] * width)[:width] for encoding in encodings]
+            self.typed = [_unknown(*each, tokenizer.unk_token_id) for each in zip(encodings, texts, pairs, strict=True)]
         return batch
 
     def decoder_inputs(self, batch: Batch, target: Texts) -> Batch:
@@ -105,6 +108,8 @@ class Inputs:
         elif model.can_generate():
             rows = self.runner.written(batch, _MOST_WRITTEN)
             self.notes.append("the decoder reads its own output")
+            if self.tokenizer is not None:
+                self.written = [f'"{text}"' for text in self.tokenizer.batch_decode(rows, skip_special_tokens=True)]
         elif "input_ids" in batch:
             keep = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
             rows = [row[kept != 0].tolist()[:-1] for row, kept in zip(batch["input_ids"], keep, strict=True)]
@@ -119,10 +124,22 @@ class Inputs:
     def images(self, batch: Batch) -> list[np.ndarray] | None:
         """The images as the model saw them, cropped and resized."""
         pixels = batch.get("pixel_values")
-        if pixels is None or "input_ids" in batch or pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
+        if pixels is None or pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
             return None
         pixels = to_numpy(pixels).transpose(0, 2, 3, 1)
         settings: Any = getattr(self.processor, "image_processor", self.processor)
         if getattr(settings, "do_normalize", False):
             pixels = (np.clip(pixels * settings.image_std + settings.image_mean, 0, 1) * 255).round().astype(np.uint8)
         return read_images(pixels)
+
+
+def _unknown(encoding: Any, text: str, pair: str | None, unknown_id: int | None) -> dict[int, str]:
+    """What was typed at each position that became the unknown token."""
+    found = encoding.encodings[0]
+    return {
+        position: (text, pair or "")[side][start:stop]
+        for position, (id_, side, (start, stop)) in enumerate(
+            zip(found.ids, found.sequence_ids, found.offsets, strict=True)
+        )
+        if id_ == unknown_id and side is not None
+    }

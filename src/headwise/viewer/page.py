@@ -9,11 +9,13 @@ from string import Template
 
 import numpy as np
 
+from headwise.models.names import Head
 from headwise.viewer.axes import Axis
 from headwise.viewer.patterns import Role
 from headwise.viewer.scene import DIGITS, NOT_A_NUMBER, Map, Scene
+from headwise.viewer.scores import Scores
 
-_SCRIPTS = ("data", "paint", "grid", "heatmap", "lines", "overlay", "main")
+_SCRIPTS = ("data", "paint", "grid", "heatmap", "lines", "overlay", "snapshot", "main")
 
 
 def render_page(scene: Scene) -> str:
@@ -31,7 +33,7 @@ def render_page(scene: Scene) -> str:
 def render_frame(page: str) -> str:
     """The page in a frame, so that it shares no style or name with a notebook or with other pages."""
     return (
-        f'<iframe title="Attention heads" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
+        f'<iframe title="Attention heads" sandbox="allow-scripts allow-downloads" srcdoc="{html.escape(page)}" '
         'style="width: 100%; height: 720px; border: 1px solid #8884; border-radius: 8px; box-sizing: border-box">'
         "</iframe>"
     )
@@ -47,6 +49,9 @@ def _describe(scene: Scene) -> dict[str, object]:
     numbers = {axis: number for number, axis in enumerate(axes)}
     return {
         "notes": scene.notes,
+        "predictions": list(scene.predictions),
+        "removed": [_describe_head(head) for head in scene.removed],
+        "scores": scene.scores and _describe_scores(scene.scores),
         "digits": DIGITS,
         "notANumber": NOT_A_NUMBER,
         "meanings": {name: role.meaning for shown in maps for name, role in scene.roles_of(shown).items()},
@@ -54,6 +59,15 @@ def _describe(scene: Scene) -> dict[str, object]:
         "axes": [_describe_axis(axis) for axis in axes],
         "samples": [[_describe_map(shown, numbers) for shown in sample] for sample in scene.samples],
     }
+
+
+def _describe_head(head: Head) -> dict[str, object]:
+    return {"name": str(head), "stack": head.stack, "layer": head.layer, "head": head.index}
+
+
+def _describe_scores(scores: Scores) -> dict[str, object]:
+    values = {str(head): value for head, value in scores.values.items()}
+    return {"label": scores.label, "reach": scores.reach, "signed": scores.is_signed, "values": values}
 
 
 def _describe_roles(roles: dict[str, Role]) -> dict[str, object]:
@@ -65,6 +79,8 @@ def _describe_roles(roles: dict[str, Role]) -> dict[str, object]:
 
 def _describe_axis(axis: Axis) -> dict[str, object]:
     described: dict[str, object] = {"tokens": axis.tokens, "labels": axis.labels, "second": axis.second}
+    if axis.predicts:
+        described["predicts"] = True
     if picture := axis.picture:
         described["picture"] = {
             "height": picture.pixels.shape[0],
@@ -79,10 +95,7 @@ def _describe_axis(axis: Axis) -> dict[str, object]:
 
 def _describe_map(shown: Map, axes: dict[Axis, int]) -> dict[str, object]:
     return {
-        "name": str(shown.head),
-        "stack": shown.head.stack,
-        "layer": shown.head.layer,
-        "head": shown.head.index,
+        **_describe_head(shown.head),
         "queries": axes[shown.queries],
         "keys": axes[shown.keys],
         "measures": {name: _rounded(value) for name, value in shown.measures.items()},

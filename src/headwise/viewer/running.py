@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -16,14 +17,16 @@ from headwise.checkpoints.loading import load_processor
 from headwise.data.batches import Processor
 from headwise.data.batching import Batch
 from headwise.models.adapters.sentence import network_of
-from headwise.models.heads import list_heads
-from headwise.models.names import Head, Heads, stack_kind
+from headwise.models.heads import attention_sites, list_heads, removed_heads
+from headwise.models.names import Head, Heads, is_vision_stack, stack_kind
 from headwise.models.structure import Site
 from headwise.nn.observers import Pass
+from headwise.running.inputs import main_input
 from headwise.running.runner import DECODER_INPUTS, Runner, measuring
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Sequences, sequences_of
 from headwise.viewer.feeding import Inputs, Texts
+from headwise.viewer.prediction import question_for
 from headwise.viewer.scene import check_size, shown_heads
 
 
@@ -31,8 +34,11 @@ class Recording(NamedTuple):
     maps: dict[Head, Tensor]
     source: Sequences
     target: Sequences | None
+    vision: Sequences | None  # where the model has a tower for images beside one for text
     roles: Roles | None
     notes: list[str]
+    predictions: list[str]
+    removed: list[Head]
 
 
 @measuring()
@@ -58,7 +64,7 @@ def run_model(
     reader = Inputs(runner, tokenizer, max_length)
     batch = runner.placed(reader.read(inputs, pair))
 
-    watch = _Watch(chosen, runner.prompt_length)
+    watch = _Watch(chosen, runner.prompt_length, "input_ids" in batch)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
     with watching(model, watch.see, chosen):
@@ -67,8 +73,11 @@ def run_model(
             batch.pop("labels", None)
         elif target is not None:
             raise ValueError("the inputs already hold decoder_input_ids: leave target out")
-        with record(model, chosen) as recorded, without_task_head(model):
-            runner.run(runner.of_text(batch) if reader.is_text else batch, with_labels=True)
+        question = question_for(runner, batch, reader.tokenizer)
+        with record(model, chosen) as recorded, nullcontext() if question else without_task_head(model):
+            given = runner.of_text(batch) if reader.is_text else batch
+            output = runner.run(given | question.arguments) if question else runner.run(given, with_labels=True)
+    predictions = [question.read(output, n) for n in range(len(main_input(batch)))] if question else reader.written
     maps = {head: recorded[head] for head in chosen if head in recorded}
     if not maps:
         raise ValueError("none of the chosen heads ran on these inputs: choose others")
@@ -76,7 +85,15 @@ def run_model(
     # A tokenizer's output knows its own tokens, but a learnt prompt may have had the padding moved.
     as_given = isinstance(inputs, Mapping) and hasattr(inputs, "encodings") and not runner.prompt_length
     source = sequences_of(cast("Batch", inputs) if as_given else batch, reader.tokenizer)
-    source = replace(source, segments=reader.segments or source.segments, images=reader.images(batch))
+    source = replace(source, segments=reader.segments or source.segments, typed=reader.typed)
+    vision = Sequences(images=reader.images(batch))
+    if "input_ids" not in batch:
+        source = replace(source, images=vision.images)
+    has_towers = "input_ids" in batch and any(is_vision_stack(head.stack) for head in every)
+    if has_towers and not vision.fits(
+        {shape[2] for head, shape in watch.shapes.items() if is_vision_stack(head.stack)}
+    ):
+        vision = Sequences()
     decoder = None
     if any(stack_kind(head.stack) in ("decoder", "cross") for head in every):
         decoder = watch.fitted(sequences_of(batch, reader.tokenizer, "decoder_"), is_decoder=True)
@@ -86,7 +103,8 @@ def run_model(
             roles = find_roles(model, tokenizer=reader.tokenizer, heads=chosen)
         except (ValueError, TypeError) as error:  # a model that gives NaN is one that people want to look at
             reader.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
-    return Recording(maps, watch.fitted(source, is_decoder=False), decoder, roles, reader.notes)
+    source, removed = watch.fitted(source, is_decoder=False), removed_heads(attention_sites(model, emptied=True))
+    return Recording(maps, source, decoder, vision if has_towers else None, roles, reader.notes, predictions, removed)
 
 
 def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
@@ -102,8 +120,8 @@ def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
 class _Watch:
     """Sees each layer before its maps are made, and so refuses too large a view in the first one."""
 
-    def __init__(self, chosen: list[Head], prompt_length: int) -> None:
-        self.chosen, self.prompt_length = chosen, prompt_length
+    def __init__(self, chosen: list[Head], prompt_length: int, has_text: bool) -> None:
+        self.chosen, self.prompt_length, self.has_text = chosen, prompt_length, has_text
         self.shapes: dict[Head, tuple[int, ...]] = {}
         self.real_keys: dict[Head, np.ndarray] = {}
 
@@ -116,7 +134,7 @@ class _Watch:
         shape = (math.prod(seen.q.shape[:-3]), seen.q.shape[-2], seen.k.shape[-2])
         self.shapes |= {head: shape for head in stack if head.layer >= site.layer}
         check_size(self.shapes)
-        if site.layer == stack[0].layer:
+        if site.layer == stack[0].layer and not (self.has_text and is_vision_stack(site.stack)):
             self.real_keys[stack[0]] = to_numpy(key_positions(seen) >= 0)
 
     def fitted(self, sequences: Sequences, *, is_decoder: bool) -> Sequences:

@@ -1,19 +1,22 @@
 """Everything that a page or a figure shows, checked and free of padding."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from headwise.models.names import Head, Heads, choose_heads, stack_kind
+from headwise.models.names import Head, Heads, choose_heads, is_vision_stack, stack_kind
 from headwise.viewer.arrays import Array, to_numpy
 from headwise.viewer.axes import Axis, Sequences
 from headwise.viewer.patterns import Role, measure
+from headwise.viewer.scores import Scores
 
 MOST_WEIGHTS = 50_000_000
 DIGITS = 4  # of each weight, after the point
 NOT_A_NUMBER = 0xFFFF
+MEAN = -1  # as the index of a head: the mean over its layer
 _ROUNDING = 0.01  # how far past 1 a half-precision weight can land
 
 
@@ -38,9 +41,28 @@ class Scene:
     title: str
     roles: dict[Head, dict[str, Role]]  # measured on more than these samples
     notes: list[str]
+    # These have defaults, which older pickles rely on.
+    scores: Scores | None = None
+    removed: Sequence[Head] = ()
+    predictions: Sequence[str] = ()  # one a sample
 
     def roles_of(self, shown: Map) -> dict[str, Role]:
         return self.roles.get(shown.head, shown.patterns)
+
+    def score_of(self, shown: Map) -> float | None:
+        return None if self.scores is None else self.scores.values.get(shown.head)
+
+
+def mean_of(maps: Sequence[Map]) -> Map:
+    """Of some heads of one layer."""
+    first, weights = maps[0], np.mean([shown.weights() for shown in maps], axis=0)
+    head = Head(first.head.stack, first.head.layer, MEAN)
+    return Map(head, _steps(weights, head), first.queries, first.keys, {}, {})
+
+
+def removed_among(present: Sequence[Head], removed: Sequence[Head], heads: Heads | None) -> list[Head]:
+    gone = set(removed)
+    return [head for head in choose_heads([*present, *removed], heads) if head in gone]
 
 
 def shown_heads(present: list[Head], heads: Heads | None) -> list[Head]:
@@ -67,48 +89,60 @@ def check_size(shapes: Mapping[Head, tuple[int, ...]]) -> None:
     )
 
 
-def build_samples(maps: Mapping[Head, Array], source: Sequences, target: Sequences | None) -> list[list[Map]]:
+def build_samples(
+    maps: Mapping[Head, Array], source: Sequences, target: Sequences | None, vision: Sequences | None = None
+) -> list[list[Map]]:
     """Cut each head's [B, Q, K] weights into labelled maps, one list a sample.
 
-    `target` is the decoder's side; or with one stack, that of queries which are not the keys.
+    `target` is the decoder's side; or with one stack, that of queries which are not the keys. `vision` is that of an
+    image tower beside a text one. Either tower's one sample goes with each of the other's.
     """
     shapes = {head: tuple(weights.shape) for head, weights in maps.items()}
     check_size(shapes)
     counts = sorted({shape[0] for shape in shapes.values()})
-    if len(counts) > 1:
+    if len(counts) > 1 + (vision is not None and counts[0] == 1):
         raise ValueError(f"every head must hold the same number of samples, not {counts}: choose heads that do")
     if any(0 in shape for shape in shapes.values()):
         raise ValueError("there is nothing to show: the weights have an empty axis")
-    sides = {head: _sides_of(stack_kind(head.stack), source, target or source) for head in maps}
+    check_size({head: (counts[-1], *shape[1:]) for head, shape in shapes.items()})
+    sides = {head: _sides_of(head.stack, source, target or source, vision) for head in maps}
     lengths: dict[Sequences, set[int]] = {}
+    sizes: dict[Sequences, int] = {}
     for head, shape in shapes.items():
         for side, length in zip(sides[head], shape[1:], strict=True):
             lengths.setdefault(side, set()).add(length)
+            sizes[side] = shape[0]
     for side, found in lengths.items():
-        side.check(counts[0], found)
+        side.check(sizes[side], found)
 
     arrays = {head: to_numpy(weights) for head, weights in maps.items()}
     samples: list[list[Map]] = []
-    for sample in range(counts[0]):
+    for sample in range(counts[-1]):
+        rows = {head: array[sample % len(array)] for head, array in arrays.items()}
         axes: dict[tuple[Sequences, int], Axis] = {}
         for side, found in lengths.items():
             # With no mask to tell, left padding shows as a first key that the last query never sees.
-            firsts = [arrays[head][sample, -1, 0] for head in maps if sides[head][1] is side]
+            firsts = [rows[head][-1, 0] for head in maps if sides[head][1] is side]
             padded_left = len(firsts) > 0 and not any(firsts)
-            axes |= {(side, length): side.axis(sample, length, padded_left) for length in found}
+            axes |= {(side, length): side.axis(sample % sizes[side], length, padded_left) for length in found}
+        predicting = cache(Axis.predicting)
         samples.append([])
         for head, (queries, keys) in sides.items():
-            weights = arrays[head][sample]
-            shown = _map(
-                head, weights, axes[queries, weights.shape[0]], axes[keys, weights.shape[1]], keys.keep is None
-            )
-            samples[-1].append(shown)
+            down, across = axes[queries, rows[head].shape[0]], axes[keys, rows[head].shape[1]]
+            if queries.is_decoder_input and stack_kind(head.stack) == "cross" and len(down.slots):
+                down = predicting(down)
+            samples[-1].append(_map(head, rows[head], down, across, keys.keep is None))
     return samples
 
 
-def _sides_of(kind: str, source: Sequences, target: Sequences) -> tuple[Sequences, Sequences]:
+def _sides_of(
+    stack: str, source: Sequences, target: Sequences, vision: Sequences | None
+) -> tuple[Sequences, Sequences]:
     """Whose queries and whose keys a stack has."""
-    return {"": (target, source), "cross": (target, source), "decoder": (target, target)}.get(kind, (source, source))
+    if vision is not None and is_vision_stack(stack):
+        return vision, vision
+    sides = {"": (target, source), "cross": (target, source), "decoder": (target, target)}
+    return sides.get(stack_kind(stack), (source, source))
 
 
 def _map(head: Head, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_inferred: bool) -> Map:

@@ -30,7 +30,7 @@ def labels_of(tokens: Sequence[str], byte_level: bool | None = None) -> list[str
             if len(sharers) > 1:
                 parts[owner] = f" {part}/{len(sharers)}"
         start = stop
-    return [_visible(text) + part for text, part in zip(texts, parts, strict=True)]
+    return [visible(text) + part for text, part in zip(texts, parts, strict=True)]
 
 
 def _bytes_of(token: str, byte_level: bool) -> bytes:
@@ -41,7 +41,7 @@ def _bytes_of(token: str, byte_level: bool) -> bytes:
     return token.replace("▁", " ").encode(errors="backslashreplace")
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """Drop the space that starts a word, and spell out whatever would leave no mark."""
     if not text.strip(" \n\t"):
         return "".join(_BLANKS[blank] for blank in text) or "∅"

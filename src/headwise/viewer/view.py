@@ -1,22 +1,26 @@
 """One call from a model, or from its weights, to a picture of every head."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from headwise.analysis.roles.result import Roles
-from headwise.models.names import Head, Heads, stack_kind
+from headwise.models.names import Head, Heads, is_vision_stack, stack_kind
 from headwise.support.files import PathLike, atomic_file
 from headwise.viewer.arrays import Array, split_heads
-from headwise.viewer.axes import Sequences, read_images, read_tokens, sequences_of
+from headwise.viewer.axes import Query, Sequences, read_images, read_tokens, sequences_of
 from headwise.viewer.figures import draw_figure
 from headwise.viewer.page import render_frame, render_page
 from headwise.viewer.paper import FIGURE_SUFFIXES, check_figure_name, save_figure
 from headwise.viewer.patterns import read_roles
-from headwise.viewer.scene import Scene, build_samples, shown_heads
+from headwise.viewer.scene import Map, Scene, build_samples, mean_of, removed_among, shown_heads
+from headwise.viewer.scores import read_scores
 
 Tokens = Sequence[str] | Sequence[Sequence[str]] | Array
 
@@ -41,13 +45,42 @@ class View:
         """The whole page. It needs no other file, and makes no request."""
         return render_page(self._scene)
 
-    def figure(self, heads: Heads | None = None, *, sample: int = 0) -> "Figure":
-        """A Matplotlib figure of some or all of the heads. Up to six are drawn large, with their tokens."""
+    def figure(
+        self, heads: Heads | None = None, *, sample: int = 0, query: Query = 0, mean: bool = False, sort: bool = False
+    ) -> "Figure":
+        """A Matplotlib figure of some or all of the heads. Up to six are drawn large, with their tokens.
+
+        `query` is the position, or the (row, column) of the patch, that an image is seen from. `mean` draws each
+        layer's mean over those heads, and `sort` puts the highest score first.
+        """
+        heads = list(heads) if isinstance(heads, Iterator) else heads
+        scene, maps = self._scene, self._maps(heads, sample)
+        if sort and (scene.scores is None or mean):
+            raise ValueError("sort orders heads by their scores: give view scores=, and leave out mean")
+        removed = [] if mean or sort else removed_among([each.head for each in scene.samples[0]], scene.removed, heads)
+        if mean:
+            maps = [mean_of(layer) for layer in _by_layer(maps)]
+        if sort:
+            maps.sort(key=lambda shown: math.inf if (score := scene.score_of(shown)) is None else -score)
+        return draw_figure(scene, maps, removed, query, is_ranked=sort, is_whole=heads is None)
+
+    def weights(self, heads: Heads, *, sample: int = 0, query: Query | None = None) -> np.ndarray:
+        """A head's weights as shown, [Q, K], without padding; or the mean of several, such as "5.*".
+
+        With `query`, a position or the (row, column) of a patch, it is that query's weights alone, [K].
+        """
+        maps = self._maps(heads, sample)
+        if len({(shown.queries, shown.keys) for shown in maps}) > 1:
+            raise ValueError("these heads look at different sequences, and so have no mean: choose those of one stack")
+        weights = np.mean([shown.weights() for shown in maps], axis=0)
+        return weights if query is None else weights[maps[0].queries.position(query)]
+
+    def _maps(self, heads: Heads | None, sample: int) -> list[Map]:
         samples = self._scene.samples
         if not -len(samples) <= sample < len(samples):
             raise ValueError(f"there is no sample {sample}: this view has {len(samples)}, counted from 0")
         maps = {shown.head: shown for shown in samples[sample]}
-        return draw_figure(self._scene, [maps[head] for head in shown_heads(list(maps), heads)])
+        return [maps[head] for head in shown_heads(list(maps), heads)]
 
     def save(self, path: PathLike) -> Path:
         """Write the page to an .html file, or the first sample's figure to a .png, .svg or .pdf one."""
@@ -63,6 +96,13 @@ class View:
 
     def __repr__(self) -> str:
         return f'<View of {len(self._scene.samples[0])} heads: .save("page.html") writes it>'
+
+
+def _by_layer(maps: list[Map]) -> list[list[Map]]:
+    layers: dict[tuple[str, int], list[Map]] = {}
+    for shown in maps:
+        layers.setdefault((shown.head.stack, shown.head.layer), []).append(shown)
+    return list(layers.values())
 
 
 def is_figure(path: PathLike) -> bool:
@@ -89,12 +129,14 @@ def view(
     heads: Heads | None = None,
     roles: bool | Roles | None = True,
     title: str | None = None,
+    scores: Mapping[Any, float] | None = None,
+    score_label: str = "score",
 ) -> View:
     """A page that shows every head: `view(model, text)`, or `view(weights, tokens)`.
 
     Args:
         source: a model, or its hub name or folder. Or weights: the maps of `record`, a transformers output or its
-            `attentions`, or a NumPy, torch or MLX array [Q, K], [H, Q, K], [L, H, Q, K] or [L, B, H, Q, K].
+            `attentions`, or a NumPy, torch or MLX array [K], [Q, K], [H, Q, K], [L, H, Q, K] or [L, B, H, Q, K].
             Four axes are [B, H, Q, K] where `inputs`, `tokens` or `image` has an entry for each sample.
         inputs: for a model: a text, a PIL image, a list of either, a dict of keyword arguments, a tensor or a tuple of
             arguments. For weights: the tokens, or the tokenizer's output, whose padding is then left out.
@@ -109,7 +151,10 @@ def view(
         roles: True runs `find_roles` on a text model. False labels heads from these maps alone, as is done for
             weights. Or give a result of `find_roles`.
         title: the page's heading. The default is the model's name.
+        scores: a number for each head, as `score_heads` and `trace_heads` give, to colour and sort the grid by.
+        score_label: what to call them.
     """
+    heads = list(heads) if isinstance(heads, Iterator) else heads
     labelled = {} if roles is None or isinstance(roles, bool) else read_roles(roles)
     if isinstance(source, str | os.PathLike):
         from headwise.checkpoints.opening import load_served
@@ -119,9 +164,10 @@ def view(
     maps: Mapping[Head, Array]
     if hasattr(source, "register_forward_hook"):  # a torch module
         from headwise.models.adapters.sentence import network_of
+        from headwise.models.heads import list_heads
         from headwise.viewer.running import run_model
 
-        maps, keys, queries, found, notes = run_model(
+        maps, keys, queries, vision, found, notes, predictions, removed = run_model(
             cast("nn.Module", source),
             image if inputs is None else inputs,
             tokenizer=tokenizer,
@@ -133,35 +179,57 @@ def view(
         )
         labelled = labelled if found is None else read_roles(found)
         title = title or getattr(network_of(source), "name_or_path", "") or type(source).__name__
-        keys, queries = _named(keys, queries, tokens, query_tokens, None if inputs is None else image)
+        present = list_heads(cast("nn.Module", source))
+        image = None if inputs is None else image
     else:
         if (pair, target, max_length) != (None, None, None):
             raise ValueError("pair, target and max_length go with a model: for weights, give tokens and query_tokens")
-        keys, queries, notes = Sequences(), None, []
+        keys, queries, vision, notes, predictions = Sequences(), None, None, [], []
+        removed = list(getattr(source, "_removed", ()))
         if isinstance(inputs, Mapping):
             speller = cast("Tokenizer | None", tokenizer)
             keys = sequences_of(inputs, speller)
             queries = sequences_of(inputs, speller, "decoder_") if "decoder_input_ids" in inputs else None
-            image = inputs.get("pixel_values") if image is None and "input_ids" not in inputs else image
+            if "input_ids" in inputs and inputs.get("pixel_values") is not None:
+                vision = Sequences(images=read_images(inputs["pixel_values"]))
+            elif image is None:
+                image = inputs.get("pixel_values")
         elif inputs is not None and tokens is not None:
             raise ValueError("the tokens are given twice: pass query_tokens= for those of the queries")
         elif inputs is not None:
             tokens = cast("Tokens", inputs)
-        keys, queries = _named(keys, queries, tokens, query_tokens, image)
-        every = split_heads(source, samples=keys.samples())
+        every = split_heads(source, samples=_named(keys, queries, tokens, None, image)[0].samples())
+        present = list(every)
         if any(stack_kind(head.stack) in ("encoder", "cross") for head in every):
             queries = queries or Sequences()
-        maps = {head: every[head] for head in shown_heads(list(every), heads)}
-    return View(Scene(build_samples(maps, keys, queries), title or "Attention", labelled, notes))
+        if len({is_vision_stack(head.stack) for head in every}) > 1:
+            vision = vision or Sequences()
+        maps = {head: every[head] for head in shown_heads(present, heads)}
+    if vision is not None and image is not None:
+        vision, image = Sequences(images=read_images(image)), None
+    keys, queries = _named(keys, queries, tokens, query_tokens, image)
+    return View(
+        Scene(
+            build_samples(maps, keys, queries, vision),
+            title or "Attention",
+            labelled,
+            notes,
+            None if scores is None else read_scores(scores, score_label, maps.keys()),
+            removed_among(present, removed, heads),
+            predictions,
+        )
+    )
 
 
 def _named(
     keys: Sequences, queries: Sequences | None, tokens: object, query_tokens: object, image: object
 ) -> tuple[Sequences, Sequences | None]:
     if tokens is not None:
-        keys = replace(keys, tokens=read_tokens(tokens), byte_level=None)
+        keys = replace(keys, tokens=read_tokens(tokens), byte_level=None, typed=None)
     if query_tokens is not None:
-        queries = replace(queries or Sequences(), tokens=read_tokens(query_tokens), byte_level=None)
+        queries = replace(
+            queries or Sequences(), tokens=read_tokens(query_tokens), byte_level=None, is_decoder_input=False
+        )
     if image is not None:
         keys = replace(keys, images=read_images(image))
     return keys, queries

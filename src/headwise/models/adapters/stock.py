@@ -63,7 +63,7 @@ def restate(structure: Structure, dropped: Collection[Block]) -> None:
         vars(config).update(entries)
         vars(config).pop("headwise", None)
     for group in structure.groups:
-        for mark in ("kept_heads", "units_were_cut"):
+        for mark in ("kept_heads", "stock_heads", "units_were_cut"):
             vars(group.module).pop(mark, None)
     for owner in owners:
         vars(owner).pop("_get_static_cache_init_shape", None)

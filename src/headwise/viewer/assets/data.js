@@ -25,6 +25,7 @@ for (const [number, map] of data.samples.flat().entries()) {
   map.columns = map.keys.tokens.length;
   map.roles = data.roles[map.name] ?? map.patterns;
   map.held = Object.keys(map.roles).filter((name) => map.roles[name].held);
+  map.score = data.scores?.values[map.name];
 }
 
 async function inflate(text) {
@@ -40,21 +41,46 @@ async function inflate(text) {
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
-// Maps stay compressed until they are drawn: a long input costs memory for one head, not for all.
-async function unpack(map) {
+async function stepsOf(map) {
   const planes = await inflate(map.packed.textContent);
   const steps = new Uint16Array(planes.length / 2);
+  for (let i = 0, size = steps.length; i < size; i++) steps[i] = planes[i] | (planes[size + i] << 8);
+  return steps;
+}
+
+async function meanSteps(maps) {
+  const sums = new Float32Array(maps[0].rows * maps[0].columns);
+  for (const map of maps) (await stepsOf(map)).forEach((step, i) => (sums[i] += step === data.notANumber ? NaN : step));
+  return Uint16Array.from(sums, (sum) => (Number.isNaN(sum) ? data.notANumber : Math.round(sum / maps.length)));
+}
+
+const layerName = ({ stack, layer }) => (stack ? `${stack}.${layer}` : `${layer}`);
+
+// Each layer's mean over its heads, as a map that is named like "5.mean".
+function layerMeans(maps) {
+  return [...new Set(maps.map(layerName))].map((layer) => {
+    const members = maps.filter((map) => layerName(map) === layer);
+    return { ...members[0], name: `${layer}.mean`, members, measures: {}, roles: {}, held: [], score: undefined };
+  });
+}
+
+// Maps stay compressed until they are drawn: a long input costs memory for one head, not for all.
+async function unpack(map) {
+  const steps = await (map.members ? meanSteps(map.members) : stepsOf(map));
   const { notANumber } = data;
   let peak = 1;
-  for (let i = 0, size = steps.length; i < size; i++) {
-    const step = (steps[i] = planes[i] | (planes[size + i] << 8));
-    if (step > peak && step !== notANumber) peak = step;
-  }
+  for (let i = 0; i < steps.length; i++) if (steps[i] > peak && steps[i] !== notANumber) peak = steps[i];
   return { ...map, steps, peak, at: (row, column) => steps[row * map.columns + column] };
 }
 
 const weightText = (step) => (step === data.notANumber ? "NaN" : (step / ONE).toFixed(data.digits));
 const scoreText = (score) => (score == null ? "none" : score.toFixed(2));
+
+// Scores come in any size. All get the digits that the largest needs.
+function valueText(value) {
+  const size = Math.floor(Math.log10(data.scores.reach));
+  return size < -3 || size > 4 ? value.toExponential(1) : value.toFixed(Math.max(0, 2 - size));
+}
 
 const HUES = {
   previous: 150,
@@ -82,7 +108,7 @@ const tooltip = {
     box.replaceChildren(...children);
     box.hidden = false;
     box.style.left = box.style.top = 0;
-    const beside = (at, size, room) => Math.max(4, at + 16 + size < room ? at + 16 : at - 12 - size);
+    const beside = (at, size, room) => clamp(at + 16 + size < room ? at + 16 : at - 12 - size, 4, room - size - 4);
     const left = beside(x, box.offsetWidth, document.documentElement.clientWidth);
     box.style.top = `${beside(y, box.offsetHeight, innerHeight)}px`;
     box.style.left = `${left}px`;

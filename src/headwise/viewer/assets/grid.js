@@ -1,6 +1,7 @@
 // The grid of all heads, in layer order or ranked.
 
 const THUMBNAIL_PIXELS = 64;
+const SCORE_ORDERS = { score: (score) => score, "score:lowest": (score) => -score, "score:size": Math.abs };
 
 class Grid {
   constructor(onChoose) {
@@ -10,7 +11,8 @@ class Grid {
     $("grid").addEventListener("keydown", (event) => this.press(event));
   }
 
-  show(maps) {
+  show(maps, means) {
+    this.means = new Map(means.map((mean) => [layerName(mean), mean]));
     this.tiles = new Map(maps.map((map) => [map, this.tile(map)]));
   }
 
@@ -23,23 +25,36 @@ class Grid {
       element("div", "caption"),
       label,
     );
-    Object.assign(tile, { tabIndex: -1, title: [map.name, ...map.held].join("  ") });
+    const facts = [map.name, ...map.held];
+    if (map.score !== undefined) {
+      facts.push(`${data.scores.label} ${valueText(map.score)}`);
+      tile.firstChild.after(element("div", "score", valueText(map.score)));
+      Object.assign(tile.children[1].style, scoreColours(map.score));
+    }
+    Object.assign(tile, { tabIndex: -1, title: facts.join("  ") });
     tile.dataset.head = map.name;
     tile.setAttribute("role", "option");
     tile.setAttribute("aria-label", tile.title);
-    tile.addEventListener("focus", () => this.onChoose(map));
+    for (const type of ["focus", "click"]) tile.addEventListener(type, () => this.onChoose(map));
+    tile.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
+      if (key === "m" && !ctrlKey && !metaKey) this.onChoose(this.means.get(layerName(map)));
+    });
     return tile;
   }
 
-  // `order` is "layer", "role", "role:NAME" or "measure:NAME".
+  // `order` is "layer", "role", "role:NAME", "measure:NAME", or one of SCORE_ORDERS.
   arrange(order) {
     const maps = [...this.tiles.keys()];
     const name = order.slice(order.indexOf(":") + 1);
     const section = (title, body) => (title ? [element("h3", "", title), body] : [body]);
     let sections;
     if (order === "layer") {
-      const stacks = [...new Set(maps.map((map) => map.stack))];
-      sections = stacks.map((stack) => section(stack, this.layers(maps.filter((map) => map.stack === stack))));
+      const places = [...maps, ...data.removed];
+      const stacks = [...new Set(places.map((place) => place.stack))];
+      sections = stacks.map((stack) => section(stack, this.layers(places.filter((place) => place.stack === stack))));
+    } else if (Object.hasOwn(SCORE_ORDERS, order)) {
+      const key = (map) => (map.score === undefined ? undefined : SCORE_ORDERS[order](map.score));
+      sections = [[this.ranked(maps, key, false, () => "")]];
     } else if (order === "role") {
       sections = [...Object.keys(data.meanings), null].map((role) => {
         const members = maps.filter((map) => (map.held[0] ?? null) === role);
@@ -58,10 +73,13 @@ class Grid {
     $("grid").replaceChildren(...sections.flat());
   }
 
-  layers(maps) {
-    const present = (key) => [...new Set(maps.map((map) => map[key]))].sort((a, b) => a - b);
+  // `places` are maps and removed heads.
+  layers(places) {
+    const present = (key) => [...new Set(places.map((place) => place[key]))].sort((a, b) => a - b);
     const [layers, heads] = [present("layer"), present("head")];
-    const tiles = new Map(maps.map((map) => [`${map.layer}.${map.head}`, this.tiles.get(map)]));
+    const removed = ({ name }) =>
+      Object.assign(element("div", "gone removed", element("span", "", "removed")), { title: `${name} was removed` });
+    const tiles = new Map(places.map((each) => [`${each.layer}.${each.head}`, this.tiles.get(each) ?? removed(each)]));
     const table = element(
       "div",
       "layers",
@@ -71,32 +89,41 @@ class Grid {
     table.style.setProperty("--heads", heads.length);
     for (const layer of layers) {
       table.append(
-        element("div", "tick layer", `L${layer}`),
+        this.layerButton(layer, this.means.get(layerName({ stack: places[0].stack, layer }))),
         ...heads.map((head) => tiles.get(`${layer}.${head}`) ?? element("div", "gone")),
       );
     }
     return table;
   }
 
-  ranked(maps, score, lowFirst) {
+  layerButton(layer, mean) {
+    const button = Object.assign(element("button", "tick layer", `L${layer}`), { disabled: !mean, tabIndex: -1 });
+    if (mean) Object.assign(button, { value: mean.name, title: "Its mean (M)", onclick: () => this.onChoose(mean) });
+    return button;
+  }
+
+  ranked(maps, score, lowFirst, text = (value) => `\u2002${scoreText(value)}`) {
     const list = element("div", "ranked");
-    const rank = (map) => (score(map) == null ? -1e9 : lowFirst ? -score(map) : score(map));
+    const rank = (map) => (score(map) == null ? -Number.MAX_VALUE : lowFirst ? -score(map) : score(map));
     for (const map of [...maps].sort((a, b) => rank(b) - rank(a))) {
       const tile = this.tiles.get(map);
       const name = map.name.replace(/^(enc|dec)oder/, "$1");
       tile
         .querySelector(".caption")
-        .replaceChildren(element("b", "", name), score(map) == null ? "" : `\u2002${scoreText(score(map))}`);
+        .replaceChildren(element("b", "", name), score(map) == null ? "" : text(score(map)));
       list.append(tile);
     }
     return list;
   }
 
   mark(chosen) {
+    const stop = chosen.members?.[0] ?? chosen;
     for (const [map, tile] of this.tiles) {
       tile.setAttribute("aria-selected", map === chosen);
-      tile.tabIndex = map === chosen ? 0 : -1;
+      tile.tabIndex = map === stop ? 0 : -1;
     }
+    for (const button of $("grid").querySelectorAll("button")) button.ariaPressed = button.value === chosen.name;
+    if (document.activeElement.matches(".head")) this.tiles.get(chosen)?.focus();
   }
 
   // A few at a time, so that the page answers while they fill in. `query` is the one laid over an image.

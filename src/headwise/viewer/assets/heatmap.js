@@ -2,14 +2,16 @@
 
 const LARGEST_CELL = 64;
 const LABEL_HEIGHT = 11.5;
-const LONGEST_LABEL = 84;
+const LONGEST_LABEL = 130;
+const SMALLEST_LABELLED = 9; // the cell of a token whose word can be read
+const MOST_LABELLED = 64; // the page makes room for this many words on an axis
 
 class HeatMap {
   constructor(onPoint) {
     this.onPoint = onPoint;
     this.canvas = $("heatmap");
     this.cells = document.createElement("canvas");
-    this.cursor = null;
+    this.cursor = this.pinned = null;
     const on = (type, handle) =>
       this.canvas.addEventListener(type, (event) => this.map && handle(event), { passive: false });
     const spot = (event) => [event.offsetY - this.corner[0], event.offsetX - this.corner[1]];
@@ -28,8 +30,14 @@ class HeatMap {
       this.point(this.cellAt(spot(event)));
     });
     on("lostpointercapture", () => (this.held = null));
-    on("pointerleave", (event) => event.pointerType === "touch" || this.point(null));
-    on("blur", () => this.point(null));
+    // A cell that a click or a key chose stays, so that heads can be compared there.
+    on("click", (event) => (this.pinned = this.cellAt(spot(event))));
+    on("pointerleave", (event) => {
+      if (event.pointerType === "touch") return;
+      this.point(this.pinned);
+      tooltip.hide();
+    });
+    on("blur", () => tooltip.hide());
     on("dblclick", (event) => this.zoomBy(2, spot(event)));
     on("wheel", (event) => {
       // A plain wheel is left to scroll the page or the notebook. A pinch arrives with ctrlKey set.
@@ -46,7 +54,7 @@ class HeatMap {
   // The zoom and the cursor stay while the axes do, so that heads can be compared at one place.
   show(map) {
     if (map.queries !== this.map?.queries || map.keys !== this.map?.keys) {
-      Object.assign(this, { zoom: 1, origin: [0, 0], cursor: null });
+      Object.assign(this, { zoom: 1, origin: [0, 0], cursor: null, pinned: null });
     }
     this.map = map;
     this.counts = [map.rows, map.columns];
@@ -54,14 +62,19 @@ class HeatMap {
     const ramp = $("ramp").getContext("2d").createImageData(64, 1);
     ramp.data.set(Array.from({ length: 64 }, (_, at) => theme.ramp[Math.round(255 * shade(at, 63))]).flat());
     $("ramp").getContext("2d").putImageData(ramp, 0, 0);
+    const { pen } = blank(this.canvas);
+    this.corner = [map.keys, map.queries].map((axis) => Math.ceil(Math.min(labelWidth(pen, axis), LONGEST_LABEL)) + 8);
+    ["height", "width"].forEach((side, axis) => {
+      const cells = map.keys.picture || this.counts[axis] > MOST_LABELLED ? 0 : this.counts[axis];
+      $("heatmap-panel").style.setProperty(`--least-${side}`, `${this.corner[axis] + 3 + cells * SMALLEST_LABELLED}px`);
+    });
     this.layOut();
     this.draw();
   }
 
   layOut() {
-    const { pen, width, height } = blank(this.canvas);
+    const { width, height } = blank(this.canvas);
     const { map, counts } = this;
-    this.corner = [map.keys, map.queries].map((axis) => Math.ceil(Math.min(labelWidth(pen, axis), LONGEST_LABEL)) + 8);
     const room = [height - this.corner[0] - 2, width - this.corner[1] - 2].map((pixels) => Math.max(pixels, 1));
     // Cells are square, unless that would crush a short axis against a long one.
     const square = Math.min(room[0] / counts[0], room[1] / counts[1], LARGEST_CELL);
@@ -71,8 +84,9 @@ class HeatMap {
     this.deepest = LARGEST_CELL / Math.min(...fit);
     this.zoom = clamp(this.zoom, 1, this.deepest);
     this.cell = fit.map((pixels) => Math.min(pixels * this.zoom, LARGEST_CELL));
-    this.size = counts.map((count, axis) => Math.min(count * this.cell[axis], room[axis]));
-    this.origin = this.origin.map((at, axis) => clamp(at, 0, counts[axis] - this.size[axis] / this.cell[axis]));
+    // A zoomed map may end short of its room, so that a zoom never has to move the cell that it is centred on.
+    this.origin = this.origin.map((at, axis) => clamp(at, 0, counts[axis] * (1 - fit[axis] / this.cell[axis])));
+    this.size = counts.map((count, axis) => Math.min((count - this.origin[axis]) * this.cell[axis], room[axis]));
     this.first = this.origin.map(Math.floor);
     this.shown = counts.map(
       (count, axis) =>
@@ -123,9 +137,9 @@ class HeatMap {
         clamp(at, cursor[axis] + 1 - this.size[axis] / this.cell[axis], cursor[axis]),
       );
       this.layOut();
-      this.point(cursor);
+      this.point((this.pinned = cursor));
     } else if (event.key === "Escape") {
-      this.point(null);
+      this.point((this.pinned = null));
     } else {
       return;
     }
@@ -194,7 +208,7 @@ class HeatMap {
 
   // Where tokens are too close to read, positions stand in for them.
   drawLabels(pen, axis, { labels }) {
-    const crowded = this.cell[axis] < LABEL_HEIGHT - 2.5;
+    const crowded = this.cell[axis] < SMALLEST_LABELLED;
     const stride = crowded
       ? ([5, 10, 20, 50, 100, 200, 500, 1000, 5000].find((count) => count * this.cell[axis] >= 30) ?? 1e5)
       : 1;

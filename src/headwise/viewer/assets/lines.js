@@ -22,7 +22,7 @@ class Lines {
       list.addEventListener("pointerleave", (event) => event.pointerType === "touch" || this.point(null));
     });
     this.scroller.addEventListener("scroll", () => this.draw());
-    this.scroller.addEventListener("blur", () => this.point(null));
+    this.scroller.addEventListener("blur", () => tooltip.hide());
     this.scroller.addEventListener("keydown", (event) => this.press(event));
   }
 

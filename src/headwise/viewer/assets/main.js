@@ -5,9 +5,10 @@ const MEASURES = {
   distance: (value, map) => `mean distance ${value.toFixed(1)} ${map.keys.picture ? "patches" : "tokens"}`,
 };
 
-let maps, chosen, unpacked;
+let maps, means, chosen, unpacked;
+let state = {};
 
-const grid = new Grid(choose);
+const grid = new Grid((map) => go({ head: map.name }));
 const lines = new Lines();
 const overlay = new Overlay(() => grid.paint(overlay.query));
 const heatMap = new HeatMap((query) => {
@@ -17,7 +18,6 @@ const heatMap = new HeatMap((query) => {
 
 async function choose(map) {
   chosen = map;
-  grid.mark(map);
   const ready = await unpack(map);
   if (map.keys.picture) await loadPicture(map.keys.picture);
   if (chosen !== map) return;
@@ -25,10 +25,14 @@ async function choose(map) {
   tooltip.hide();
   describe(map);
   drawDetail();
+  if (heatMap.pinned) heatMap.point(heatMap.pinned);
 }
 
 function describe(map) {
-  $("name").textContent = `Head ${map.name}`;
+  $("name").textContent = map.members
+    ? `Layer ${layerName(map)}: mean of ${map.members.length} heads`
+    : `Head ${map.name}`;
+  $("predicts").hidden = !map.queries.predicts;
   const measures = Object.entries(map.measures).filter(([, value]) => value !== null);
   $("measures").textContent = measures.length
     ? `on this input: ${measures.map(([name, value]) => MEASURES[name](value, map)).join(", ")}`
@@ -48,6 +52,7 @@ function describe(map) {
   const measured = Object.keys(map.roles).length > 0;
   if (measured && !statements.length)
     statements.push(element("li", "figures", `No role clearly beats chance${where}.`));
+  if (map.score !== undefined) statements.unshift(element("li", "", `${data.scores.label}: ${valueText(map.score)}`));
   $("roles").replaceChildren(...statements);
 }
 
@@ -60,36 +65,72 @@ function drawDetail() {
   heatMap.show(unpacked);
 }
 
-function sortBy(order) {
-  $("sort").value = order;
-  for (const chip of $("legend").children) chip.setAttribute("aria-pressed", chip.value === order);
-  grid.arrange(order);
+// The URL holds the state, so that a link shows what its sender saw and Back undoes a choice. A notebook's frame has no
+// URL of its own.
+const HAS_URL = location.protocol !== "about:";
+
+function go(change) {
+  if (Object.entries(change).every(([name, value]) => state[name] === value)) return;
+  show({ ...state, ...change });
+  if (HAS_URL) location.hash = new URLSearchParams(state);
+}
+
+const showUrl = () => show(Object.fromEntries(new URLSearchParams(location.hash.slice(1))));
+
+// Whatever `wanted` lacks or gets wrong is as when the page first opens.
+function show(wanted) {
+  const offered = (name) => ([...$(name).options].find(({ value }) => value === wanted[name]) ?? $(name)[0]).value;
+  const [before, sample, sort] = [state, offered("sample"), offered("sort")];
+  [$("sample").value, $("sort").value] = [sample, sort];
+  if (sample !== before.sample) showSample(sample);
+  if (sample !== before.sample || sort !== before.sort) grid.arrange(sort);
+  for (const chip of $("legend").children) chip.setAttribute("aria-pressed", chip.value === sort);
+  const strongest = maps.reduce((best, map) => (Math.abs(map.score ?? 0) > Math.abs(best.score ?? 0) ? map : best));
+  const map = [...maps, ...means].find(({ name }) => name === wanted.head) ?? strongest;
+  state = { head: map.name, sample, sort };
+  grid.mark(map);
+  if (map !== chosen) choose(map).then(() => sample === before.sample || grid.paint(overlay.query));
 }
 
 function showSample(number) {
   maps = data.samples[number];
-  const lengths = [...new Set(maps.flatMap((map) => [map.keys, map.queries]))].map((axis) =>
-    axis.tokens.length.toLocaleString("en"),
-  );
+  means = layerMeans(maps);
+  $("prediction").hidden = !data.predictions[number];
+  $("prediction").replaceChildren(element("b", "", "Prediction "), element("bdi", "", data.predictions[number] ?? ""));
+  const sequences = new Set(maps.flatMap((map) => [map.keys, map.queries]).filter((axis) => !axis.predicts));
+  const lengths = [...sequences].map((axis) => axis.tokens.length.toLocaleString("en"));
   $("summary").textContent = [
     maps.length === 1 ? "1 head" : `${maps.length} heads`,
+    ...(data.removed.length ? [`${data.removed.length} removed`] : []),
     `${lengths.join(" and ")} tokens`,
     ...data.notes,
   ].join(" · ");
-  $("overview").classList.toggle("few", new Set(maps.map((map) => map.head)).size <= 4);
+  $("overview").classList.toggle("few", new Set([...maps, ...data.removed].map(({ head }) => head)).size <= 4);
 
   const chips = Object.keys(data.meanings).flatMap((name) => {
     const holders = maps.filter((map) => map.held.includes(name)).length;
     const chip = Object.assign(roleElement("button", name), { value: `role:${name}`, title: data.meanings[name] });
     chip.append(element("span", "", holders));
-    chip.onclick = () => sortBy($("sort").value === chip.value ? "layer" : chip.value);
+    chip.onclick = () => go({ sort: state.sort === chip.value ? "layer" : chip.value });
     return holders ? [chip] : [];
   });
   $("legend").replaceChildren(...chips);
 
-  grid.show(maps);
-  sortBy($("sort").value);
-  choose(maps.find((map) => map.name === chosen?.name) ?? maps[0]).then(() => grid.paint(overlay.query));
+  grid.show(maps, means);
+}
+
+function showScoreScale({ label, reach, signed }) {
+  const ramp = Object.assign(element("canvas"), { width: 64, height: 1 });
+  const [pen, low] = [ramp.getContext("2d"), signed ? -reach : 0];
+  for (let at = 0; at < 64; at++) {
+    pen.fillStyle = scoreColours(low + ((reach - low) * at) / 63).backgroundColor;
+    pen.fillRect(at, 0, 1, 1);
+  }
+  const ends = [low, reach].map((end) => element("span", "", valueText(end)));
+  $("score-scale").replaceChildren(element("b", "", label), ends[0], ramp, ends[1]);
+  $("score-scale").hidden = false;
+  $("sort").append(new Option(`${label}, highest first`, "score"), new Option(`${label}, lowest first`, "score:lowest"));
+  if (signed) $("sort").append(new Option(`${label}, either sign`, "score:size"));
 }
 
 function setTheme(dark) {
@@ -101,19 +142,21 @@ function setTheme(dark) {
 
 const roleNames = Object.keys(data.meanings);
 const measureNames = Object.keys(MEASURES).filter((name) => data.samples[0].some((map) => name in map.measures));
+$("sort").append(new Option("layer", "layer"));
+if (data.scores) showScoreScale(data.scores);
 $("sort").append(
-  new Option("layer", "layer"),
   ...(roleNames.length ? [new Option("role", "role")] : []),
   ...roleNames.map((name) => new Option(`${name} score`, `role:${name}`)),
   ...measureNames.map((name) => new Option(name, `measure:${name}`)),
 );
-$("sort").onchange = () => sortBy($("sort").value);
+$("sort").onchange = () => go({ sort: $("sort").value });
 
 data.samples.forEach(([{ keys }], number) => {
   $("sample").append(new Option(keys.picture ? number : `${number}: ${keys.labels.slice(0, 8).join(" ")}`, number));
 });
 $("sample-choice").hidden = data.samples.length === 1;
-$("sample").onchange = () => showSample($("sample").value);
+$("sample").onchange = () => go({ sample: $("sample").value });
+$("save").onclick = () => saveSnapshot(`attention-${state.head}`);
 
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 darkness.onchange = () => setTheme(darkness.matches);
@@ -121,4 +164,6 @@ $("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "
 setTheme(darkness.matches);
 
 new ResizeObserver(drawDetail).observe($("panels"));
-showSample(0);
+addEventListener("scroll", ({ target }) => target === $("columns") || tooltip.hide(), true);
+addEventListener("hashchange", showUrl);
+showUrl();

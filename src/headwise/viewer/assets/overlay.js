@@ -80,7 +80,10 @@ class Overlay {
       );
     }
     const hint = map.queries === map.keys && query === 0 ? ". Click a patch." : "";
-    $("overlay-caption").replaceChildren("Seen from ", element("bdi", "", map.queries.labels[query]), hint);
+    const off = map.steps.subarray(query * map.columns, query * map.columns + picture.first);
+    const share = Math.round((100 * off.reduce((sum, step) => sum + step, 0)) / ONE);
+    const unseen = off.length && share <= 100 ? `, ${share}% on [CLS]${off.length > 1 ? " etc" : ""}` : "";
+    $("overlay-caption").replaceChildren("Seen from ", element("bdi", "", map.queries.labels[query]), unseen, hint);
     $("overlay-reset").disabled = this.query === 0;
   }
 }

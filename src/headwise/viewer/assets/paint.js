@@ -20,6 +20,13 @@ const theme = {
 };
 const NAN_COLOUR = [230, 40, 160, 255];
 
+// Blue for a positive score and red for a negative one, with ink that can be read on it.
+function scoreColours(score) {
+  const share = Math.abs(score) / data.scores.reach;
+  const full = score < 0 ? [178, 24, 43] : [33, 102, 172];
+  return { backgroundColor: `rgb(${full} / ${share})`.replaceAll(",", " "), color: share > 0.6 ? "#fff" : "" };
+}
+
 // The square root keeps small weights visible beside a sink that takes nearly everything.
 const shade = (step, peak) => Math.sqrt(step / peak);
 
