@@ -1,8 +1,6 @@
 import errno
 import json
 import os
-import random
-import signal
 import socket
 import subprocess
 import sys
@@ -14,52 +12,13 @@ from torch.nn.utils import parameters_to_vector
 import headwise as hw
 from headwise.checkpoints.opening import load_pretrained
 from headwise.checkpoints.pipeline_files import pooling_of
-from headwise.cli import main
 from headwise.data.examples import read_examples
 from headwise.data.for_task import task_batches
-from headwise.data.samples import PASSAGES
-from tests.data.tokenizer import tokenizer_for
 from tests.pruning.helpers import as_tensor
 from tests.tiny_models import tiny_model
 
 COMMAND = [sys.executable, "-m", "headwise"]
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-
-
-@pytest.fixture
-def data(tmp_path):
-    """Its 77 rows make five batches, which two processes cannot share evenly."""
-    choose, words = random.Random(0), " ".join(PASSAGES[:3]).split()
-    rows = [f"{' '.join(choose.sample(words, choose.randint(2, 6)))}\t{row % 2}\n" for row in range(77)]
-    (tmp_path / "data.tsv").write_text("text\tlabel\n" + "".join(rows))
-    return tmp_path / "data.tsv"
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(family="bert", architecture=None, **config):
-        tiny_model(family, architecture=architecture, **config).save_pretrained(tmp_path / "model")
-        tokenizer = tokenizer_for()
-        if family != "bert":
-            tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids", "attention_mask"]
-        tokenizer.save_pretrained(tmp_path / "model")
-        return tmp_path / "model"
-
-    return save
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        handler = signal.getsignal(signal.SIGTERM)
-        monkeypatch.setattr(sys, "argv", ["headwise", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main()
-        signal.signal(signal.SIGTERM, handler)
-        return end.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def scores_in(printed):

@@ -18,7 +18,7 @@ import headwise as hw
 from headwise import masks
 from headwise.distributed import sequence_parallel_attention, shard_heads
 from tests import cases
-from tests.pruning.helpers import Classifier, seeded, vectors
+from tests.pruning.helpers import Classifier, seeded, torch_encoder, vectors
 
 TIMEOUT = 120
 
@@ -193,6 +193,19 @@ def check_scores_are_those_of_all_batches_however_the_ranks_were_given_them(rank
         assert hw.score_heads(model, mine, group=mesh.get_group()) == expected
     with pytest.raises(ValueError, match="given different batches"):
         hw.score_heads(model, [batches[0], *batches[1 + rank :: 2]], group=mesh.get_group())
+
+
+def check_ranks_compress_to_one_model_and_calibrate_as_one_process_does(rank, mesh):
+    options = {"keep": 0.6, "precision": "float32", "curves": False, "progress": False}
+    alone, together, distilled = (seeded(torch_encoder, True) for _ in range(3))
+    batches = vectors(12, name="src")
+    hw.compress(alone, batches, **options)
+    hw.compress(together, batches, **options, group=mesh.get_group())
+    torch.testing.assert_close(together.state_dict(), alone.state_dict(), atol=2e-3, rtol=2e-3)
+    assert hw.compress(distilled, batches, **options, distill=30, group=mesh.get_group()).distilled
+    weights = [None, None]
+    dist.all_gather_object(weights, distilled.state_dict())
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 def check_pruning_refuses_batches_that_differ(rank, mesh):

@@ -1,4 +1,4 @@
-"""Chromium, driven through Playwright. The page's benchmark uses this too."""
+"""Chromium and Firefox, driven through Playwright. The page's benchmark uses this too."""
 
 import os
 import shutil
@@ -19,10 +19,14 @@ def find_chromium():
     return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
-def why_no_browser():
+def find_firefox():
+    return next(filter(None, map(shutil.which, ("firefox", "firefox-esr"))), None)
+
+
+def why_no_browser(name="chromium"):
     if find_spec("playwright") is None:
         return "browser tests need Playwright: pip install playwright"
-    return None if find_chromium() else "browser tests need chromium on PATH"
+    return None if (find_chromium if name == "chromium" else find_firefox)() else f"browser tests need {name} on PATH"
 
 
 def is_ci():
@@ -35,3 +39,12 @@ def chromium():
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
+
+
+@contextmanager
+def firefox():
+    """The system's own, through WebDriver BiDi."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.firefox.launch(channel="moz-firefox", executable_path=find_firefox())

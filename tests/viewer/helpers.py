@@ -11,9 +11,14 @@ def random_weights(*shape, seed=0, sharpness=2.0):
     return (scores / scores.sum(-1, keepdims=True)).astype(np.float32)
 
 
+def described(view):
+    page = getattr(view, "html", view)
+    return json.loads(re.search(r'<script id="data" type="application/json">(.*?)</script>', page)[1])
+
+
 def contents(view):
     """What the page holds: a {head: map} for each sample, decoded without the viewer's code."""
-    data = json.loads(re.search(r'<script id="data" type="application/json">(.*?)</script>', view.html)[1])
+    data = described(view)
     packed = iter(re.findall("<p>(.*?)</p>", re.search('<div id="weights" hidden>(.*?)</div>', view.html)[1]))
     samples = []
     for sample in data["samples"]:

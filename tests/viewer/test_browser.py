@@ -1,16 +1,21 @@
+import base64
+import io
+
 import numpy as np
 import pytest
+from PIL import Image
 
 import headwise as hw
-from tests.viewer.browser import chromium, is_ci, why_no_browser
+from tests.tiny_models import tiny_inputs, tiny_model
+from tests.viewer.browser import chromium, firefox, is_ci, why_no_browser
 from tests.viewer.helpers import random_weights
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if reason := why_no_browser():
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
+def browser(request):
+    if reason := why_no_browser(request.param):
         (pytest.fail if is_ci() else pytest.skip)(reason)
-    with chromium() as launched:
+    with (chromium if request.param == "chromium" else firefox)() as launched:
         yield launched
 
 
@@ -205,6 +210,115 @@ def test_pages_share_a_notebook(show):
 
 
 @pytest.mark.slow
+def test_the_url_is_the_state_and_back_undoes_a_choice(show):
+    page = show(hw.view(random_weights(2, 2, 3, 5, 5), [list("abcde"), list("vwxyz")]))
+    choose(page, "1.2")
+    page.select_option("#sample", "1")
+    page.select_option("#sort", "measure:entropy")
+    address = page.url.partition("#")[0] + page.evaluate("location.hash")
+
+    def state():
+        is_ranked = page.locator(".ranked").count() == 1
+        return page.input_value("#sample"), texts(page, "#keys li")[0], page.input_value("#sort"), is_ranked
+
+    for expected in [("1", "v", "layer", False), ("0", "a", "layer", False)]:
+        page.evaluate(
+            "new Promise((done) => { addEventListener('hashchange', () => setTimeout(done, 100)); history.back(); })"
+        )
+        assert state() == expected
+    page.evaluate("history.back()")
+    chosen(page, "0.0")
+    page.goto("about:blank")
+    page.goto(address)
+    chosen(page, "1.2")
+    assert state() == ("1", "v", "measure:entropy", True)
+    page.evaluate("location.hash = 'head=9.9&sample=7&sort=constructor'")
+    chosen(page, "0.0")
+
+
+def test_scores_colour_and_sort_the_grid(show):
+    scores = {"0.0": 0.5, "0.1": -2.0, "1.0": 1.0}
+    page = show(hw.view(random_weights(2, 2, 5, 5), scores=scores, score_label="<b>effect"))
+    chosen(page, "0.1")
+    assert texts(page, "#score-scale > *") == ["<b>effect", "-2.00", "", "2.00"]
+    colours = page.locator(".score").evaluate_all("all => all.map((each) => getComputedStyle(each).backgroundColor)")
+    assert colours == ["rgba(33, 102, 172, 0.25)", "rgb(178, 24, 43)", "rgba(33, 102, 172, 0.5)"]
+    for order, expected in [("score", "1.0 0.0 0.1"), ("score:lowest", "0.1 0.0 1.0"), ("score:size", "0.1 1.0 0.0")]:
+        page.select_option("#sort", order)
+        assert texts(page, ".caption") == [*expected.split(), "1.1"]
+
+
+def test_removed_heads_keep_their_places(show):
+    model = hw.remove_heads(tiny_model("bert"), ["0.*", "1.3"])
+    page = show(hw.view(model, tiny_inputs("bert")))
+    assert texts(page, ".tick")[1:] == ["H0", "H1", "H2", "H3", "L0", "L1"]
+    assert texts(page, ".removed") == ["removed"] * 5 and "LABEL_" in page.inner_text("#prediction")
+
+
+def test_a_layers_mean_and_the_cursor_across_heads(show):
+    weights = random_weights(2, 3, 6, 6)
+    page = show(hw.view(weights))
+    page.focus("#heatmap")
+    for key in ("ArrowDown", "ArrowDown", "ArrowRight", "ArrowRight"):
+        page.keyboard.press(key)
+    page.focus('[data-head="0.0"]')
+    page.keyboard.press("ArrowRight")
+    chosen(page, "0.1")
+    assert pointed(page) == (1, 2, f"{weights[0, 1, 1, 2]:.4f}")
+    page.get_by_role("button", name="L1").click()
+    page.get_by_role("heading", name="Layer 1: mean of 3 heads").wait_for()
+    assert float(pointed(page)[2]) == pytest.approx(weights[1, :, 1, 2].mean(), abs=1e-4)
+
+
+def test_a_double_click_zooms_about_the_cell_under_it(show):
+    page = show(hw.view(random_weights(100, 100)))
+    for x, y in [(300, 310), (90, 280)]:
+        page.click("#zoom-in")
+        page.click("#zoom-fit")
+        before = hover(page, x, y)
+        for _ in range(3):
+            page.locator("#heatmap").dblclick(position={"x": x, "y": y})
+            assert hover(page, x, y) == before
+
+
+@pytest.mark.parametrize("width", [360, 900, 1280])
+def test_every_word_of_a_long_sentence_is_drawn_and_tooltips_stay_on_the_screen(show, width):
+    words = [f"word{number}" for number in range(41)] + ["x" * 60]
+    page = show(hw.view(random_weights(42, 42), words))
+    page.evaluate("""() => {
+        const { fillText } = CanvasRenderingContext2D.prototype;
+        window.drawn = [];
+        CanvasRenderingContext2D.prototype.fillText = function (...all) { drawn.push(all[0]); fillText.apply(this, all); };
+    }""")
+    page.set_viewport_size({"width": width, "height": 700})
+    page.focus("#heatmap")
+    for key in ["ArrowDown", *["Shift+ArrowRight"] * 5]:
+        page.keyboard.press(key)
+    page.evaluate("drawn.length = 0")
+    page.keyboard.press("ArrowDown")
+    assert all(page.evaluate("drawn").count(word) == 2 for word in words[:-1])
+    box = page.locator("#tooltip").bounding_box()
+    assert box["x"] >= 0 and box["x"] + box["width"] <= width
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_picture_on_the_screen_is_saved(show):
+    page = show(hw.view(np.ones((1, 1))))
+    page.evaluate(
+        "() => { HTMLAnchorElement.prototype.click = function () { window.saved = [this.download, this.href]; }; }"
+    )
+    page.click("#save")
+    name, address = page.evaluate("saved")
+    picture = Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB")
+    box = page.locator("#heatmap").bounding_box()
+    assert name == "attention-0.0.png" and picture.size == (2560, 1600)
+    assert (
+        list(picture.getpixel((2 * (box["x"] + 24), 2 * (box["y"] + 24))))
+        == pixel(page, "#heatmap", 24, 24)
+        != [0, 0, 0]
+    )
+
+
 def test_144_heads_at_512_tokens(show):
     weights = random_weights(12, 512, 512)
     page = show(hw.view([weights] * 12))
