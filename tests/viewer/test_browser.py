@@ -288,7 +288,10 @@ def test_every_word_of_a_long_sentence_is_drawn_and_tooltips_stay_on_the_screen(
     page.evaluate("""() => {
         const { fillText } = CanvasRenderingContext2D.prototype;
         window.drawn = [];
-        CanvasRenderingContext2D.prototype.fillText = function (...all) { drawn.push(all[0]); fillText.apply(this, all); };
+        CanvasRenderingContext2D.prototype.fillText = function (...all) {
+            drawn.push(all[0]);
+            fillText.apply(this, all);
+        };
     }""")
     page.set_viewport_size({"width": width, "height": 700})
     page.focus("#heatmap")

@@ -1,0 +1,111 @@
+"""The files that tasks come in, and columns that only their contents tell apart."""
+
+import json
+
+import pytest
+
+from headwise.data.examples import read_examples
+from headwise.data.for_task import task_batches
+from tests.data.samples import json_lines, write
+from tests.data.tokenizer import tokenizer_for
+from tests.tiny_models import tiny_model
+
+HEADLINES = [
+    "Storm closes the port",
+    "Ferry returns to service today",
+    "Harbour board elects a chair",
+    "Fog lifts by noon",
+]
+CONLL = "-DOCSTART- -X- -X- O\n\nLisbon NNP B-NP B-LOC\nsleeps VBZ B-VP O\n\n# NN O O\nAna NNP B-NP B-PER\nSá NNP I-NP I-PER\n"
+SQUAD = {
+    "version": "1.1",
+    "data": [
+        {
+            "title": "Tides",
+            "paragraphs": [
+                {
+                    "context": "The tide turns at noon.",
+                    "qas": [
+                        {"id": "1", "question": "When?", "answers": [{"text": "at noon", "answer_start": 15}]},
+                        {"id": "2", "question": "What turns?", "answers": [{"text": "The tide", "answer_start": 0}]},
+                    ],
+                }
+            ],
+        }
+    ],
+}
+
+
+def read(folder, name, content, **options):
+    return read_examples(write(folder, name, content), **options)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("headline,source\n", "{},Wire"),
+        ("source,headline\n", "Wire,{}"),
+        ("body,words\n", "{},12"),
+        ("tokens,body\n", "7,{}"),
+        ("", "{},1"),
+        ("", "0,{}"),
+    ],
+)
+def test_the_prose_is_read_and_no_row_is_lost(header, row, tmp_path):
+    examples = read(tmp_path, "news.csv", header + "\n".join(map(row.format, HEADLINES)))
+    assert [example.text for example in examples] == HEADLINES
+    assert any("Storm closes the port" in note for note in examples.notes(None))
+
+
+def test_two_columns_that_fit_are_asked_about(tmp_path):
+    content = "north,south\n" + "\n".join(f"{text},{text} again" for text in HEADLINES)
+    with pytest.raises(ValueError, match=r"north.*south.*--text|--text.*north.*south"):
+        read(tmp_path, "news.csv", content)
+    assert read(tmp_path, "news.csv", content, text="south").first.text.endswith("again")
+
+
+def test_a_short_row_of_a_table_named_txt_is_named(tmp_path):
+    rows = [f"{text}\t1" for text in HEADLINES * 3]
+    rows[5] = "No label here"
+    with pytest.raises(ValueError, match=r"line 7.*fills 1 of 2"):
+        read(tmp_path, "news.txt", "\n".join(["text\tlabel", *rows]))
+
+
+@pytest.mark.parametrize(("name", "separator"), [("train.txt", " "), ("train.conll", "\t"), ("train.tsv", "\t")])
+def test_conll_gives_sentences_with_their_tags(name, separator, tmp_path):
+    found = [(example.text, example.label) for example in read(tmp_path, name, CONLL.replace(" ", separator))]
+    assert found == [(("Lisbon", "sleeps"), ("B-LOC", "O")), (("#", "Ana", "Sá"), ("O", "B-PER", "I-PER"))]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_squad_gives_questions_contexts_and_answers(indent, tmp_path):
+    found = [
+        (each.text, each.pair, each.gold[0]["text"])
+        for each in read(tmp_path, "dev.json", json.dumps(SQUAD, indent=indent))
+    ]
+    assert found == [
+        ("When?", "The tide turns at noon.", "at noon"),
+        ("What turns?", "The tide turns at noon.", "The tide"),
+    ]
+
+
+def test_a_chat_goes_through_the_template(tmp_path):
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
+    examples, tokenizer = (
+        read(tmp_path, "chats.jsonl", json_lines([{"messages": chat, "source": "web"}])),
+        tokenizer_for(),
+    )
+    tokenizer.chat_template = "{% for turn in messages %}[CLS] {{ turn.role[0] }} {{ turn.content }} [SEP] {% endfor %}"
+    (batch,) = task_batches(tiny_model("gpt2"), tokenizer, examples, limit=5, tokens=99)
+    assert tokenizer.decode(batch["input_ids"][0]) == "[CLS] u hi [SEP] [CLS] a yes [SEP]"
+
+
+def test_an_old_code_page_is_right_when_named_and_never_silently_wrong(tmp_path):
+    texts = ["Über die Brücke führt der Weg", "Das Café öffnet später"]
+    content = "\n".join(["text", *texts]).encode("cp850")
+    assert [example.text for example in read(tmp_path, "dos.csv", content, encoding="cp850")] == texts
+    with pytest.raises(ValueError, match="--encoding"):
+        read(tmp_path, "dos.csv", content)
+    assert any(
+        "--encoding" in note for note in read(tmp_path, "dos.csv", "text\nUn café noir".encode("cp850")).notes(None)
+    )
