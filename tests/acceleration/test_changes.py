@@ -157,7 +157,7 @@ def test_gradients_and_training(stock, precision):
         torch.autograd.grad(each.requires_grad_(False)(inputs_embeds=embeds)[0][0, 0, 0], embeds)
         for each in (model, stock)
     ]
-    assert_near(slopes[0][0], slopes[1][0])
+    assert_near(slopes[0][0], slopes[1][0], precision)  # a table of positions needs no gradient, so stays in int8
     with Products() as products:  # nothing needs a gradient now
         model(**BATCH)
     assert products.count == 0

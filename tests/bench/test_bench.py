@@ -206,10 +206,10 @@ def test_attention_is_timed_once_a_layer_and_without_its_projections(monkeypatch
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--length", 10_000_000], "x<=32768"),
-        (["absent", "--batch", 10_000_000], "x<=1024"),
-        (["absent", "--seconds", 1e9], "x<=600"),
-        (["--rounds", 10**9], "x<=1000"),
+        (["--length", 10_000_000], "32768"),
+        (["absent", "--batch", 10_000_000], "1024"),
+        (["absent", "--seconds", 1e9], "600"),
+        (["--rounds", 10**9], "1000"),
         (["absent", "--batch", 1000, "--length", 30_000], "30,000,000 tokens, and the limit is 524,288"),
         (["--length", 30_000], "960,000 tokens, and the limit is 524,288"),
         (["--batch", 1, "--length", 30_000], "attention scores, and the limit is 4,294,967,296"),

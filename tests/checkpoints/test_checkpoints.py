@@ -121,7 +121,7 @@ def test_save_pretrained_of_a_pruned_model_opens_with_load_and_fails_loudly_with
     loaded = hw.load(tmp_path)
     assert_close(forward(pickle.loads(pickle.dumps(loaded)), "bert"), forward(model, "bert"))
     assert loaded(**tiny_inputs("bert"), output_attentions=True).attentions[0].shape[1] == 3
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises(ValueError, match=r"this model is pruned\. Open it with headwise\.load"):
         transformers.AutoModel.from_pretrained(tmp_path)
 
 

@@ -319,6 +319,7 @@ def test_a_big_file_is_not_held(tmp_path, name):
     writers = {"a.csv": table, "a.tsv": glue, "a.jsonl": lambda rows: json_lines(records(rows))}
     writers |= {"a.json": lambda rows: json.dumps(records(rows)), "a.txt": lambda rows: table(rows, None)}
     path = write(tmp_path, name, writers[name](rows))
+    read_examples(path)  # the first reading loads the library that finds encodings
     tracemalloc.start()
     try:
         assert len(read_examples(path)) == 2000

@@ -16,7 +16,8 @@ HEADLINES = [
     "Harbour board elects a chair",
     "Fog lifts by noon",
 ]
-CONLL = "-DOCSTART- -X- -X- O\n\nLisbon NNP B-NP B-LOC\nsleeps VBZ B-VP O\n\n# NN O O\nAna NNP B-NP B-PER\nSá NNP I-NP I-PER\n"
+CONLL = "-DOCSTART- -X- -X- O\n\nLisbon NNP B-NP B-LOC\nsleeps VBZ B-VP O\n\n"
+CONLL += "# NN O O\nAna NNP B-NP B-PER\nSá NNP I-NP I-PER\n"
 SQUAD = {
     "version": "1.1",
     "data": [

@@ -32,8 +32,8 @@ def clip():
     return transformers.CLIPModel(config).eval()
 
 
-def mpnet():
-    return transformers.MPNetModel(transformers.MPNetConfig(**SMALL, vocab_size=64))
+def convbert():
+    return transformers.ConvBertModel(transformers.ConvBertConfig(**SMALL, vocab_size=64))
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -75,11 +75,11 @@ def test_a_model_built_from_a_patched_config_can_be_unpatched():
 
 
 def test_a_refusal_names_the_model_and_changes_nothing():
-    with pytest.raises(TypeError, match="cannot patch MPNetModel: its MPNet"):
-        hw.patch(mpnet())
-    holder = nn.ModuleList([tiny_model("bert"), nn.TransformerEncoderLayer(8, 2, 8), mpnet()])
+    with pytest.raises(TypeError, match="cannot patch ConvBertModel: its ConvBert"):
+        hw.patch(convbert())
+    holder = nn.ModuleList([tiny_model("bert"), nn.TransformerEncoderLayer(8, 2, 8), convbert()])
     before = implementations(holder)
-    with pytest.raises(TypeError, match="holds MPNetModel"):
+    with pytest.raises(TypeError, match="holds ConvBertModel"):
         hw.patch(holder)
     assert implementations(holder) == before
     assert type(holder[1].self_attn) is nn.MultiheadAttention

@@ -15,6 +15,7 @@ from headwise.pruning.plans import weights_of
 from tests import pipelines
 from tests.pruning.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
 from tests.tiny_models import FAMILIES, GENERATING, tiny_inputs, tiny_model
+from tests.viewer.helpers import contents
 
 QUICK = ("bert", "llama", "t5", "vit")
 EVERY_FAMILY = [pytest.param(family, marks=() if family in QUICK else pytest.mark.slow) for family in FAMILIES]
@@ -81,7 +82,7 @@ def test_the_repair_makes_up_for_a_unit_that_another_repeats():
 @pytest.mark.parametrize("make", [Classifier, lambda: torch_encoder(True)])
 def test_a_module_of_the_users_own_with_tuples_for_batches(make):
     model = seeded(make)
-    report = compress(model, [(batch["x"], torch.zeros(16, dtype=int)) for batch in vectors()], keep=0.6)
+    report = compress(model, [(batch["x"], model(batch["x"]).argmax(-1)) for batch in vectors()], keep=0.6)
     assert report.weights.after == layer_weights(model) <= 0.6 * report.weights.before
 
 
@@ -202,10 +203,11 @@ def test_distillation_is_seeded_and_comes_closer_to_the_original(family):
 def test_distillation_that_does_harm_is_left_out(monkeypatch):
     monkeypatch.setattr("headwise.pruning.distillation._RATE", 3.0)
     plain, model = tiny_model("bert"), tiny_model("bert")
-    compress(plain, family_batches("bert"), keep=0.7)
-    report = compress(model, family_batches("bert"), keep=0.7, distill=3, metric=closeness(model, tiny_inputs("bert")))
+    compress(plain, family_batches("bert"), keep=0.7, eval_batches=family_batches("bert"))
+    options = {"eval_batches": family_batches("bert"), "metric": closeness(model, tiny_inputs("bert"))}
+    report = compress(model, family_batches("bert"), keep=0.7, distill=3, **options)
     assert not report.distilled and "did not help" in str(report)
-    assert [each.shape for each in model.parameters()] == [each.shape for each in plain.parameters()]
+    assert has_state(model, state_of(plain))
 
 
 def test_a_result_trains_compresses_again_and_can_be_viewed(tmp_path):
@@ -224,7 +226,7 @@ def test_a_result_trains_compresses_again_and_can_be_viewed(tmp_path):
     report = compress(model, family_batches("bert"), keep=0.7, curves=True)
     assert report.weights.after <= 0.7 * report.weights.before
     assert len(report.plot().axes[0].texts) == len(report.curve) >= 3
-    assert hw.view(model, inputs).heads == hw.list_heads(model)
+    assert list(contents(hw.view(model, inputs))[0]) == hw.list_heads(model)
 
 
 def test_a_pipeline_keeps_its_modules(tmp_path):

@@ -40,8 +40,10 @@ class Packer:
         snapshot = Snapshot(tables, [weight for linear in linears for weight in linear.parameters()])
         key = snapshot.stamp, *(linear.weights for linear in linears)
         input_scale = input_scale_of(*linears)
-        self._packed[key] = self._earlier.get(key) or (snapshot, _pack(linears, input_scale))
-        self.precisions.add("float32" if input_scale is None else "int8")
+        earlier = self._earlier.get(key)
+        self._packed[key] = earlier if earlier and earlier[0].holds() else (snapshot, _pack(linears, input_scale))
+        if all(weight.numel() for weight in linears[0].parameters()):
+            self.precisions.add("float32" if input_scale is None else "int8")
         return self._packed[key][1]
 
     def feed_forward(self, group: FeedForward, **norms: packed.Norm | None) -> packed.FeedForward:

@@ -1,10 +1,14 @@
 """Tell, in microseconds, whether modules are as they were and whether a call needs their own code."""
 
 from collections.abc import Iterable
+from functools import cache
 from itertools import compress
+from threading import Lock
+from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from headwise.backends.call import is_transformed
 from headwise.backends.cpu import core
@@ -13,6 +17,22 @@ from headwise.models.edits import is_hooked
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_modules", "_buffers"}
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_SNAPSHOTS: WeakSet["Snapshot"] = WeakSet()
+_LOCK = Lock()
+
+
+@cache
+def _follow_optimizers() -> None:
+    """A fused optimizer is the one in-place operation that leaves a tensor's version as it was."""
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if stepped := {id(each) for group in optimizer.param_groups if group.get("fused") for each in group["params"]}:
+            with _LOCK:
+                for snapshot in _SNAPSHOTS:
+                    if not stepped.isdisjoint(map(id, snapshot.tensors)):
+                        snapshot.stamp = None
+
+    register_optimizer_step_post_hook(after_step)
 
 
 class Snapshot:
@@ -22,7 +42,10 @@ class Snapshot:
         self.tables, self.tensors = tuple(tables), tuple(tensors)
         # While these live, nothing new can have the address of what it replaces.
         self._held = [tuple(table.values()) for table in self.tables], [tensor.data for tensor in self.tensors]
-        self.stamp: int = core.native.fingerprint(self.tables, self.tensors)
+        self.stamp: int | None = core.native.fingerprint(self.tables, self.tensors)
+        with _LOCK:
+            _follow_optimizers()
+            _SNAPSHOTS.add(self)
 
     def holds(self) -> bool:
         return core.native.fingerprint(self.tables, self.tensors) == self.stamp

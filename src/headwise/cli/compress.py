@@ -1,16 +1,19 @@
 """headwise compress"""
 
-from typing import Annotated, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-import headwise
 from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
 from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
 from headwise.pruning.targets import COMPRESS_TOKENS, check_target
 from headwise.running.metrics import check_metric
+
+if TYPE_CHECKING:
+    from headwise.pruning.compression import Compression
 
 
 def compress(
@@ -60,8 +63,8 @@ def compress(
         dtype=dtype,
         json=json,
     ).run(
-        lambda *given, **more: headwise.compress(
-            *given,
+        partial(
+            _compress,
             keep=keep,
             max_drop=max_drop,
             speedup=speedup,
@@ -69,9 +72,14 @@ def compress(
             distill=distill,
             portable=portable,
             metric=metric,
-            **more,
         ),
         "compression",
         3 * (tokens or COMPRESS_TOKENS),  # beyond those that are fitted, some are held out and some are distilled on
         keeps_dtype=False,
     )
+
+
+def _compress(*given: Any, **options: Any) -> "Compression":
+    from headwise.pruning.compress import compress  # only once the data has been read, as torch is slow to import
+
+    return compress(*given, **options)

@@ -1,16 +1,19 @@
 """headwise prune"""
 
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import headwise
 from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
 from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
 from headwise.pruning.targets import DEFAULT_TOKENS, check_target
 from headwise.running.metrics import check_metric
+
+if TYPE_CHECKING:
+    from headwise.pruning.report import Report
 
 
 def prune(
@@ -52,10 +55,16 @@ def prune(
         dtype=dtype,
         json=json,
     ).run(
-        lambda *given, **more: headwise.prune(
-            *given, keep=keep, max_drop=max_drop, speedup=speedup, metric=metric, repair=repair, **more
+        partial(
+            _prune, keep=keep, max_drop=max_drop, speedup=speedup, metric=metric, repair=repair
         ),
         "pruning",
         tokens or DEFAULT_TOKENS,
         keeps_dtype=True,
     )
+
+
+def _prune(*given: Any, **options: Any) -> "Report":
+    from headwise.pruning.prune import prune  # only once the data has been read, as torch is slow to import
+
+    return prune(*given, **options)

@@ -10,7 +10,7 @@ from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
 from headwise.models.backend_masks import ModelMask, make_mask
-from headwise.models.patching import NAME
+from headwise.models.adapters.transformers import NAME
 from headwise.nn.observers import Pass, is_observed, report
 
 try:

@@ -9,7 +9,7 @@ from torch import nn
 
 from headwise import compat
 from headwise.models.adapters.layouts import Place
-from headwise.models.adapters.transformers import stand_in_attributes, uses_attention_interface
+from headwise.models.adapters.transformers import NAME, stand_in_attributes, uses_attention_interface
 from headwise.models.edits import Change, Edit, all_or_nothing, lasting_attribute, note, notes, undo
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import patch_torch_layers
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound=nn.Module)
 
-NAME = "headwise"  # of our attention function, in a transformers config
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 # Per-token sinks and block selection change the answer. Any other module that asks for them is refused as it runs.

@@ -22,6 +22,7 @@ from headwise.models.structure import FeedForward, Site, UnitGroup
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+NAME = "headwise"  # of our attention function, in a transformers config
 # These act before the softmax. Any other part with weights might mix the heads' outputs, which would defeat a gate.
 _HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_attention_bias"}
 _HEAD_SIZES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
