@@ -23,7 +23,7 @@ demo: $(VENV)/.demo
 	else exit $$status; fi
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -m "not slow and not pretrained"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow and not pretrained"
 
 # Pretrained models, torch.compile, the sanitizers and emulated processors.
 test-slow: $(VENV)/.dev
@@ -47,6 +47,7 @@ bench-models: $(VENV)/.dev
 	$(INSTALL) openvino nncf llama-cpp-python gguf psutil sentence-transformers
 	$(BIN)/python -m benchmarks.served --data $(DATA) --json build/served.json
 	$(BIN)/python -m benchmarks.models --data $(DATA) --json build/models.json
+	$(BIN)/python -m benchmarks.compress --data $(DATA)
 
 clean:
 	rm -rf $(VENV) build demo.html

@@ -40,7 +40,11 @@ def test_the_stored_state_gives_the_same_bits(family):
     storage.resume(stock, settings, weights)
     assert torch.equal(natively(stock, **batch)[0], natively(model, **batch)[0])
     torch.testing.assert_close(storage.int8_weights(stock), weights, rtol=0, atol=0)
-    matrices = sum(weight.numel() for name, weight in stock.named_parameters() if weight.ndim == 2 and "embed_positions" not in name)
+    matrices = sum(
+        weight.numel()
+        for name, weight in stock.named_parameters()
+        if weight.ndim == 2 and "embed_positions" not in name
+    )
     assert sum(pieces["weight"].numel() for pieces in weights.values()) > 0.95 * matrices
 
 

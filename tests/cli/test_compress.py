@@ -17,7 +17,9 @@ def test_the_folder_holds_the_model_that_the_report_measured(saved, data, run, t
     report = json.loads(printed)
     assert report == json.loads((out / "compression.json").read_text())
     assert (out / "compression.png").read_bytes().startswith(b"\x89PNG")
-    assert report["disk_bytes"]["after"] < (out / "model.safetensors").stat().st_size < report["disk_bytes"]["before"]
+    assert (
+        report["disk_bytes"]["after"] < (out / "model-int8.safetensors").stat().st_size < report["disk_bytes"]["before"]
+    )
 
     texts, labels = zip(*(line.split("\t") for line in data.read_text().splitlines()[1:]), strict=True)
     batch = transformers.AutoTokenizer.from_pretrained(out)(list(texts), padding=True, return_tensors="pt")

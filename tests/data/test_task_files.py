@@ -48,8 +48,6 @@ def read(folder, name, content, **options):
         ("source,headline\n", "Wire,{}"),
         ("body,words\n", "{},12"),
         ("tokens,body\n", "7,{}"),
-        ("", "{},1"),
-        ("", "0,{}"),
     ],
 )
 def test_the_prose_is_read_and_no_row_is_lost(header, row, tmp_path):
@@ -58,8 +56,16 @@ def test_the_prose_is_read_and_no_row_is_lost(header, row, tmp_path):
     assert any("Storm closes the port" in note for note in examples.notes(None))
 
 
+@pytest.mark.parametrize(("row", "column"), [("{},1", "1"), ("0,{}", "2")])
+def test_a_table_with_no_header_is_asked_about_and_keeps_its_first_row(row, column, tmp_path):
+    content = "\n".join(map(row.format, HEADLINES))
+    with pytest.raises(ValueError, match="does not look like a header.*--text 1"):
+        read(tmp_path, "news.csv", content)
+    assert [example.text for example in read(tmp_path, "news.csv", content, text=column)] == HEADLINES
+
+
 def test_two_columns_that_fit_are_asked_about(tmp_path):
-    content = "north,south\n" + "\n".join(f"{text},{text} again" for text in HEADLINES)
+    content = "id,north,south\n" + "\n".join(f"1,{text},{text} again" for text in HEADLINES)
     with pytest.raises(ValueError, match=r"north.*south.*--text|--text.*north.*south"):
         read(tmp_path, "news.csv", content)
     assert read(tmp_path, "news.csv", content, text="south").first.text.endswith("again")
@@ -107,6 +113,5 @@ def test_an_old_code_page_is_right_when_named_and_never_silently_wrong(tmp_path)
     assert [example.text for example in read(tmp_path, "dos.csv", content, encoding="cp850")] == texts
     with pytest.raises(ValueError, match="--encoding"):
         read(tmp_path, "dos.csv", content)
-    assert any(
-        "--encoding" in note for note in read(tmp_path, "dos.csv", "text\nUn café noir".encode("cp850")).notes(None)
-    )
+    guessed = read(tmp_path, "western.csv", "text\nUn café noir".encode("cp1252"))
+    assert guessed.first.text == "Un café noir" and any("--encoding" in note for note in guessed.notes(None))

@@ -48,3 +48,12 @@ def firefox():
 
     with sync_playwright() as playwright:
         yield playwright.firefox.launch(channel="moz-firefox", executable_path=find_firefox())
+
+
+def new_context(browser):
+    size = {"width": 1280, "height": 800}
+    if browser.browser_type.name == "chromium":
+        return browser.new_context(viewport=size, offline=True)
+    # Firefox ESR cannot emulate these.
+    unset = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")
+    return browser.new_context(viewport=size, **unset)

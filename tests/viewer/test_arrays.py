@@ -152,7 +152,7 @@ def test_too_large_a_view_is_refused_before_any_weight_is_read():
         (None, {}, "no attention weights"),
         ((), {}, "no attention weights"),
         (3, {}, "not int"),
-        (np.ones(3), {}, r"must be \[Q, K\]"),
+        (np.ones((1,) * 6), {}, r"\[Q, K\]"),
         (np.ones((2, 0, 3)), {}, "empty axis"),
         (np.full((2, 2), -1.5), {}, "apply the softmax"),
         ([[0.5], [0.5, 0.5]], {}, "equal length"),

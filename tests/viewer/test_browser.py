@@ -7,7 +7,7 @@ from PIL import Image
 
 import headwise as hw
 from tests.tiny_models import tiny_inputs, tiny_model
-from tests.viewer.browser import chromium, firefox, is_ci, why_no_browser
+from tests.viewer.browser import chromium, firefox, is_ci, new_context, why_no_browser
 from tests.viewer.helpers import random_weights
 
 
@@ -22,7 +22,7 @@ def browser(request):
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens a view, or any HTML, with no network. The test fails on any console message, error, dialog or request."""
-    context = browser.new_context(viewport={"width": 1280, "height": 800}, offline=True)
+    context = new_context(browser)
     page, path, faults = context.new_page(), tmp_path / "page.html", []
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error))
@@ -150,7 +150,7 @@ def test_everything_works_from_the_keyboard(show):
     for key in ["Tab", "ArrowDown", "ArrowDown", "ArrowDown"]:
         page.keyboard.press(key)
     assert pointed(page) == (2, 0, f"{weights[0, 2, 2, 0]:.4f}") and texts(page, "#tooltip .exact") == ["Ġa"]
-    for key in ["Tab", "ArrowDown", "ArrowDown"]:
+    for key in ["Tab", "ArrowUp"]:  # the cursor stays on its query
         page.keyboard.press(key)
     assert texts(page, "#queries .chosen") == ["b"]
 

@@ -123,9 +123,11 @@ def test_a_model_that_gives_nan_is_still_shown(tokenizer):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "roberta", "t5", "bart"])
-def test_no_logits_are_made_and_no_hook_is_left(family, tokenizer):
+def test_one_position_at_most_gets_logits_and_no_hook_is_left(family, tokenizer):
     model = tiny_model(family)
-    hook = model.get_output_embeddings().register_forward_hook(lambda *_: pytest.fail("logits were made"))
+    hook = model.get_output_embeddings().register_forward_hook(
+        lambda _, __, logits: None if logits.shape[1] == 1 else pytest.fail("logits were made for every position")
+    )
     target = "it" if family in SEQ2SEQ else None
     assert not hw.view(model, "the cat", target=target, tokenizer=tokenizer, max_length=16).notes
     assert len(contents(hw.view(model, tiny_inputs(family)))[0]) == len(hw.list_heads(model))

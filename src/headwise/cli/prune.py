@@ -55,9 +55,7 @@ def prune(
         dtype=dtype,
         json=json,
     ).run(
-        partial(
-            _prune, keep=keep, max_drop=max_drop, speedup=speedup, metric=metric, repair=repair
-        ),
+        partial(_prune, keep=keep, max_drop=max_drop, speedup=speedup, metric=metric, repair=repair),
         "pruning",
         tokens or DEFAULT_TOKENS,
         keeps_dtype=True,

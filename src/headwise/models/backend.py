@@ -9,8 +9,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
-from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.models.adapters.transformers import NAME
+from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.nn.observers import Pass, is_observed, report
 
 try:

@@ -32,6 +32,8 @@ def question_for(runner: Runner, batch: Batch, tokenizer: "Tokenizer | None") ->
         return None
     config: Any = runner.config
     if runner.task.endswith("classification") and runner.task != "token-classification":
+        if len(batch.get("input_ids", ())) > 1 and getattr(config, "pad_token_id", 0) is None:
+            return None  # a decoder's head finds each text's end by that token, and refuses a batch without one
         return Question({}, lambda output, sample: _classes(output.logits[sample].float(), config))
     ids = batch.get("input_ids")
     if tokenizer is None or ids is None or ids.ndim != 2 or runner.prompt_length:

@@ -8,8 +8,10 @@ import headwise as hw
 
 pytestmark = pytest.mark.pretrained
 
-NAMES = [("Mary", "John"), ("Tom", "James"), ("Dan", "Sarah"), ("Martin", "Amy")]
-NAMES += [pair[::-1] for pair in NAMES]
+PAIRS = [("Mary", "John"), ("Tom", "James"), ("Dan", "Sarah"), ("Martin", "Amy"), ("Paul", "Kate"), ("Alice", "Ben")]
+PAIRS += [("Laura", "David"), ("Michael", "Rachel")]
+# Each name receives the bag twice: once when it comes first, and once when it comes second.
+NAMES = [order for pair in PAIRS for order in (pair, pair, pair[::-1], pair[::-1])]
 PROMPT = "When {} and {} went to the shop, {} gave a bag to"
 
 

@@ -70,7 +70,7 @@ def check_lined_up(clean: Batch, corrupt: Batch, given: Sequence[object]) -> Non
             raise ValueError(f"clean has {len(ours)} samples and corrupt has {len(theirs)}: give a pair for each")
         for sample, (one, other) in enumerate(zip(ours, theirs, strict=True)):
             if len(one) != len(other):
-                raise ValueError(f"in sample {sample}, {misalignment(one, other)}")
+                raise ValueError(f"in sample {sample}, " * (len(ours) > 1) + misalignment(one, other))
         if our_padding != their_padding:
             raise ValueError("clean and corrupt are padded differently: pad them on one side, and to one length")
     for name, value in clean.items():
