@@ -1,6 +1,8 @@
 """The examples in the README and the docs run, their links lead somewhere, and the reference matches the code."""
 
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +15,18 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if page.name == "serve-search.md":  # a guide whose Python opens what its commands wrote
+        shutil.copytree(ROOT / "examples", tmp_path / "examples")
+        for command in examples(page, "sh"):
+            subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, check=True)
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)))
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

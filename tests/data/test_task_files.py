@@ -59,7 +59,7 @@ def test_the_prose_is_read_and_no_row_is_lost(header, row, tmp_path):
 @pytest.mark.parametrize(("row", "column"), [("{},1", "1"), ("0,{}", "2")])
 def test_a_table_with_no_header_is_asked_about_and_keeps_its_first_row(row, column, tmp_path):
     content = "\n".join(map(row.format, HEADLINES))
-    with pytest.raises(ValueError, match="does not look like a header.*--text 1"):
+    with pytest.raises(ValueError, match=r"does not look like a header.*--text 1"):
         read(tmp_path, "news.csv", content)
     assert [example.text for example in read(tmp_path, "news.csv", content, text=column)] == HEADLINES
 

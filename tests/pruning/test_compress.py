@@ -262,7 +262,7 @@ def test_portable_models_open_where_headwise_cannot_be_imported(tmp_path):
             compress(model, family_batches(family), keep=keep, portable=True)
             hw.save(model, folder)
             assert model.num_parameters() < before and not list(folder.glob("*.py"))
-            assert "headwise" not in (folder / "config.json").read_text()
+            assert "auto_map" not in (folder / "config.json").read_text()
             saved.append((str(folder), type(model).__name__, inputs, model(**inputs)[0].detach()))
     torch.save(saved, tmp_path / "cases.pt")
     subprocess.run([sys.executable, "-c", WITHOUT_HEADWISE, tmp_path / "cases.pt"], check=True, cwd=tmp_path)

@@ -30,7 +30,7 @@ def input_scales(model: nn.Module, batches: Iterable[AnyBatch] | None) -> dict[W
     """For each weight that is to run as int8, what its inputs are multiplied by."""
     chosen = _int8_weights(model)
     sizes = _made_up_sizes(model) if batches is None else _sizes_on(model, batches)
-    scales = {}
+    scales: dict[Weight, Tensor] = {}
     for group in _sharing_a_scale(model, chosen):
         seen = [sizes[weight] for weight in group if weight in sizes]
         views = [Linear(module, Rows(name)).weight.detach() for module, name in group]

@@ -53,7 +53,9 @@ class FusedEncoder(Shortcut[_Engine]):
     def build(self, packer: Packer) -> _Engine:
         encoder, stack = describe(self.module)
         blocks = [[_sublayer(packer, encoder, block, group) for group in block.sublayers] for block in stack.blocks]
-        widen, pooler = (linear and packer.projection(linear) for linear in (encoder.widen, encoder.pooler))
+        widen, pooler = (
+            None if linear is None else packer.projection(linear) for linear in (encoder.widen, encoder.pooler)
+        )
         tables = {}
         for table in encoder.tables:
             scale = marks_of(table).get("weight")

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +84,7 @@ class RoundedEmbedding(Shortcut[RowWise]):
         if "weight" not in marks_of(self.module) or not isinstance(self.module._parameters.get("weight"), nn.Parameter):
             raise Unfit("it is kept in float32")
         packer.precisions.add("int8")
-        return partial(rounded_rows, self.module.weight, unless_ones(marks_of(self.module)["weight"]))
+        return partial(rounded_rows, cast(Tensor, self.module.weight), unless_ones(marks_of(self.module)["weight"]))
 
     def __call__(self, *args: Any, **kwargs: object) -> Tensor:
         engine = self.engine()

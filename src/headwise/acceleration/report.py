@@ -28,7 +28,7 @@ class Parts(list[Part]):
 
     def __repr__(self) -> str:
         rows = [("part", "path", "precision", "why")]
-        rows += dict.fromkeys((re.sub(r"\b\d+\b", "*", name) or "(the model)", *rest) for name, *rest in self)
+        rows += dict.fromkeys((re.sub(r"\b\d+\b", "*", part[0]) or "(the model)", *part[1:]) for part in self)
         widths = [max(len(row[column]) for row in rows) for column in range(4)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -154,7 +154,7 @@ def followers_of(module: object) -> list[History]:
 
 @cache
 def _following(kind: type["GenerationMixin"]) -> type:
-    def search(model: "GenerationMixin", *args: Any, **kwargs: Any) -> object:
+    def search(model: Any, *args: Any, **kwargs: Any) -> object:
         histories = followers_of(model)
         if not histories or not {"generation_config", "logits_processor"} <= kwargs.keys():
             return kind._beam_search(model, *args, **kwargs)
@@ -170,7 +170,7 @@ def _following(kind: type["GenerationMixin"]) -> type:
         for history in histories:
             history.step = 0
         try:
-            result = kind._beam_search(model, *args, **kwargs)
+            result: Any = kind._beam_search(model, *args, **kwargs)
         finally:
             for history in histories:
                 history.step = None

@@ -126,7 +126,7 @@ def _has_triton() -> bool:
 @functools.cache
 def _compiled(on_cpu: bool) -> Callable[..., Tensor]:
     # With symbolic sizes, the C++ that inductor writes for the CPU does not always compile.
-    compiled = torch.compile(_fused, fullgraph=True, dynamic=False if on_cpu else None)
+    compiled: Callable[..., Tensor] = torch.compile(_fused, fullgraph=True, dynamic=False if on_cpu else None)
 
     def run(*arguments: object) -> Tensor:
         with torch._dynamo.config.patch(_COMPILER_SETTINGS):

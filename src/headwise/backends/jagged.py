@@ -82,7 +82,8 @@ def check_options(mask: Mask | None, offset: Offset, **refused: object) -> None:
 
 
 def attend(function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
-    return pack(attend_each(function, *unpack(4, q=q, k=k, v=v), **options), q)
+    queries, keys, values = unpack(4, q=q, k=k, v=v)
+    return pack(attend_each(function, queries, keys, values, **options), q)
 
 
 def attend_each(function: Callable[..., Tensor], q: Texts, k: Texts, v: Texts, **options: object) -> Texts:

@@ -15,7 +15,7 @@ def _register(kind: type[masks.Mask], children: tuple[str, ...], constants: tupl
     def flatten(mask: masks.Mask) -> tuple[list[object], list[object]]:
         return [getattr(mask, name) for name in children], [getattr(mask, name) for name in constants]
 
-    def flatten_with_keys(mask: masks.Mask) -> tuple[list[object], list[object]]:
+    def flatten_with_keys(mask: masks.Mask) -> tuple[list[tuple[pytree.KeyEntry, object]], list[object]]:
         return [(pytree.GetAttrKey(name), getattr(mask, name)) for name in children], flatten(mask)[1]
 
     pytree.register_pytree_node(

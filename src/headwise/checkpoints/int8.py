@@ -53,13 +53,13 @@ def write_int8(model: "PreTrainedModel", pieces: Pieces, folder: Path) -> None:
 
 
 def from_any_format(
-    from_pretrained: Callable[..., tuple["PreTrainedModel", LoadingInfo]],
+    from_pretrained: Callable[..., Any],
     source: PathLike | None,
     *args: Any,
     **options: Any,
 ) -> Loaded:
     """Call `from_pretrained`. From an int8 checkpoint it gets the rounded weights, as floats."""
-    config = options.get("config")
+    config: Any = options.get("config")
     settings = read_manifest(config.headwise).acceleration if hasattr(config, "headwise") else None
     if settings is None or source is None:
         return Loaded(*from_pretrained(source, *args, output_loading_info=True, **options), None, {})
@@ -68,7 +68,7 @@ def from_any_format(
     from transformers.utils import cached_file
 
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    weights, pieces = _read_weights(cached_file(source, INT8_FILE, **hub))
+    weights, pieces = _read_weights(str(cached_file(source, INT8_FILE, **hub)))
     if cached_file(source, "generation_config.json", _raise_exceptions_for_missing_entries=False, **hub):
         options.setdefault("generation_config", GenerationConfig.from_pretrained(source, **hub))
     options["config"] = copy.deepcopy(config)

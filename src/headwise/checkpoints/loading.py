@@ -22,10 +22,10 @@ from headwise.support.files import PathLike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
-    from transformers.feature_extraction_utils import FeatureExtractionMixin
-    from transformers.image_processing_base import ImageProcessingMixin
+    from transformers.feature_extraction_sequence_utils import SequenceFeatureExtractor
+    from transformers.image_processing_utils import BaseImageProcessor
 
-Processor: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | ImageProcessingMixin"
+Processor: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | SequenceFeatureExtractor | BaseImageProcessor"
 Device = torch.device | str | int
 Dtype = torch.dtype | str
 
@@ -83,7 +83,8 @@ def load_processor(model: "PreTrainedModel") -> "Processor | None":
     if is_pipeline(model):
         return getattr(model, "processor", None)
     transformers = require("transformers", "transformers")
-    name, folder = model.name_or_path, Path(model.name_or_path)
+    name = model.name_or_path or ""
+    folder = Path(name)
     files = [file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern)]
     if not name or (folder.is_dir() and not files):
         return None
@@ -157,7 +158,7 @@ def saved_class(config: "PreTrainedConfig") -> "type[PreTrainedModel]":
         return saved
     if getattr(config, "headwise", None) is not None:
         raise ValueError(f'config.json is damaged: "architectures" must name a class of transformers, got {names!r}')
-    bare = transformers.MODEL_MAPPING[type(config)]
+    bare: Any = transformers.MODEL_MAPPING[type(config)]
     return bare[0] if isinstance(bare, tuple) else bare
 
 
@@ -165,7 +166,7 @@ def _cut_when_built(model_class: "type[PreTrainedModel]", name: str) -> "type[Pr
     """A class whose `from_pretrained` fills a model of exactly `model_class`, cut to its config beforehand."""
     from transformers.utils import cached_file
 
-    folder = Path(cached_file(name, "config.json")).parent  # for a hub name, where the weights will be downloaded
+    folder = Path(str(cached_file(name, "config.json"))).parent  # for a hub name, where the weights will be downloaded
 
     def build(_: type, config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> "PreTrainedModel":
         model = model_class(config, *args, **kwargs)

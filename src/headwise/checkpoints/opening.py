@@ -3,12 +3,11 @@
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, get_args
 
 from headwise.checkpoints.loading import (
     Device,
     Dtype,
-    Processor,
     load_model,
     load_processor,
     random_weights,
@@ -28,13 +27,16 @@ from headwise.models.adapters.sentence import KINDS, network_of
 from headwise.support.extras import require
 from headwise.support.files import PathLike
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 Library = Literal["transformers", "sentence-transformers"]
 PIPELINES: Library = "sentence-transformers"
 
 
 class Pretrained(NamedTuple):
     model: Any  # a transformers model, a SentenceTransformer or a CrossEncoder
-    processor: "Processor | None"  # a tokenizer for text, a processor for images or audio, if the source has one
+    processor: Any  # a tokenizer for text, a processor for images or audio, if the source has one
 
 
 class _Source(NamedTuple):
@@ -128,5 +130,5 @@ def _load_network(name: str, device: Device, dtype: Dtype | None, *, drops_rando
             f"{name} has no weights for the head of {type(model).__name__}, so it is opened as {type(body).__name__}",
             stacklevel=4,
         )
-        return load_model(name, device, dtype, kind=type(body))
+        return load_model(name, device, dtype, kind=cast("type[PreTrainedModel]", type(body)))
     return model

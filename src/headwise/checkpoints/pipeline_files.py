@@ -65,7 +65,7 @@ def pooling_of(model: "PreTrainedModel") -> Literal["mean", "first", "last"] | N
 
 def copy_pipeline(model: "PreTrainedModel", draft: Path) -> None:
     """Keep the pipeline that a model was opened from, unless it has been given another task since."""
-    name = model.name_or_path
+    name = model.name_or_path or ""
     kind = described_kind(name) if name else None
     if kind is None or task_of(model) not in _TASKS.get(kind, ("embedding",)):
         return

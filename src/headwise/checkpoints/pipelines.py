@@ -1,7 +1,7 @@
 """Open a folder or a hub name as a pipeline: sentence-transformers builds it, around a model that we load."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
@@ -72,7 +72,7 @@ def _class_for(task: str, config: "PreTrainedConfig") -> "type[PreTrainedModel]"
             f"its {config.model_type} model is set up for {task!r}, which headwise cannot open: open it with "
             "sentence-transformers, and give that to headwise's functions"
         )
-    return max(kinds, key=lambda kind: kind is saved_class(config))
+    return cast("type[PreTrainedModel]", max(kinds, key=lambda kind: kind is saved_class(config)))
 
 
 def _implied_modules(library: Any, opener: Any, name: str, kind: str) -> list[nn.Module]:

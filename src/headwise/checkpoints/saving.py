@@ -140,9 +140,9 @@ def check_savable(model: nn.Module) -> dict[str, object]:
     return entry
 
 
-def write_checkpoint(model: nn.Module, draft: Path, tokenizer: "Processor | None" = None) -> None:
+def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = None) -> None:
     """What this writes is a transformers model to `load`, unless that is asked for the pipeline."""
-    whole, model = model, network_of(model)
+    model = network_of(whole)
     entry = check_savable(whole)
     if pieces := int8_weights(model):
         entry |= {"format": 2, "acceleration": settings_of(model)}

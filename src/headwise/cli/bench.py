@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 from rich.table import Table
@@ -81,7 +81,7 @@ def bench(
         from headwise.models.adapters.sentence import network_of
 
         loaded = _load(model, device, dtype)
-        stock = stock_twin(loaded.model)
+        stock = cast("PreTrainedModel", stock_twin(loaded.model))
         work: MadeUp | Texts
         if examples is None:
             work = made_up(network_of(stock), loaded.processor, batch, length, seconds)

@@ -100,7 +100,7 @@ class Batcher:
 
     def add(self, text: Value, source: Source) -> None:
         role = source.role if source.role in ("query", "passage") else None
-        self.add_row(self.encode(text, role=cast("Role | None", role)), source)
+        self.add_row(self.encode(text, role=role), source)
 
     def add_row(self, row: Row, source: Source | None = None) -> None:
         if row["input_ids"]:

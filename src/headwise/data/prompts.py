@@ -24,7 +24,7 @@ def read_prompts(path: PathLike, limit: int, encoding: str | None = None) -> tup
             raise
         problem = str(error).rpartition(": ")[0]
         raise ValueError(f"{problem}: every row needs clean, corrupt and answer, and may have against") from None
-    found = []
+    found: list[Prompts] = []
     for line, row in examples.rows():
         cells = {simplify(name): value for name, value in row.items()}
         texts = [cells.get(name) for name in ("clean", "corrupt", "answer", "against")]

@@ -203,8 +203,8 @@ def check_selection(chosen: Selection, name: str, count: int) -> list[int]:
     """The indices that an int, a slice, or a list or array of integers picks along an axis of `count`."""
     if isinstance(chosen, slice):
         return list(range(count)[chosen])
-    picked = chosen.tolist() if hasattr(chosen, "tolist") else chosen
-    indices = list(picked) if isinstance(picked, Sequence) else [picked]
+    picked = getattr(chosen, "tolist", lambda: chosen)()
+    indices: list = list(picked) if isinstance(picked, Sequence) else [picked]
     for index in indices:
         if not is_integer(index):
             raise TypeError(f"{name} takes an int, a slice or a list of ints; got {index!r}")

@@ -4,7 +4,7 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -105,7 +105,7 @@ def make_mask(
     offset = q_offset - kv_offset
     parts = _recognise(mask_function)
     if parts is None:
-        parts = [masks.allow(stock.sdpa_mask(**request, allow_is_causal_skip=False))]
+        parts = [masks.allow(cast(Tensor, stock.sdpa_mask(**request, allow_is_causal_skip=False)))]
     else:
         causal = any(isinstance(part, masks.Window) and part.after == 0 for part in parts)
         # A static cache's unwritten slots count as padding, which causality hides anyway.

@@ -85,11 +85,11 @@ class Edit:
 
     def _hook(self, module: nn.Module, table: str, hook: Callable, prepend: bool, **flags: bool) -> None:
         # A lasting hook goes by its name, which no handle in another process can share, and so is added only once.
-        hook = hook if self.lasting else _TemporaryHook(hook, self.applies, prepend)
-        key = getattr(hook, "__qualname__", id(hook))
+        added = hook if self.lasting else _TemporaryHook(hook, self.applies, prepend)
+        key = getattr(added, "__qualname__", id(added))
         for flag in filter(flags.get, flags):
             self._change(module, (f"{table}_{flag}", key), True)
-        self._change(module, (table, key), hook)
+        self._change(module, (table, key), added)
         if prepend:  # before anyone else's, but after those that open edits have put there
             with _lock:
                 hooks = getattr(module, table)
@@ -233,16 +233,20 @@ def _put_lasting(target: object, place: Place, value: object) -> None:
             copyreg.dispatch_table.setdefault(type(target), _without_temporary_edits)
 
 
+def _entries(target: object, table: str | None) -> dict:
+    return vars(target) if table is None else vars(target)[table]
+
+
 def _get(target: object, place: Place) -> object:
     table, key = place
     if key == "__class__":
         return type(target).__bases__[0] if _is_parametrized(target) else type(target)
-    return (vars(target) if table is None else vars(target)[table]).get(key, _ABSENT)
+    return _entries(target, table).get(key, _ABSENT)
 
 
 def _put(target: object, place: Place, value: Any) -> None:
     table, key = place
-    entries = vars(target) if table is None else vars(target)[table]
+    entries = _entries(target, table)
     if key == "__class__":
         if _is_parametrized(target):
             value = type(type(target).__name__, (value,), dict(vars(type(target))))

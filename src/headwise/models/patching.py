@@ -65,7 +65,7 @@ def unpatch(model: Model) -> Model:
         for name, module in model.named_modules():
             _read_first_release(module)
             swapped = any(change.after is compat.MultiheadAttention for change in notes(module))
-            if swapped and module.num_heads * module.head_dim != module.embed_dim:  # type: ignore[operator]
+            if swapped and module.num_heads * module.head_dim != module.embed_dim:
                 raise ValueError(
                     f"cannot unpatch {name or 'the layer'}: it has lost heads, "
                     "and torch's layer cannot run without them"
@@ -153,4 +153,7 @@ def _config_holders(model: nn.Module) -> list[Any]:
 
 def _config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
     children = [getattr(config, name, None) for name in config.sub_configs]
-    return [config, *(below for child in children if hasattr(child, "sub_configs") for below in _config_tree(child))]
+    return [
+        config,
+        *(below for child in filter(None, children) if hasattr(child, "sub_configs") for below in _config_tree(child)),
+    ]

@@ -68,7 +68,7 @@ def lend_forward(edit: Edit, module: nn.Module) -> None:
 
 
 def _run_as_drop_in(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    stand_in = object.__new__(_drop_in_for(type(module)))
+    stand_in = object.__new__(_drop_in_for(type(module)))  # type: ignore[arg-type]
     stand_in.__dict__ = vars(module)
     return compat.MultiheadAttention.forward(stand_in, *args, **kwargs)
 

@@ -88,7 +88,8 @@ def portable_plans(structure: Structure, orders: Orders, prices: Sequence[float]
             cost = sum(prices[at] * lefts[at][taken[at]] for at in left) / full
             weights = sum(sizes[at][taken[at]] for at in left) / whole
             found.append((cost, harm + sum(map(losses.__getitem__, dropped)), weights, taken, dropped))
-    plans, least = [], float("inf")
+    plans: list[Plan] = []
+    least = float("inf")
     for cost, harm, weights, taken, dropped in sorted(found):
         if weights < 1 and (harm < least or not plans):
             steps = [(at, removal) for at, count in enumerate(taken) for removal in orders[at][:count]]

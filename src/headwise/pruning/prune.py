@@ -292,7 +292,8 @@ class _Run:
     def _lesson(self, batch: Batch, is_check: bool) -> Lesson:
         """The original's streams, with each token weighted by what it means to the pruned model."""
         ours, theirs = self.pruned.sites, self.original.sites
-        seen = {ours.index(site): each for site, each in trace(self.pruned, batch, ours).items()}
+        traced = trace(self.pruned, batch, ours)
+        seen = {at: traced[site] for at, site in enumerate(ours) if site in traced}
         wanted = streams(self.original, batch, theirs, sum(len(each.inputs) for each in seen.values()))
         aims = {
             at: Aim.at(wanted[theirs[at]].outputs, each.gradient) for at, each in seen.items() if theirs[at] in wanted

@@ -91,7 +91,7 @@ class Search:
             between = [plan for plan in self.plans if low < plan.cost < best.trial.plan.cost]
             if not between or best.trial.plan.cost - low < _CLOSE_COST:
                 break
-            result = self._made(min(between, key=lambda plan, cost=cost: abs(plan.cost - cost)))
+            result = self._made(_nearest(between, cost))
             plan, drop = result.trial.plan, result.trial.verdict.likely_drop
             best, low = (result, low) if drop <= budget else (best, plan.cost)
             allowed = plan.harm * (budget / drop) ** 1.5 if drop > 0 else math.inf
@@ -119,7 +119,7 @@ class Search:
                 break
             share = (1 / (ratio * _CLOSE_SPEED**0.5) - 1 / fast[1]) / (1 / slow[1] - 1 / fast[1])
             cost = fast[0].cost + share * (slow[0].cost - fast[0].cost)  # time falls about evenly with cost
-            plan = min(between, key=lambda plan, cost=cost: abs(plan.cost - cost))
+            plan = _nearest(between, cost)
             timed = plan, self._speedup(plan)
             slow, fast = (slow, timed) if timed[1] >= ratio else (timed, fast)
         return self._made(*fast)
@@ -146,7 +146,7 @@ class Search:
     def fill_curve(self) -> None:
         """Try a few other sizes, unless the target needed no study of the model."""
         for cost in _CURVE_COSTS if "plans" in vars(self) else ():
-            plan = min(self.plans, key=lambda plan, cost=cost: abs(plan.cost - cost))
+            plan = _nearest(self.plans, cost)
             if all(abs(trial.plan.cost - plan.cost) > 0.15 for trial in self.trials):
                 self._made(plan)
 
@@ -184,3 +184,7 @@ class Search:
             f"{trial.speedup:.2f} times the speed"
         )
         return Result(trial, model, served)
+
+
+def _nearest(plans: list[Plan], cost: float) -> Plan:
+    return min(plans, key=lambda plan: abs(plan.cost - cost))

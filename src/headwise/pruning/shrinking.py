@@ -73,7 +73,8 @@ def _origins(structure: Structure, dropped: Collection[int]) -> list[tuple[int, 
 
     The last one before a dropped block stands in for that block too, so here it also takes over its closing norm.
     """
-    groups, aims = structure.groups, {}
+    groups = structure.groups
+    aims: dict[UnitGroup, UnitGroup] = {}
     for number, block in enumerate(structure.blocks):
         if number not in dropped:
             aims |= {group: group for group in block.sublayers}

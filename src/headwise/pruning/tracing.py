@@ -163,7 +163,8 @@ class Replay:
     @contextmanager
     def before(self, group: UnitGroup, batch_number: int) -> Iterator[None]:
         """For one pass that ends at `group`."""
-        reached, calls = [], count()
+        reached: list[None] = []
+        calls = count()
 
         def layer(real: Callable, saved: _Position, steps: Iterator[int], *args: object, **kwargs: object) -> object:
             nonlocal calls

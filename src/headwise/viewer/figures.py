@@ -164,7 +164,7 @@ def _badge(scene: Scene, shown: Map) -> dict[str, Any]:
     """How to write text on the colour of a head's score."""
     if scene.scores is None or (score := scene.score_of(shown)) is None:
         return {}
-    colour = score_scale(scene.scores).to_rgba(np.float64(score))
+    colour = score_scale(scene.scores).to_rgba(np.array(score))
     ink = "white" if abs(score) > 0.55 * scene.scores.reach else "black"
     return {"color": ink, "bbox": {"facecolor": colour, "edgecolor": "none", "pad": 1.2}}
 

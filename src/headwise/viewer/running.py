@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -28,6 +28,9 @@ from headwise.viewer.axes import Sequences, sequences_of
 from headwise.viewer.feeding import Inputs, Texts
 from headwise.viewer.prediction import question_for
 from headwise.viewer.scene import check_size, shown_heads
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Recording(NamedTuple):
@@ -110,7 +113,7 @@ def run_model(
 def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
     """Ready-made tensors can be shown without one, by their positions."""
     try:
-        return load_processor(model)
+        return load_processor(cast("PreTrainedModel", model))
     except (OSError, ValueError, ImportError):
         if is_needed:
             raise

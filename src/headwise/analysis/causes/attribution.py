@@ -110,8 +110,9 @@ class _Reading:
         self.rows[self.unembedding] = self.rows[self.unembedding][0], raw
 
         normed, read = self.rows[self.norm.module][1].cpu().double(), self.rows[self.unembedding][0].cpu().double()
-        self.factor = (normed * read).sum() / normed.square().sum() if normed.shape == read.shape else None  # as in T5
-        if self.factor is None or (read - self.factor * normed).norm() > 0.02 * read.norm():
+        fits = normed.shape == read.shape
+        self.factor = float((normed * read).sum() / normed.square().sum()) if fits else 1.0  # as in T5
+        if not fits or (read - self.factor * normed).norm() > 0.02 * read.norm():
             raise self.refusal("has layers of its own between the residual stream and the logits")
         self.outputs = {site: outputs.cpu().double() for site, outputs in self.outputs.items()}
 

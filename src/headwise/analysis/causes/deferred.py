@@ -25,7 +25,7 @@ class Deferred(Tensor):
 
     def __init__(self, project: Callable[[Tensor], Tensor], states: Tensor, like: Tensor) -> None:
         self._project, self._states = project, states
-        self._values = like.new_empty(self.shape)
+        self._computed = like.new_empty(self.shape)
         self._missing = like.new_ones(states.shape[:-1], dtype=torch.bool)
 
     @classmethod
@@ -45,18 +45,18 @@ class Deferred(Tensor):
     def _read(self, index: Any) -> Tensor:
         missing = self._missing
         numbers = torch.arange(missing.numel(), dtype=torch.int32, device=missing.device).view(*missing.shape, 1)
-        touched = numbers.expand(self._values.shape)[index]
+        touched = numbers.expand(self._computed.shape)[index]
         once = touched[tuple(slice(None if stride else 1) for stride in touched.stride())]  # not for each of its logits
         self._compute(torch.zeros_like(missing).view(-1).index_fill_(0, once.flatten().long(), True).view_as(missing))
-        return self._values[index]
+        return self._computed[index]
 
     def _whole(self) -> Tensor:
         self._compute(self._missing)
-        return self._values
+        return self._computed
 
     def _compute(self, wanted: Tensor) -> None:
         if (rows := wanted & self._missing).all():
-            self._values = self._project(self._states)
+            self._computed = self._project(self._states)
         elif rows.any():
-            self._values[rows] = self._project(self._states[rows])
+            self._computed[rows] = self._project(self._states[rows])
         self._missing &= ~rows

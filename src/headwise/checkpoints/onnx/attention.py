@@ -31,15 +31,18 @@ def attend(
     if bias is not None:  # ONNX Runtime broadcasts over samples and heads, but not over queries
         bias = bias.expand(*bias.shape[:-2], query.shape[2], key.shape[2])
     # With the heads side by side, the operator reads the projections as they are: the transposes cancel.
-    output, *_ = torch.onnx.ops.attention(
-        *(each.transpose(1, 2).flatten(2) for each in (query, key, value)),
+    q, k, v = (each.transpose(1, 2).flatten(2) for each in (query, key, value))
+    outputs = torch.onnx.ops.attention(
+        q,
+        k,
+        v,
         attn_mask=bias,
         q_num_heads=query.shape[1],
         kv_num_heads=key.shape[1],
         scale=scaling,
         softcap=softcap or 0.0,
     )
-    return output.unflatten(2, (query.shape[1], -1)), None
+    return outputs[0].unflatten(2, (query.shape[1], -1)), None
 
 
 AttentionInterface.register(NAME, attend)

@@ -163,9 +163,12 @@ class Encoder:
         for given in (ids, embeds, mask, types, positions):
             if given is not None and not (type(given) is Tensor and given.is_cpu):
                 return "an argument is not a plain tensor on the CPU"
-        if (ids is None) == (embeds is None):
+        if embeds is None and ids is not None:
+            shape = ids.shape
+        elif embeds is not None and ids is None:
+            shape = embeds.shape[:-1]
+        else:
             return "it needs either input_ids or inputs_embeds"
-        shape = embeds.shape[:-1] if ids is None else ids.shape
         if len(shape) != 2 or 0 in shape or (mask is not None and mask.shape != shape):
             return "its inputs and mask are not all [texts, tokens]"
         length = shape[1]

@@ -23,7 +23,7 @@ def check_stock(structure: Structure) -> None:
         raise ValueError(f"portable needs a transformers model of a family that headwise knows; got {name}")
     if len(structure.stacks) != 1 + bool(_config(structure).is_encoder_decoder) or not _is_one_family(structure):
         raise ValueError(f"portable needs one config to describe the model, and {name} is put together from several")
-    if any(group.is_cut for group in (*structure.sites, *structure.feed_forwards)):
+    if any(site.is_cut for site in structure.sites) or any(group.is_cut for group in structure.feed_forwards):
         raise ValueError(f"portable needs a model with its stock shapes, and this {name} is pruned: use the original")
 
 
