@@ -1,5 +1,6 @@
 """What accelerating costs in time and memory, and the size of the checkpoint."""
 
+import random
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +10,6 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.checkpoints.loading import load_model
 
 BASE_SIZE = "google-bert/bert-base-uncased"
 
@@ -29,9 +29,23 @@ def measure(names, precisions):
     return rows
 
 
+@torch.no_grad()
+def over_time(name):
+    """Memory added to an int8 model's, through many calls of changing shapes and after one very large call."""
+    model, process, draw = hw.accelerate(_warm(name), precision="int8"), psutil.Process(), random.Random(0).randint
+    _one_pass(model)
+    before, figures = process.memory_info().rss, {"Model": name.partition("/")[2]}
+    stages = {"1,000 calls": 1000, "10,000": 9000, "One of 64 x 512": 0, "1,000 more": 1000}
+    for stage, calls in stages.items():
+        for shape in [(draw(1, 2), draw(1, 24)) for _ in range(calls)] or [(64, 512)]:
+            model(input_ids=torch.full(shape, 1000))
+        figures[stage] = round((process.memory_info().rss - before) / 1e6)
+    return figures
+
+
 def _warm(name):
     """Weights are mapped from their file, and count as memory only once they have been read."""
-    model = hw.unpatch(load_model(name).base_model)
+    model = transformers.AutoModel.from_pretrained(name)
     for weight in model.parameters():
         weight.sum()
     _one_pass(model)

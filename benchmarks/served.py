@@ -158,6 +158,8 @@ def main():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # no freed memory to reuse
             for figures in fresh.submit(footprint.measure, names, options.precisions).result():
                 race.add("Accelerating, without calibration", figures)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            race.add("Memory over time, MB added", fresh.submit(footprint.over_time, MODELS["MiniLM"]).result())
 
 
 if __name__ == "__main__":

@@ -35,8 +35,10 @@ std::uint64_t fingerprint(const nanobind::tuple& tables, const nanobind::tuple& 
             return hash;  // nothing is packed while any tensor is out of the core's reach
         }
         const auto version = nanobind::steal(PyObject_GetAttr(tensor.ptr(), version_name));
-        if (version) mix(PyLong_AsSsize_t(version.ptr()));
-        else PyErr_Clear();  // inference mode's tensors have none
+        if (version)
+            mix(PyLong_AsSsize_t(version.ptr()));
+        else
+            PyErr_Clear();  // inference mode's tensors have none
     }
     // In a loop of their own, the reads wait for memory together.
     for (const View& view : views) {

@@ -230,6 +230,14 @@ def test_lora(stock, accelerate_first, without_gradients):
     assert_near(natively(model.merge_and_unload(), **BATCH)[0], stock(**BATCH)[0])
 
 
+def test_an_adapter_that_cannot_be_merged_still_applies(without_gradients):
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=2, target_modules=["query", "dense"], init_lora_weights=False, use_dora=True)
+    model = peft.get_peft_model(tiny_model("bert"), settings).eval()
+    expected = model(**BATCH)[0]
+    assert_near(hw.accelerate(model)(**BATCH)[0], expected)
+
+
 @both_precisions
 def test_copies_and_saved_weights(stock, precision, tmp_path):
     model = accelerated(stock, precision)

@@ -77,3 +77,17 @@ def test_every_function_takes_a_pipeline(make, tmp_path):
     report = hw.prune(model, batches(model), keep=0.5, repair=False, curves=False, progress=False)
     assert len(report.removed) == 4
     assert_close(answers(model), answers(zeroed(stock, report.removed)))
+
+
+@pytest.mark.parametrize("make", [embedder, reranker])
+def test_recorded_maps_come_in_the_callers_order_over_all_batches(make, tmp_path):
+    model = make(tmp_path)
+    run, inputs = (model.encode, texts(7)) if make is embedder else (model.predict, pairs(7))
+    with hw.record(model, "1.2") as together:
+        run(inputs, batch_size=3)
+    assert len(together["1.2"]) == 7
+    for found, one in zip(together["1.2"], inputs, strict=True):
+        with hw.record(model, "1.2") as alone:
+            run([one])
+        length = alone["1.2"].shape[-1]
+        assert_close(found[:length, :length], alone["1.2"][0])

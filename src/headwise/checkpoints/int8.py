@@ -62,7 +62,8 @@ def from_any_format(
     config: Any = options.get("config")
     settings = read_manifest(config.headwise).acceleration if hasattr(config, "headwise") else None
     if settings is None or source is None:
-        return Loaded(*from_pretrained(source, *args, output_loading_info=True, **options), None, {})
+        model, info = from_pretrained(source, *args, output_loading_info=True, **options)
+        return Loaded(model, info, None, {})
 
     from transformers import GenerationConfig
     from transformers.utils import cached_file

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import BatchEncoding
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-Processor = Callable[..., Mapping[str, Any]]  # a tokenizer, an image processor, a feature extractor or a bundle of them
+Processor = Callable[..., Any]  # a tokenizer, an image processor, a feature extractor or a bundle of them
 Row = Mapping[str, Any]  # one example's ids, and what goes with them
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

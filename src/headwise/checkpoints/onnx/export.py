@@ -148,8 +148,10 @@ def _trace(wrapper: _TensorsOnly, inputs: dict[str, Tensor], outputs: list[str])
                 output_names=outputs,
                 dynamic_shapes=(tuple(axes),),
                 opset_version=OPSET,
+                optimize=False,  # which would fuse rotary positions into a node that takes only one batch size
                 verbose=False,
             )
+            require("onnxscript.optimizer", "onnx").optimize_ir(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise ValueError(f"PyTorch cannot export {type(wrapper.model).__name__} to ONNX: {cause}") from error

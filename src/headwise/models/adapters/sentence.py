@@ -58,7 +58,7 @@ def run_pipeline(model: nn.Module, /, **features: object) -> dict[str, Tensor]:
     """A reranker's "logits", before its activation; or an embedder's "sentence_embedding" and "last_hidden_state"."""
     result = model(features, **{name: features[name] for name in ("task",) if name in features})
     if kind_of(model) == "CrossEncoder":
-        return {"logits": result["scores"].reshape(len(result["scores"]), -1)}
+        return {"logits": result["scores"].reshape(result["scores"].shape[0], -1)}
     if "sentence_embedding" not in result:
         raise ValueError(f"this {type(model).__name__} gives no sentence embedding: add a Pooling module to it")
     states = {"last_hidden_state": result["token_embeddings"]} if "token_embeddings" in result else {}
