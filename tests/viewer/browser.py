@@ -51,9 +51,5 @@ def firefox():
 
 
 def new_context(browser):
-    size = {"width": 1280, "height": 800}
-    if browser.browser_type.name == "chromium":
-        return browser.new_context(viewport=size, offline=True)
-    # Firefox ESR cannot emulate these.
-    unset = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")
-    return browser.new_context(viewport=size, **unset)
+    offline = {"offline": True} if browser.browser_type.name == "chromium" else {}
+    return browser.new_context(viewport={"width": 1280, "height": 800}, **offline)

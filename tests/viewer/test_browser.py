@@ -109,7 +109,7 @@ def test_the_colour_under_the_pointer_is_that_of_the_weight_shown_at_any_zoom(sh
         return sum(pixel(page, "#heatmap", x, y)) < 300
 
     for _ in range(2):
-        spots = [(x, y) for x in (80, 150, 215, 270) for y in (70, 240, 390)]
+        spots = [(x, y) for x in (80, 115, 150, 190, 215, 245) for y in (70, 240, 390)]
         # Where the cells' edges fall depends on the font.
         spots = [(x, y) for x, y in spots if is_dark(x - 2, y - 2) == is_dark(x, y) == is_dark(x + 2, y + 2)]
         dark = [is_dark(x, y) for x, y in spots]
