@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/dropout.h"
+#include "attention/pairs.h"
 #include "attention/scores.h"
 
 namespace headwise::HEADWISE_ISA {
@@ -20,6 +21,8 @@ public:
           tiling_(plan.tiling),
           stride_(padded(p_.value_dim)),
           writes_directly_(p_.keys <= kBlock && is_packed(arrays_.out)),
+          in_pairs_(!arrays_.softmax.given && Pairs::suit(p_)),
+          pairs_(p_, scratch_),
           k_(p_.k, scratch_),
           v_(p_.v, scratch_),
           scores_(scratch_.take(kBlock * kTile)),
@@ -100,7 +103,10 @@ private:
                     ahead_.want(1, Slice(p_.v, sample, kv_head, following));
                     ahead_.spread_over(group_.steps_for(keys.size() + p_.value_dim) * 3 / 4);
                 }
-                k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
+                if (in_pairs_)
+                    pairs_.read_keys(sample, kv_head, keys);
+                else
+                    k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
                 v_.load(sample, kv_head, keys, group_.count > 1 && crowds_cache(p_.v));
             },
             [&](Index i, const Visible& visible) { attend(group_.tiles[i], tiles_[i], visible); }, [](Span) {});
@@ -109,7 +115,7 @@ private:
 
     void attend(const Queries& queries, Tile& tile, const Visible& visible) {
         if (tile.blocks == 0) {
-            transpose_rows(Slice(p_.q, queries), tile.q, p_.scale);
+            in_pairs_ ? pairs_.read_queries(queries, tile.q) : transpose_rows(Slice(p_.q, queries), tile.q, p_.scale);
             if (p_.dropout) tile.dropout.start(p_, queries);
         }
         const bool starts_run = tile.blocks % kBlocksInRun == 0;
@@ -117,7 +123,15 @@ private:
         const Index keys = visible.keys.size();
         float decay[kTile];
         const Staircase stairs(queries, visible);
-        compute_scores(p_, queries, visible, stairs, tile.q, k_.rows(visible), ahead_, scores_);
+        if (in_pairs_) {
+            multiply_stairs(queries, stairs, keys, scores_, [&](Span part, Index lane, Index lanes) {
+                pairs_.multiply(part.size(), lanes, pairs_.keys(visible).from(part.begin), tile.q + lane,
+                                scores_ + part.begin * kTile + lane, ahead_);
+            });
+            adjust_scores(p_, queries, visible, scores_);
+        } else {
+            compute_scores(p_, queries, visible, stairs, tile.q, k_.rows(visible), ahead_, scores_);
+        }
         tile.softmax.absorb(queries, keys, scores_, decay, tile.blocks == 0);
         if (p_.dropout) {
             for_each_vector(queries, keys, [&, first = visible.keys.begin](Index key, Index lane) HW_LAMBDA {
@@ -171,7 +185,9 @@ private:
     const Tiling& tiling_;
     const Index stride_;
     const bool writes_directly_;  // the only block's product goes straight to the output
+    const bool in_pairs_;         // never before a backward pass, which must get the very same scores again
     Scratch scratch_;
+    Pairs pairs_;
     Block k_, v_;
     float* const scores_;
     Tile* const tiles_;

@@ -23,13 +23,13 @@ HW_INLINE Vec distances(float first_lead, Index key, Index lane) {
     return abs(first_lead + to_floats(lane_numbers() + int(lane - key)));
 }
 
-// Each key's row times each query of `tile`, which is [width x kTile]. What the staircase skips is zero.
-inline void multiply_tile(const Queries& queries, const Staircase& stairs, Index count, Rows rows, const float* tile,
-                          Index width, Prefetcher& ahead, float* scores) {
+// Calls multiply_part(keys, first lane, lanes) to fill a tile's scores for `count` keys. What the staircase skips is
+// zero.
+template <class Multiply>
+HW_INLINE void multiply_stairs(const Queries& queries, const Staircase& stairs, Index count, float* scores,
+                               Multiply multiply_part) {
     const auto multiply = [&](Span keys, Index lane, Index lanes) {
-        if (keys.empty()) return;
-        const Store to{scores + keys.begin * kTile + lane, kTile};
-        product(keys.size(), lanes, ByRows{rows.from(keys.begin), {tile + lane, kTile}, width}, to, ahead);
+        if (!keys.empty()) multiply_part(keys, lane, lanes);
     };
     multiply(stairs.shared, 0, queries.count);
     if (stairs.shared.size() == count) return;
@@ -40,6 +40,15 @@ inline void multiply_tile(const Queries& queries, const Staircase& stairs, Index
         for (Index key = 0; key < step.begin; ++key) store(scores + key * kTile + lane, Vec{});
         for (Index key = step.end; key < count; ++key) store(scores + key * kTile + lane, Vec{});
     }
+}
+
+// Each key's row times each query of `tile`, which is [width x kTile].
+inline void multiply_tile(const Queries& queries, const Staircase& stairs, Index count, Rows rows, const float* tile,
+                          Index width, Prefetcher& ahead, float* scores) {
+    multiply_stairs(queries, stairs, count, scores, [&](Span keys, Index lane, Index lanes) {
+        const Store to{scores + keys.begin * kTile + lane, kTile};
+        product(keys.size(), lanes, ByRows{rows.from(keys.begin), {tile + lane, kTile}, width}, to, ahead);
+    });
 }
 
 inline void additive_scores(const Problem& p, const Queries& queries, const float* q, Rows k, Index keys,

@@ -23,6 +23,7 @@ struct ByRows {
     Rows a, b;
     Index depth;
 
+    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
     HW_INLINE Index row_step() const { return a.stride; }
     template <class AddRun>
     HW_INLINE void for_each_run(Span rows, AddRun add) const {
@@ -36,6 +37,7 @@ struct ByLanes {  // `a` is [keys x kTile], and its lanes are the rows
     Rows b;
     const Staircase& stairs;
 
+    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
     HW_INLINE Index row_step() const { return 1; }
     template <class AddRun>
     HW_INLINE void for_each_run(Span rows, AddRun add) const {
@@ -54,6 +56,7 @@ struct OverTiles {  // the rows are keys, and t runs over the queries of several
     };
     const Layer *begin, *end;
 
+    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
     HW_INLINE Index row_step() const { return kTile; }
     template <class AddRun>
     HW_INLINE void for_each_run(Span rows, AddRun add) const {
@@ -100,7 +103,7 @@ struct ScaleAndStore {
     }
 };
 
-template <Index term_step, int height, int vectors>
+template <class Operands, int height, int vectors>
 HW_INLINE void add_run(Vec (&sums)[height][vectors], const float* a, Index row_step, Rows b, Index count) {
     constexpr int kUnroll = 4;
     const float* left[height];
@@ -112,9 +115,9 @@ HW_INLINE void add_run(Vec (&sums)[height][vectors], const float* a, Index row_s
             right[c] = load(b.data + c * kLanes);
         b.data += b.stride;
         HW_UNROLL for (int r = 0; r < height; ++r) {
-            const Vec factor = splat(left[r][t * term_step]);
+            const Vec factor = splat(left[r][t * Operands::kTermStep]);
             HW_UNROLL for (int c = 0; c < vectors; ++c)
-                accumulate(sums[r][c], factor, right[c]);
+                Operands::add_term(sums[r][c], factor, right[c]);
         }
     };
     Index t = 0;
@@ -136,7 +139,7 @@ HW_INLINE void product_rows(Span rows, Index column, Operands operands, Finish f
         HW_UNROLL for (int i = 0; i < height * vectors; ++i)
             sums[i / vectors][i % vectors] = Vec{};
         operands.for_each_run({rows.begin, rows.begin + height}, [&](const float* a, Rows b, Index count) HW_LAMBDA {
-            add_run<Operands::kTermStep>(sums, a, operands.row_step(), {b.data + column, b.stride}, count);
+            add_run<Operands>(sums, a, operands.row_step(), {b.data + column, b.stride}, count);
         });
         HW_UNROLL for (int r = 0; r < height; ++r) {
             const auto end_row = finish.row(rows.begin + r);

@@ -171,13 +171,16 @@ def test_sorting_by_role(show):
     assert order() == ["0.0", "0.1", "0.2", "0.3"]
 
 
-def test_light_and_dark_on_a_narrow_screen_with_nan(show):
+def test_light_and_dark_on_a_narrow_screen_with_nan(show, browser):
     weights = np.eye(4)
     weights[3] = np.nan
     page = show(hw.view(weights))
     assert sum(pixel(page, "#heatmap", 110, 40)) > 700 and hover(page, 40, 240)[2] == "NaN"
     page.mouse.move(0, 0)
-    page.emulate_media(color_scheme="dark")
+    if browser.browser_type.name == "chromium":
+        page.emulate_media(color_scheme="dark")
+    else:  # stock Firefox cannot be told the system's setting
+        page.click("#theme")
     page.locator("[data-theme=dark]").wait_for()
     assert sum(pixel(page, "#heatmap", 110, 40)) < 150
     page.click("#theme")

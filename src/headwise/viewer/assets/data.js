@@ -79,7 +79,8 @@ const scoreText = (score) => (score == null ? "none" : score.toFixed(2));
 // Scores come in any size. All get the digits that the largest needs.
 function valueText(value) {
   const size = Math.floor(Math.log10(data.scores.reach));
-  return size < -3 || size > 4 ? value.toExponential(1) : value.toFixed(Math.max(0, 2 - size));
+  if (size < -3 || size > 4) return value.toExponential(1);
+  return value.toFixed(Math.max(0, 2 - size)).replace(/^-(?=[0.]+$)/, ""); // no minus zero
 }
 
 const HUES = {
