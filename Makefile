@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := $(INSTALL) --no-build-isolation --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 DEMO_MODEL := sentence-transformers/all-MiniLM-L6-v2
 NO_NETWORK := 3
@@ -23,11 +24,11 @@ demo: $(VENV)/.demo
 	else exit $$status; fi
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow and not pretrained"
+	$(PYTEST) -m "not slow and not pretrained"
 
 # Pretrained models, torch.compile, the sanitizers and emulated processors.
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -m "slow or pretrained"
+	$(PYTEST) -m "slow or pretrained"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -52,7 +52,7 @@ public:
 
 private:
     static constexpr Index kLongestStep = 64;
-    static constexpr Index kLead = 16;
+    static constexpr Index kLead = 32;
     static constexpr Index kScoreStride = kChunk + 16;
 
     Queries queries_of(Index member) const { return {sample_, kv_head_ * p_.heads_per_kv() + member, 0, p_.queries}; }

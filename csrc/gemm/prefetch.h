@@ -1,5 +1,6 @@
 // Fetches the rows that come next while the multipliers are busy. The hardware does not follow rows that lie pages
 // apart, and asking for a whole block at once would stall just as reading it does; so products ask a little at a time.
+// They ask for the second-level cache, which can wait on many more lines at once than the first.
 #pragma once
 
 #include "simd/rows.h"
@@ -45,7 +46,7 @@ public:
             std::uintptr_t row = region.next;
             for (Index i = 0; i < rows; ++i, row += region.stride)
                 for (std::uintptr_t line = row & ~std::uintptr_t{63}; line < row + bytes; line += 64)
-                    __builtin_prefetch(reinterpret_cast<const void*>(line));
+                    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 1);
             region.next = row, region.rows -= rows, left -= rows;
             if (region.rows == 0) ++current_;
         }

@@ -27,7 +27,7 @@ namespace headwise::HEADWISE_ISA {
 // side; keys in a block; the most queries and keys of a short head.
 // HEADWISE_WIDE gives any processor the sizes of AVX-512, so that they can be tested without it.
 #if defined(__AVX512F__) || defined(HEADWISE_WIDE)
-constexpr int kLanes = 16, kTileVectors = 4, kAccumulators = 24, kPanel = 4, kBlock = 48, kShort = 16;
+constexpr int kLanes = 16, kTileVectors = 4, kAccumulators = 24, kPanel = 4, kBlock = 64, kShort = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileVectors = 3, kAccumulators = 12, kPanel = 2, kBlock = 128, kShort = 24;
 #elif defined(HEADWISE_NEON)

@@ -62,6 +62,7 @@ def test_extreme_logits(backend, queries, keys, size):
 def test_scores_that_only_the_scale_keeps_finite(backend, queries, keys):
     q, k, v = (t.fill_(3e18) for t in tensors(queries, keys, width=64))
     torch.testing.assert_close(hw.attention(q, k, v), q, atol=0, rtol=1e-5)
+    torch.testing.assert_close(hw.attention(q.bfloat16(), k.bfloat16(), v.bfloat16()), q.bfloat16())
 
 
 @SIZES
