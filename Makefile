@@ -59,7 +59,7 @@ $(VENV)/.tools: constraints.txt
 	@touch $@
 
 $(VENV)/.demo: $(VENV)/.tools $(CORE)
-	$(EDITABLE) ".[transformers]"
+	$(EDITABLE) ".[sentence-transformers]"
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.tools $(CORE)
