@@ -135,3 +135,11 @@ def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="float32 or float16"):
         export.export_onnx(tiny_model("bert").bfloat16(), tmp_path / "x.onnx")
     assert contents(tmp_path) == before
+
+
+def test_a_router_is_refused_since_a_file_would_hold_one_route(tmp_path):
+    first, pooling, dense, _ = pipelines.embedder(tmp_path)
+    router = pipelines.modules.Router.for_query_document([dense], [pipelines.modules.Normalize()])
+    model = pipelines.library.SentenceTransformer(modules=[first, pooling, router], device="cpu")
+    with pytest.raises(ValueError, match="Router"):
+        export.export_onnx(model, tmp_path / "model.onnx")

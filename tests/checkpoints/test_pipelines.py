@@ -134,6 +134,15 @@ def test_an_encoder_of_t5_and_a_model_in_a_subfolder(tmp_path):
     assert_close(answers(hw.load(tmp_path / "saved")), answers(model))
 
 
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_pruned_encoder_of_t5_opens_in_its_library(precision, tmp_path):
+    model = embedder(tmp_path, "mean", stock=stock_folder(tmp_path / "stock", "t5", "T5EncoderModel"))
+    hw.save(hw.accelerate(hw.remove_heads(model, HEADS), precision=precision), tmp_path / "saved")
+    opened = library.SentenceTransformer(str(tmp_path / "saved"), trust_remote_code=True, device="cpu")
+    for each in (opened, hw.load(tmp_path / "saved"), opening.load_served(tmp_path / "saved")):
+        assert_close(answers(each), answers(model))
+
+
 def test_two_towers_save_as_the_refusal_says(tmp_path):
     towers = [list(embedder(tmp_path, pooling)) for pooling in ("cls", "mean")]
     model = library.SentenceTransformer(modules=[modules.Router.for_query_document(*towers)], device="cpu")

@@ -275,3 +275,27 @@ def test_a_portable_model_is_a_stock_one(tmp_path):
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert report.precision == "float32" and stock.num_parameters() == report.parameters.after
     torch.testing.assert_close(output(stock, inputs), output(model, inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("bloom", {"n_inner": None}),
+        ("wav2vec2", {"architecture": "Wav2Vec2ForSequenceClassification", "use_weighted_layer_sum": True}),
+    ],
+)
+def test_a_portable_model_changes_only_what_its_config_controls(family, config, tmp_path):
+    model, inputs = tiny_model(family, **config), tiny_inputs(family)
+    compress(model, family_batches(family), keep=0.7, portable=True)
+    hw.save(model, tmp_path)
+    torch.testing.assert_close(
+        output(type(model).from_pretrained(tmp_path), inputs), output(model, inputs), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_autocast_around_the_call_changes_nothing():
+    plain, cast, inputs = tiny_model("bert"), tiny_model("bert"), tiny_inputs("bert")
+    compress(plain, family_batches("bert"), keep=0.5)
+    with torch.autocast("cpu"):
+        compress(cast, family_batches("bert"), keep=0.5)
+    torch.testing.assert_close(output(cast, inputs), output(plain, inputs))

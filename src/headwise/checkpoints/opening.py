@@ -13,7 +13,7 @@ from headwise.checkpoints.loading import (
     random_weights,
     saved_class,
 )
-from headwise.checkpoints.pipeline_files import MODULES_FILE, described_kind, listed_modules
+from headwise.checkpoints.pipeline_files import MODULES_FILE, T5_ENCODER, described_kind, listed_modules
 from headwise.checkpoints.pipelines import load_pipeline
 from headwise.checkpoints.sources import (
     check_reachable,
@@ -104,7 +104,11 @@ def _kind_to_build(name: str, described: str | None) -> str:
 def _can_build(name: str, kind: str) -> bool:
     """If not, this says what is measured instead."""
     with explaining_failure(name):
-        foreign = [path for path, _ in listed_modules(name) if not path.startswith("sentence_transformers.")]
+        foreign = [
+            path
+            for path, _ in listed_modules(name)
+            if not path.startswith("sentence_transformers.") and path != T5_ENCODER
+        ]
     if not foreign and find_spec("sentence_transformers") is not None:
         return True
     cure = (

@@ -1,5 +1,6 @@
 """The files by which a folder describes a sentence-transformers pipeline. Reading them does not need that library."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -19,6 +20,9 @@ _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-robert
 _FILES = (MODULES_FILE, _SETTINGS_FILE, *(f"sentence_{family}_config.json" for family in _FAMILIES))
 _POOLINGS: dict[str, Literal["first", "last"]] = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
 _TASKS = {"CrossEncoder": ("sequence-classification", "causal-lm"), "SparseEncoder": ("masked-lm", "embedding")}
+
+
+T5_ENCODER = "headwise.checkpoints.t5_encoder.Transformer"
 
 
 def described_kind(name: str) -> str | None:
@@ -44,6 +48,13 @@ def listed_modules(name: str) -> list[tuple[str, str]]:
         if Path(entry["path"]).anchor or ".." in Path(entry["path"]).parts:
             raise ValueError(f"{MODULES_FILE} is damaged: the module {entry['path']!r} is outside the model's folder")
     return [(entry["type"], entry["path"]) for entry in entries]
+
+
+def name_t5_encoder(folder: Path) -> None:
+    """Make the pipeline in `folder`, if there is one, open its model with our module."""
+    if (file := folder / MODULES_FILE).is_file():
+        first, *others = read_json(file, list)
+        file.write_text(json.dumps([first | {"type": T5_ENCODER}, *others], indent=2) + "\n", encoding="utf-8")
 
 
 def pipeline_entries(name: str) -> list[str]:

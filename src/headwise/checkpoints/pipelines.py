@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, cast
 from torch import nn
 
 from headwise.checkpoints.loading import Device, Dtype, load_model, parse_device, quiet_transformers, saved_class
-from headwise.checkpoints.pipeline_files import POOLING_FOLDER, listed_modules
+from headwise.checkpoints.pipeline_files import POOLING_FOLDER, T5_ENCODER, listed_modules
 from headwise.checkpoints.sources import explaining_failure, folder_of, read_config
+from headwise.models.adapters.sentence import reads_encoder_alone
 from headwise.models.patching import patch
 from headwise.models.tasks import auto_classes
 from headwise.support.extras import require
@@ -30,7 +31,11 @@ def load_pipeline(name: str, kind: str, device: Device, dtype: Dtype | None) -> 
     options = {"device": str(parse_device(device)), "local_files_only": Path(name).is_dir()}
     with quiet_transformers(), explaining_failure(name):
         if listed := listed_modules(name):
-            classes = {path: opener for path, _ in listed if library.util.import_module_class(path, name) is stock}
+            classes = {
+                path: opener
+                for path, _ in listed
+                if path == T5_ENCODER or library.util.import_module_class(path, name) is stock
+            }
             classes[f"{stock.__module__}.{stock.__name__}"] = opener  # inside a Router, which has a list of its own
             pipeline = pipeline_class._load_with_module_classes(name, classes, **options)
             del pipeline._module_classes
@@ -65,7 +70,7 @@ def _class_for(task: str, config: "PreTrainedConfig") -> "type[PreTrainedModel]"
     """By the pipeline's task: an embedder's config may name a class whose head it never had."""
     known = auto_classes(config)
     kinds = known.get(_AUTO_CLASSES.get(task, ""), ())
-    if task == "feature-extraction" and hasattr(config, "num_decoder_layers"):  # of T5, the library takes the encoder
+    if task == "feature-extraction" and reads_encoder_alone(config):
         kinds = known.get("AutoModelForTextEncoding", kinds)
     if not kinds:
         raise ValueError(

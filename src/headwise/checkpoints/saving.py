@@ -18,10 +18,10 @@ from headwise.checkpoints.checksums import INT8_FILE, WEIGHT_FILES, add_checksum
 from headwise.checkpoints.int8 import write_int8
 from headwise.checkpoints.loading import Device, Dtype, Processor, load_processor, quiet_transformers
 from headwise.checkpoints.opening import PIPELINES, Library, load_as
-from headwise.checkpoints.pipeline_files import MODULES_FILE, copy_pipeline, pipeline_entries
+from headwise.checkpoints.pipeline_files import MODULES_FILE, copy_pipeline, name_t5_encoder, pipeline_entries
 from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
-from headwise.models.adapters.sentence import is_pipeline, network_of
+from headwise.models.adapters.sentence import is_pipeline, network_of, reads_encoder_alone
 from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites, unwrapped
@@ -173,6 +173,8 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
     update_config(draft, headwise=entry, auto_map=None)
     if entry["format"] != 1 or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)
+        if reads_encoder_alone(model.config):
+            name_t5_encoder(draft)
 
 
 def _sole_network(pipeline: Any) -> nn.Module:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import BatchEncoding
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-Processor = Callable[..., Any]  # a tokenizer, an image processor, a feature extractor or a bundle of them
+Processor = Callable[..., Mapping[str, Any]]  # a tokenizer, an image processor, a feature extractor or a bundle of them
 Row = Mapping[str, Any]  # one example's ids, and what goes with them
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -40,7 +40,7 @@ class Batches:
         return len(self.batches)
 
 
-def tokenizer_in(processor: Processor | None) -> "Tokenizer | None":
+def tokenizer_in(processor: object) -> "Tokenizer | None":
     found = getattr(processor, "tokenizer", processor)
     return cast("Tokenizer", found) if hasattr(found, "convert_ids_to_tokens") else None
 

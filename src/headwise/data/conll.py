@@ -13,6 +13,7 @@ _SUFFIXES = (".conll", ".conll03", ".iob", ".iob2", ".bio")
 _TAG = re.compile(r"O|[BIESLU](?:-\S+)?", re.IGNORECASE)
 _PREAMBLE = re.compile(r"#\s|(?:word|token)s?\s.*(?:tag|label|ner)s?$", re.IGNORECASE)  # a comment or a header
 _LOOK_AHEAD = 200
+_MOST_COLUMNS = 32  # so that looking at a file of long lines takes little memory
 _LONGEST_SENTENCE = 10_000  # words
 
 
@@ -41,7 +42,7 @@ class Conll:
 
 def open_conll(file: TextFile) -> Conll | None:
     """None unless its suffix says that it is one, or nearly all of its first lines end in an entity tag."""
-    start = list(islice(_lines(file), _LOOK_AHEAD))
+    start = [(number, cells[:_MOST_COLUMNS]) for number, cells in islice(_lines(file), _LOOK_AHEAD)]
     rows = [cells for _, cells in start if cells]
     if not rows:
         return None

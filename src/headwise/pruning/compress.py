@@ -82,7 +82,7 @@ def compress(
     evaluation = evaluation_batches(eval_batches)
     timed = None if timing_batch is None else next(checked_batches([timing_batch]), None)
 
-    with measuring():
+    with measuring(), torch.autocast("cpu", enabled=False):  # the result is judged as it will be saved
         original = Predictor(model, output)
         ranks = Ranks(group, original.device)
         steps = Progress(progress and ranks.is_first)

@@ -113,7 +113,7 @@ def run_model(
 def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
     """Ready-made tensors can be shown without one, by their positions."""
     try:
-        return load_processor(cast("PreTrainedModel", model))
+        return cast("Processor | None", load_processor(cast("PreTrainedModel", model)))
     except (OSError, ValueError, ImportError):
         if is_needed:
             raise

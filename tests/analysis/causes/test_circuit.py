@@ -5,6 +5,8 @@ import torch
 import transformers
 
 import headwise as hw
+from headwise.analysis.causes.answers import Reader
+from headwise.running.runner import Runner
 
 pytestmark = pytest.mark.pretrained
 
@@ -44,3 +46,18 @@ def test_patching_finds_the_heads_that_inhibit_the_subject(task):
         model, clean, corrupt, lambda out: out.logits[:, -1][rows, right] - out.logits[:, -1][rows, wrong]
     )
     assert {"7.3", "7.9", "8.6", "8.10"} <= set(sorted(effects, key=effects.get)[-10:])
+
+
+def test_answers_are_spelt_as_gpt2_would_write_them(task):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    reader = Reader(Runner(task[0]), tokenizer, exact=False)
+    cases = [
+        ('He said "yes"', "and", " and"),
+        ("It was (Tom)", "who", " who"),
+        ("In 17", "32", "32"),
+        ('He said "', "no", "no"),
+    ]
+    for prompt, given, traced in cases:
+        assert tokenizer.decode([reader._number(prompt, given)]) == traced
+    with pytest.raises(ValueError, match="is 2 tokens"):
+        reader._number("The word is", " ization")

@@ -1,5 +1,6 @@
 """Trace prompts given as text: which token or class an answer means, and where the model gives it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 _BATCH_TOKENS = 512
 _TASKS = ("causal-lm", "masked-lm", "seq2seq", "sequence-classification")
+
+_WORD_END = re.compile(r"""(?:[^\W_]|[,.:;!?)\]”]|\S")$""")
 
 
 class Case(NamedTuple):
@@ -84,17 +87,20 @@ class Reader:
             raise ValueError(f"there is no class {answer!r}: the model has {', '.join(list(names.values())[:20])}")
         ids = partial(self.tokenizer.encode, add_special_tokens=False)
         before = prompt.partition(str(self.tokenizer.mask_token))[0] if self.runner.task == "masked-lm" else prompt
-        follows_word = (
-            before.endswith(" ") if self.runner.task == "masked-lm" else before[-1].isalnum() or before[-1] in ",.:;!?"
-        )
+        follows_word = before.endswith(" ") if self.runner.task == "masked-lm" else bool(_WORD_END.search(before))
+        follows_word &= not (before[-1:] + answer[0]).isdecimal()  # the answer goes on with a number
         is_word = answer[0].isalnum() and follows_word and not (self.exact or self.runner.writes)
         if is_word and len(ids(" " + answer)) == 1 and ids(" " + answer) != ids(answer):
             note = f"{answer!r} lacks the leading space that this model gives a word, so {' ' + answer!r} is traced"
             self.notes = self.notes or [f"{note}; --exact takes answers as they are"]
             answer = " " + answer
         found = ids(answer)
-        if len(found) > 1 and len(ids(answer.lstrip())) == 1:  # SentencePiece adds the space itself
-            found = ids(answer.lstrip())
+        if (
+            len(found) > 1
+            and len(bare := ids(answer.lstrip())) == 1
+            and self.tokenizer.decode(bare * 2).endswith(answer)
+        ):
+            found = bare  # SentencePiece adds the space itself
         if len(found) > 1:
             found = min(found, ids(" " + answer), key=len) if is_word else found
             pieces = [self.tokenizer.decode([id_]) for id_ in found[:8]]

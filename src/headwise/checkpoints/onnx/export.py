@@ -16,6 +16,7 @@ from headwise.checkpoints.onnx.inputs import prose_inputs, sample_inputs, takes_
 from headwise.checkpoints.onnx.int8 import trace_as_int8
 from headwise.models.adapters.sentence import (
     PROMPT_LENGTH,
+    has_routes,
     is_pipeline,
     network_of,
     served_outputs,
@@ -112,6 +113,10 @@ def _served_part(model: Any, precision: str) -> Any:
     if any(site.causal for site in attention_sites(part, emptied=True)):
         name = type(network).__name__
         raise ValueError(f"export writes encoders, and {name} is a decoder: open it with headwise.load")
+    if has_routes(model):
+        raise ValueError(
+            "this pipeline has a Router, and a file holds one route: export a pipeline of each route's modules"
+        )
     if network.dtype not in _TOLERANCES:
         raise ValueError(f"ONNX Runtime cannot check a model in {network.dtype}: choose float32 or float16")
     if precision == "int8" and (network.dtype != torch.float32 or network.device.type != "cpu"):

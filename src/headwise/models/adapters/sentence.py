@@ -31,6 +31,16 @@ def network_of(model: Any) -> Any:
     return model if network is None else network
 
 
+def reads_encoder_alone(config: object) -> bool:
+    """Of T5 and its kin, an embedder takes only the encoder."""
+    return hasattr(config, "num_decoder_layers")
+
+
+def has_routes(model: nn.Module) -> bool:
+    """Whether a Router sends queries and passages through different modules."""
+    return is_pipeline(model) and any(len(getattr(module, "sub_modules", ())) > 1 for module in model.modules())
+
+
 def prompt_of(model: Any, role: Role | None = None) -> str:
     """What the library puts before a text. With no role, that is what `encode` and `predict` use."""
     if not is_pipeline(model):

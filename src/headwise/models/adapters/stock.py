@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -28,7 +29,7 @@ def check_stock(structure: Structure) -> None:
 
 
 def states_width(structure: Structure) -> bool:
-    return any(name in vars(_config(structure)) for name in _WIDTHS)
+    return bool(_width_names(structure))
 
 
 def states_heads(structure: Structure, heads: int, kv_heads: int) -> bool:
@@ -48,6 +49,8 @@ def droppable(structure: Structure) -> list[Block]:
     """A stack's first block may hold what the others use, as T5's does. ALBERT's are run over and over."""
     if structure.sites[0].family == "albert" or getattr(_config(structure), "scale_attn_by_inverse_layer_idx", False):
         return []
+    if any(name.endswith("layer_weights") for name, _ in structure.model.named_parameters()):  # one for each layer
+        return []
     return [block for stack in structure.stacks for block in stack.blocks[1:]]
 
 
@@ -56,7 +59,7 @@ def restate(structure: Structure, dropped: Collection[Block]) -> None:
     owners, site = models_in(structure.model), structure.sites[0]
     entries: dict[str, object] = {}
     if (first := structure.feed_forwards[0]).is_cut:
-        entries |= {name: first.count for name in _WIDTHS if name in vars(_config(structure))}
+        entries |= dict.fromkeys(_width_names(structure), first.count)
     if site.is_cut:
         entries |= _head_entries(site.count, site.kv_heads, site.size)
     for config in {id(owner.config): owner.config for owner in owners}.values():
@@ -100,6 +103,12 @@ def _keep_blocks(structure: Structure, stack: Stack, numbers: Mapping[int, int])
             owner.generation_config = copy.deepcopy(owner.generation_config)
             heads = [[numbers[layer], head] for layer, head in aligned if layer in numbers]
             vars(owner.generation_config)["alignment_heads"] = heads
+
+
+def _width_names(structure: Structure) -> list[str]:
+    """A config also keeps entries that its family never reads."""
+    declared = {field.name for field in fields(_config(structure))}
+    return [name for name in _WIDTHS if name in declared]
 
 
 def _head_entries(heads: int, kv_heads: int, size: int) -> dict[str, object]:
