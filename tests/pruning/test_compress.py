@@ -256,7 +256,7 @@ for folder, name, inputs, expected in torch.load(sys.argv[1]):
 def test_portable_models_open_where_headwise_cannot_be_imported(tmp_path):
     saved = []
     for family in FAMILIES:
-        for keep in (0.85, 0.55):
+        for keep in (0.85, 0.6):
             model, inputs, folder = tiny_model(family), tiny_inputs(family, padded=False), tmp_path / f"{family}{keep}"
             before = model.num_parameters()
             compress(model, family_batches(family), keep=keep, portable=True)

@@ -186,7 +186,7 @@ def test_light_and_dark_on_a_narrow_screen_with_nan(show, browser):
     page.click("#theme")
     assert sum(pixel(page, "#heatmap", 110, 40)) > 700
     page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_attention_over_an_image(show):

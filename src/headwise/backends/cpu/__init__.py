@@ -63,8 +63,13 @@ def _job(call: Call) -> Job:
     if mask is not None:
         program.encode(mask, mask_program, mask_operands)
     offsets, offset = (offset, 0) if isinstance(offset, Tensor) else (None, offset)
-    seed = replayable(lambda: torch.randint(2**62, (), device="cpu")) if dropout else None
+    seed = replayable(_new_seed) if dropout else None
     return Job(
         q, k, v, score_bias, alibi, sink_logits, score_weight, offsets, seed, mask_operands, mask_program, offset,
         scale, softcap or 0.0, dropout,
     )  # fmt: skip
+
+
+def _new_seed() -> Tensor:
+    """As `randint`, which inductor would replace with a draw of its own that it does not replay."""
+    return torch.ops.aten.random.to(torch.zeros((), dtype=torch.int64, device="cpu"), 2**62)
