@@ -96,6 +96,9 @@ def _keep_blocks(structure: Structure, stack: Stack, numbers: Mapping[int, int])
             vars(config).update({name: len(numbers) for name in _DEPTHS[side] if name in vars(config)})
         if side == "encoder" and "num_hidden_layers" in vars(config):  # older configs of BART and Whisper repeat it
             vars(config)["num_hidden_layers"] = len(numbers)
+        if "stage_names" in vars(config):  # a backbone's outputs are named for its layers
+            config.stage_names = config.stage_names[: len(numbers) + 1]
+            config.set_output_features_output_indices(None, None)
         if len(vars(config).get("layer_types") or ()) == len(stack.blocks):
             config.layer_types = [config.layer_types[old] for old in numbers]
         aligned = getattr(getattr(owner, "generation_config", None), "alignment_heads", None)
