@@ -17,7 +17,7 @@ from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import Conversions, arrays
 from headwise.backends.cpu.packed import Projection, Quantized
 
-PEERS = ("ONNX Runtime", "OpenVINO", "llama.cpp", "oneDNN")
+PEERS = ("OpenVINO", "llama.cpp", "oneDNN")  # ONNX Runtime does not fuse the attention of ViT, and would be a weak peer
 MODELS = (*decoders.MODELS, "ViT-base", "layer", "projection")
 ROWS = ("generate", "prompt", "perplexity")
 _LAYERS = ((32, 10, 512, 16), (8, 128, 768, 12), (2, 512, 768, 12))  # batch, length, width, heads
@@ -39,7 +39,6 @@ def vit(race):
     conversions = Conversions(stock, calibration, race.options.cache / "ViT-base")
     makers = {
         "stock": lambda _: partial(stock, **batch),
-        "ONNX Runtime": lambda precision: partial(conversions.onnx_runtime(precision), arrays(batch)),
         "OpenVINO": lambda precision: partial(conversions.openvino(precision), arrays(batch)),
         "headwise": lambda precision: partial(race.accelerated(stock, precision, calibration), **batch),
     }
