@@ -12,5 +12,7 @@ if TYPE_CHECKING:
 class Transformer(modules.Transformer):
     """The library opens T5's encoder by its stock class, which passes over the code in a pruned folder."""
 
-    def _load_encoder_only_model(self, name: str, config: "PreTrainedConfig", **options: Any) -> "PreTrainedModel":
-        return AutoModelForTextEncoding.from_pretrained(name, config=config, **options)
+    def _load_encoder_only_model(
+        self, model_name_or_path: str, config: "PreTrainedConfig", **options: Any
+    ) -> "PreTrainedModel":
+        return AutoModelForTextEncoding.from_pretrained(model_name_or_path, config=config, **options)

@@ -95,11 +95,8 @@ class Reader:
             self.notes = self.notes or [f"{note}; --exact takes answers as they are"]
             answer = " " + answer
         found = ids(answer)
-        if (
-            len(found) > 1
-            and len(bare := ids(answer.lstrip())) == 1
-            and self.tokenizer.decode(bare * 2).endswith(answer)
-        ):
+        bare = ids(answer.lstrip())
+        if len(found) > 1 and len(bare) == 1 and str(self.tokenizer.decode(bare * 2)).endswith(answer):
             found = bare  # SentencePiece adds the space itself
         if len(found) > 1:
             found = min(found, ids(" " + answer), key=len) if is_word else found
