@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 import headwise as hw
@@ -122,8 +123,24 @@ def test_a_compressed_model_exports_in_either_precision(keep, precision, tmp_pat
     with torch.no_grad():
         expected = model(**inputs).logits
     assert (outputs["logits"] - expected).norm() < (0.1 if precision == "int8" else 1e-4) * expected.norm()
-    is_integer = {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"} & {node.op_type for node in nodes}
-    assert bool(is_integer) == (precision == "int8")
+    assert any(node.op_type.startswith("MatMulInteger") for node in nodes) == (precision == "int8")
+
+
+@pytest.mark.pretrained
+def test_int8_keeps_a_real_classifiers_answers_whatever_shares_their_batch(tmp_path):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"  # its outliers lie in a few tokens
+    model, tokenizer = hw.load(name), AutoTokenizer.from_pretrained(name)
+    export.export_onnx(model, tmp_path / "model.onnx", tokenizer, "int8")
+    texts = ["A warm and funny film.", "It drags, and the ending makes no sense at all.", "Fine, if a little long."]
+    inputs = dict(tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False))
+    together, first = (
+        served(tmp_path / "model.onnx", {key: value[:count] for key, value in inputs.items()})[0]["logits"]
+        for count in (3, 1)
+    )
+    with torch.no_grad():
+        expected = model(**inputs).logits
+    assert (together - expected).norm() < 0.05 * expected.norm()
+    torch.testing.assert_close(first, together[:1], atol=1e-4, rtol=0)
 
 
 def test_refusals(tmp_path):

@@ -1,4 +1,4 @@
-"""Projections and tables as the int8 operators that ONNX Runtime fuses."""
+"""Projections and tables as ONNX's int8 operators."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from headwise.acceleration.rounding import quantize
 
 # Without VNNI, ONNX Runtime adds pairs of products in 16 bits, which weights of a full 8 bits would overflow.
 _LARGEST_WEIGHT = 63
+_LEAST_SIZE = 1e-30  # so that a token of zeros gives zeros
 
 
 def trace_as_int8(model: nn.Module) -> None:
@@ -32,13 +33,12 @@ def _look_up(integers: Tensor, scales: Tensor, ids: Tensor) -> Tensor:
 
 
 def _project(integers: Tensor, scales: Tensor, smoothing: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensor:
-    steps, step, zero = torch.onnx.ops.symbolic_multi_out(
-        "DynamicQuantizeLinear",
-        [x if smoothing is None else x * smoothing],
-        dtypes=(torch.uint8, torch.float32, torch.uint8),
-        shapes=(x.shape, (), ()),
-    )
+    """Each token has its own scale. With one for the batch, a token with outliers would leave the rest few steps."""
+    x = x if smoothing is None else x * smoothing
+    sizes = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_min(_LEAST_SIZE)
+    step, zero = torch.tensor(1 / 127), torch.tensor(128, dtype=torch.uint8)
+    steps = torch.onnx.ops.symbolic("QuantizeLinear", [x / sizes, step, zero], dtype=torch.uint8, shape=x.shape)
     shape = (*x.shape[:-1], len(scales))
     sums = torch.onnx.ops.symbolic("MatMulInteger", [steps, integers, zero], dtype=torch.int32, shape=shape)
-    result = sums.float() * (step * scales)
+    result = sums.float() * (step * scales) * sizes
     return result if bias is None else result + bias
