@@ -88,7 +88,8 @@ class Bench:
     def entities(self):
         tag = partial(quality.entities, tokenizer=_tokenizer("entities"), corpus=self.corpus)
         expected = tag(hw.load(NAMES["entities"]))
-        data = self.file("sentences.txt", "\n".join(self.corpus.encyclopedia_sentences(calibration=True)))
+        sentences = self.corpus.encyclopedia_sentences(calibration=True) + self.corpus.more_sentences()
+        data = self.file("sentences.txt", "\n".join(sentences))
         self.budget("entities", data, "entity F1", lambda model: quality.entity_f1(tag(model), expected))
 
     def answers(self):

@@ -51,3 +51,8 @@ class Corpus:
     def passages(self, *, calibration=False):
         lines = self.running_text(calibration=calibration).splitlines()
         return [line.strip() for line in lines if len(line) >= _PASSAGE_CHARACTERS]
+
+    def more_sentences(self):
+        """Of WikiText's calibration file, which writes a hyphen as "@-@" and puts a space before a full stop."""
+        text = re.sub(r" @(.)@ ", r"\1", "\n".join(self.passages(calibration=True)))
+        return re.split(r"(?<= \.) (?=[A-Z])|\n", text)
