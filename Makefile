@@ -49,6 +49,7 @@ bench-models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.served --data $(DATA) --json build/served.json
 	$(BIN)/python -m benchmarks.models --data $(DATA) --json build/models.json
 	$(BIN)/python -m benchmarks.compress --data $(DATA)
+	$(BIN)/python -m benchmarks.exported
 
 clean:
 	rm -rf $(VENV) build demo.html
