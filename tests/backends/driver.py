@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -39,8 +40,10 @@ def missing_tools(name):
 def start(name):
     options, runner, instruction_set, _ = BUILDS[name]
     folder = ROOT / "build" / name
-    subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DHEADWISE_DRIVER=ON", *options], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # the test processes share this folder
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-DHEADWISE_DRIVER=ON", *options], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return Driver([*runner, folder / "driver", instruction_set])
 
 
