@@ -182,9 +182,10 @@ inline Rows copy_rows(const Slice& slice, float* to, float factor = 1) {
 // The rows where they lie if they can be read there, and else a copy in `spare`.
 inline Rows borrow_rows(const Slice& slice, float* spare) {
     const View& view = slice.view;
-    const bool may_overrun = slice.rows.end < view.shape[2] && view.stride[2] >= kLanes;  // a row lies beyond
-    if (view.type != Type::float32 || view.stride[3] != 1 || (view.shape[3] % kLanes && !may_overrun))
-        return copy_rows(slice, spare);
+    // The last row's last vector may run on into later rows, but not past the array.
+    const Index overrun = padded(view.shape[3]) - view.shape[3];
+    const Index beyond = (view.shape[2] - slice.rows.end) * view.stride[2];
+    if (view.type != Type::float32 || view.stride[3] != 1 || overrun > beyond) return copy_rows(slice, spare);
     return {view.at<float>(slice.sample, slice.head, slice.rows.begin), view.stride[2]};
 }
 
