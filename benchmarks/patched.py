@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+import headwise as hw
 from headwise.bench.figures import Timing, time_pair
 from headwise.bench.models import compare_models, stock_twin
-from headwise.checkpoints.opening import load_pretrained
+from headwise.checkpoints.loading import load_processor
 from headwise.data.sample_inputs import sample_inputs
 
 MODELS = {
@@ -38,8 +39,8 @@ class Result(NamedTuple):
 
 @lru_cache(maxsize=1)
 def load(name: str) -> Pair:
-    patched, processor = load_pretrained(MODELS[name])
-    return Pair(stock_twin(patched), patched, processor)
+    patched = hw.load(MODELS[name], dtype=torch.float32)
+    return Pair(stock_twin(patched), patched, load_processor(patched))
 
 
 def forward(pair: Pair, rounds: int, batch: int, length: int | None = None, **options: Any) -> Result:

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.checkpoints.opening import load_pretrained
+from headwise.checkpoints.loading import load_processor
 from headwise.data.batches import make_batches, make_windows
 from headwise.data.examples import read_examples
 from headwise.support.timing import best_times
@@ -48,7 +48,8 @@ PARTS = ("prune", "baselines", "ranks", "speed")
 class Bench:
     def __init__(self, case, paths, draws):
         self.case, self.draws = case, draws
-        self.model, self.tokenizer = load_pretrained(case.name)
+        self.model = self.fresh()
+        self.tokenizer = load_processor(self.model)
         self.calibration, evaluation = paths
         if case.data == "wikitext":
             with evaluation.open(encoding="utf-8") as file:
@@ -83,7 +84,7 @@ class Bench:
         return 100 * (self.embed(model) * self.embeddings).sum(-1).mean().item()
 
     def fresh(self):
-        return load_pretrained(self.case.name).model
+        return hw.load(self.case.name, dtype=torch.float32)
 
     def row(self, method, kept, value):
         print(f"| {self.case.name.split('/')[1]} | {method} | {kept} | {value} |", flush=True)
