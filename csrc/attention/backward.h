@@ -107,13 +107,12 @@ private:
                     ahead_.want(1, Slice(a_.d_v, copy, kv_head, keys));
                     ahead_.want(2, Slice(p_.k, sample, kv_head, following));
                     ahead_.want(3, Slice(p_.v, sample, kv_head, following));
-                    ahead_.spread_over(group_.steps_for(3 * keys.size()));
                     k_.load(sample, kv_head, keys, group_.count > 1 && crowds_cache(p_.k));
                     v_.load(sample, kv_head, keys, group_.count > 2 && p_.v.stride[2] != p_.value_dim);
                     if (p_.weight.given) fill(key_sums_, keys.size() * k_stride_, 0);
                     block_ = keys, layers_ = 0;
                 },
-                [&](Index i, const Visible& visible) { differentiate(group_.tiles[i], tiles_[i], visible); },
+                [&](Index i, const Visible& visible, bool) { differentiate(group_.tiles[i], tiles_[i], visible); },
                 [&](Span keys) { sum_over_queries(copy, kv_head, keys); });
             for (Index i = 0; i < group_.count; ++i) finish(group_.tiles[i], tiles_[i]);
         }
@@ -143,7 +142,8 @@ private:
         };
         const auto add_product = [&](const View& view, const OverTiles::Layer* layers) {
             const auto multiply = [&](auto finish) {
-                product<kTileVectors>(keys.size(), view.shape[3], OverTiles{layers, layers + layers_}, finish, ahead_);
+                product<kTileVectors>(keys.size(), view.shape[3], OverTiles{{}, layers, layers + layers_}, finish,
+                                      ahead_);
             };
             float* const first = view.at<float>(copy, kv_head, keys.begin);
             if (!is_packed(view))
@@ -221,7 +221,7 @@ private:
             });
         }
         if (p_.weight.given) return through_tanh(queries, tile, k, keys, key_sums_ + skipped * k_stride_);
-        product(queries.count, p_.head_dim, ByLanes{d_scores_, k, stairs}, Add{tile.d_q, k_stride_}, ahead_);
+        product(queries.count, p_.head_dim, ByLanes{{}, d_scores_, k, stairs}, Add{tile.d_q, k_stride_}, ahead_);
     }
 
     // Scores become the weights after dropout, and the gradients of those become the gradients of the scores.

@@ -20,9 +20,9 @@ struct DecodePlan {
     Index stride;     // of a partial result: a row's weighted values, then a vector with its peak and total
     float* partials;  // [B x G x chunks x rows]; null where there is one chunk
     Index* finished;  // chunks done, for each key-value head
-    bool prefetches;
 };
 
+template <bool prefetches>
 class DecodeWorker {
 public:
     explicit DecodeWorker(const DecodePlan& plan)
@@ -55,6 +55,10 @@ private:
     static constexpr Index kLead = 32;
     static constexpr Index kScoreStride = kChunk + 16;
 
+    struct Streamed : ByRows {
+        static constexpr bool kReadsOnce = prefetches;
+    };
+
     Queries queries_of(Index member) const { return {sample_, kv_head_ * p_.heads_per_kv() + member, 0, p_.queries}; }
 
     static Bits bits_at(const Visible& visible, Index key) {
@@ -74,13 +78,13 @@ private:
             partial[totals_at_] = kInfinity;  // marks a chunk that was skipped
         }
         if (keys.empty()) return;
-        if (plan_.prefetches) {
+        if constexpr (prefetches) {
             // One stream, which stays kLead keys ahead of the reading: keys, values, then the next chunk's keys.
-            ahead_.want(0, Slice(p_.k, sample_, kv_head_, {keys.begin + kLead, keys.end}));
-            ahead_.want(1, Slice(p_.v, sample_, kv_head_, keys));
-            ahead_.want(2, Slice(p_.k, sample_, kv_head_, {keys.end, lesser(keys.end + kLead, p_.keys)}));
+            const Index readings = ceil_div(rows_, 4);
+            ahead_.want(0, Slice(p_.k, sample_, kv_head_, {keys.begin + kLead, keys.end}), readings);
+            ahead_.want(1, Slice(p_.v, sample_, kv_head_, keys), readings);
+            ahead_.want(2, Slice(p_.k, sample_, kv_head_, {keys.end, lesser(keys.end + kLead, p_.keys)}), readings);
         }
-        ahead_.pace(ceil_div(kLanes, rows_));
         multiply_keys(keys);
         for (Index member = 0, row = 0; row < rows_; ++member)
             for (Index query = 0; query < p_.queries; ++query, ++row) {
@@ -88,7 +92,6 @@ private:
                 adjust(member, query, keys, scores);
                 exponentiate(scores, keys.size(), partials + row * plan_.stride + totals_at_);
             }
-        ahead_.pace(ceil_div(step_ * lesser(kAccumulators, 8 * rows_), rows_ * totals_at_ / kLanes));
         add_values(keys, partials, false);
         // Hidden values are seldom NaN, so they are zeroed only once one has spoilt a sum.
         if ((masks_ > 1 || visible_[0].has_holes) && has_nan(partials)) {
@@ -116,42 +119,33 @@ private:
             const Rows k = whole ? borrow_rows(slice, spare_) : copy_rows(slice, spare_);
             float* const scores = scores_ + (first - keys.begin);
             Index row = 0;
-            for (; row + 2 <= rows_; row += 2) multiply<2>(k, row, scores);
+            for (; row + 4 <= rows_; row += 4) multiply<4>(k, row, scores);
+            if (row + 2 <= rows_) multiply<2>(k, row, scores), row += 2;
             if (row < rows_) multiply<1>(k, row, scores);
         }
     }
 
-    // One or two rows times kLanes keys. Two rows take half of the keys at a time, and share their loads.
+    // A few rows times kLanes keys. The more rows, the fewer keys at a time, whose loads they share.
     template <int height>
     HW_INLINE void multiply(Rows k, Index first_row, float* scores) {
         constexpr int kKeys = kLanes / height;
         const Index width = p_.head_dim, q_stride = pitch(width);
         const float* q = q_ + first_row * q_stride;
-        Vec parts[height];
-        HW_UNROLL for (int part = 0; part < height; ++part) {
-            ahead_.step();
+        HW_UNROLL_BY(1) for (int first = 0; first < kLanes; first += kKeys) {
             Vec sums[kLanes] = {};
-            const auto add = [&](Index d, Ints inside) HW_LAMBDA {
+            const auto add = [&](Index d, Ints inside, Stream& stream) HW_LAMBDA {
                 HW_UNROLL for (int i = 0; i < kKeys; ++i) {
-                    const Vec key = Vec(load<Ints>(k.from(part * kKeys + i).data + d) & inside);
-                    if constexpr (height == 1) {
-                        sums[i] = fma(load(q + d), key, sums[i]);
-                    } else {
-                        accumulate(sums[i], load(q + d), key);
-                        accumulate(sums[kKeys + i], load(q + q_stride + d), key);
-                    }
+                    if (prefetches && i % Stream::kVectorsAFetch == 0) stream.fetch();
+                    const Vec key = Vec(load<Ints>(k.from(first + i).data + d) & inside);
+                    HW_UNROLL for (int row = 0; row < height; ++row)
+                        accumulate(sums[row * kKeys + i], load(q + row * q_stride + d), key);
                 }
             };
-            for (Index d = 0; d + kLanes <= width; d += kLanes) add(d, ~Ints{});
-            if (const int rest = width % kLanes) add(width - rest, lane_numbers() < rest);
-            parts[part] = lane_sums(sums);
-        }
-        scores += first_row * kScoreStride;
-        if constexpr (height == 1) {
-            store(scores, parts[0]);
-        } else {
-            store(scores, shuffle<Weave<kKeys, 0>>(parts[0], parts[1], Lanes{}));
-            store(scores + kScoreStride, shuffle<Weave<kKeys, 1>>(parts[0], parts[1], Lanes{}));
+            ahead_.alongside([&](Stream& stream) HW_LAMBDA {
+                for (Index d = 0; d + kLanes <= width; d += kLanes) add(d, ~Ints{}, stream);
+                if (const int rest = width % kLanes) add(width - rest, lane_numbers() < rest, stream);
+            });
+            store_in_parts<height>(scores + first_row * kScoreStride + first, kScoreStride, lane_sums(sums));
         }
     }
 
@@ -210,7 +204,7 @@ private:
                     for (Index key = 0; key < count; ++key) seen[key] |= bits_at(visible_[i], first + key);
                 v = without_hidden(v, count, p_.value_dim, seen, spare_);
             }
-            const ByRows operands{{scores_ + (first - keys.begin), kScoreStride}, v, count};
+            const Streamed operands{{{}, {scores_ + (first - keys.begin), kScoreStride}, v, count}};
             const Add add{partials, plan_.stride};
             if (rows_ == 1)
                 product<8>(1, p_.value_dim, operands, add, ahead_);
@@ -265,11 +259,11 @@ inline void decode(const Problem& p, const View& out) {
         keys = hull(keys, p.mask->reach({sample, 0, 0, p.queries}, {0, p.keys}));
     const Index units = p.batch * p.kv_heads, rows = p.heads_per_kv() * p.queries;
     const Index first_key = keys.begin / kChunk * kChunk, chunks = greater(1, ceil_div(keys.end - first_key, kChunk));
-    DecodePlan plan{p, out, rows, first_key, chunks, padded(p.value_dim) + kLanes, nullptr, nullptr, true};
+    DecodePlan plan{p, out, rows, first_key, chunks, padded(p.value_dim) + kLanes, nullptr, nullptr};
     // With one row a head, the hardware alone streams compact keys out of the cache faster.
     const bool compact = p.k.stride[2] == p.head_dim && p.v.stride[2] == p.value_dim;
     const double elements = double(units) * double(keys.size()) * double(p.head_dim + p.value_dim);
-    plan.prefetches = elements > (plan.rows == 1 && compact ? kLastCacheElements : kNearCacheElements);
+    const bool prefetches = elements > (plan.rows == 1 && compact ? kLastCacheElements : kNearCacheElements);
     Scratch scratch;
     if (plan.chunks > 1) {
         plan.partials = scratch.take(units * plan.chunks * plan.rows * plan.stride);
@@ -279,7 +273,9 @@ inline void decode(const Problem& p, const View& out) {
     // Reading an element from memory takes as long as several multiply-adds.
     const double work =
         double(units) * double(keys.size() + 16) * double(p.head_dim + p.value_dim) * double(plan.rows + 3);
-    for_each_item<DecodeWorker>(plan, units * plan.chunks, threads_for(work));
+    const auto run =
+        prefetches ? for_each_item<DecodeWorker<true>, DecodePlan> : for_each_item<DecodeWorker<false>, DecodePlan>;
+    run(plan, units * plan.chunks, threads_for(work), 1);
 }
 
 }  // namespace headwise::HEADWISE_ISA

@@ -20,7 +20,7 @@ public:
           arrays_(plan.arrays),
           tiling_(plan.tiling),
           stride_(padded(p_.value_dim)),
-          writes_directly_(p_.keys <= kBlock && is_packed(arrays_.out)),
+          looks_ahead_(tiling_.tiles > 1),
           in_pairs_(!arrays_.softmax.given && Pairs::suit(p_)),
           pairs_(p_, scratch_),
           k_(p_.k, scratch_),
@@ -40,9 +40,8 @@ public:
         for (; !items.empty(); items.begin += group_.count) {
             lay_out(items, group_);
             const Index next = items.begin + group_.count;
-            const bool looks_ahead = tiling_.tiles > 1;  // a single tile is over before a prefetch could pay
-            if (looks_ahead) look_ahead({next, next < items.end ? items.end : p_.batch * p_.heads * tiling_.tiles});
-            attend_group(looks_ahead);
+            if (looks_ahead_) look_ahead({next, next < items.end ? items.end : p_.batch * p_.heads * tiling_.tiles});
+            attend_group();
         }
     }
 
@@ -55,7 +54,11 @@ private:
         RunningSoftmax earlier;  // of the runs of blocks before this one
         float* earlier_sums;
         Index blocks;  // seen so far
+        bool is_written;
     };
+
+    // Rows are fetched shortly before their use: those that lie pages apart fit only a small part of the cache.
+    enum Urgency { own_output, next_queries, next_keys, next_values, later_queries, later_keys, later_values };
 
     // Long rows are summed in three levels, which keeps their error small: a block from zero, a run of blocks, all
     // runs.
@@ -81,27 +84,26 @@ private:
     }
 
     void look_ahead(Span coming) {
-        ahead_.want(2, group_.rows_of(arrays_.out));
         if (coming.empty()) return;
         Group next;
         lay_out(coming, next);
         const Index sample = next.tiles[0].sample, kv_head = next.tiles[0].head / p_.heads_per_kv();
         const Span keys = next.first_block(p_);
-        ahead_.want(3, Slice(p_.k, sample, kv_head, keys));
-        ahead_.want(4, Slice(p_.v, sample, kv_head, keys));
-        ahead_.want(5, next.rows_of(p_.q));
+        ahead_.want(later_keys, Slice(p_.k, sample, kv_head, keys));
+        ahead_.want(later_values, Slice(p_.v, sample, kv_head, keys));
+        ahead_.want(later_queries, Slice(p_.q, next.tiles[0]));
     }
 
-    void attend_group(bool looks_ahead) {
+    void attend_group() {
         const Index sample = group_.tiles[0].sample, kv_head = group_.tiles[0].head / p_.heads_per_kv();
-        for (Index i = 0; i < group_.count; ++i) tiles_[i].softmax.reset(), tiles_[i].blocks = 0;
+        for (Index i = 0; i < group_.count; ++i)
+            tiles_[i].softmax.reset(), tiles_[i].blocks = 0, tiles_[i].is_written = false;
         sweep(
             p_, group_,
             [&](Span keys, Span following) {
-                if (looks_ahead) {
-                    ahead_.want(0, Slice(p_.k, sample, kv_head, following));
-                    ahead_.want(1, Slice(p_.v, sample, kv_head, following));
-                    ahead_.spread_over(group_.steps_for(keys.size() + p_.value_dim) * 3 / 4);
+                if (looks_ahead_) {
+                    ahead_.want(next_keys, Slice(p_.k, sample, kv_head, following));
+                    ahead_.want(next_values, Slice(p_.v, sample, kv_head, following));
                 }
                 if (in_pairs_)
                     pairs_.read_keys(sample, kv_head, keys);
@@ -109,11 +111,18 @@ private:
                     k_.load(sample, kv_head, keys, group_.count > 2 && p_.k.stride[2] != p_.head_dim);
                 v_.load(sample, kv_head, keys, group_.count > 1 && crowds_cache(p_.v));
             },
-            [&](Index i, const Visible& visible) { attend(group_.tiles[i], tiles_[i], visible); }, [](Span) {});
-        for (Index i = 0; i < group_.count; ++i) finish(group_.tiles[i], tiles_[i]);
+            [&](Index i, const Visible& visible, bool is_last) {
+                if (looks_ahead_ && is_last) ahead_.want(own_output, Slice(arrays_.out, group_.tiles[i]));
+                if (tiles_[i].blocks == 0 && i + 1 < group_.count)
+                    ahead_.want(next_queries, Slice(p_.q, group_.tiles[i + 1]));
+                attend(group_.tiles[i], tiles_[i], visible, is_last);
+            },
+            [](Span) {});
+        for (Index i = 0; i < group_.count; ++i)
+            if (!tiles_[i].is_written) finish(group_.tiles[i], tiles_[i]);
     }
 
-    void attend(const Queries& queries, Tile& tile, const Visible& visible) {
+    void attend(const Queries& queries, Tile& tile, const Visible& visible, bool is_last) {
         if (tile.blocks == 0) {
             in_pairs_ ? pairs_.read_queries(queries, tile.q) : transpose_rows(Slice(p_.q, queries), tile.q, p_.scale);
             if (p_.dropout) tile.dropout.start(p_, queries);
@@ -132,7 +141,7 @@ private:
         } else {
             compute_scores(p_, queries, visible, stairs, tile.q, k_.rows(visible), ahead_, scores_);
         }
-        tile.softmax.absorb(queries, keys, scores_, decay, tile.blocks == 0);
+        tile.softmax.absorb(queries, stairs, keys, scores_, decay, tile.blocks == 0);
         if (p_.dropout) {
             for_each_vector(queries, keys, [&, first = visible.keys.begin](Index key, Index lane) HW_LAMBDA {
                 float* place = scores_ + key * kTile + lane;
@@ -141,20 +150,22 @@ private:
         }
         const Rows v = v_.clean_rows(visible);
         const auto add_values = [&](auto end) {
-            product(queries.count, p_.value_dim, ByLanes{scores_, v, stairs}, end, ahead_);
+            product(queries.count, p_.value_dim, ByLanes{{}, scores_, v, stairs}, end, ahead_);
         };
-        if (writes_directly_) {
+        const DecayAndAdd to_sums{tile.sums, stride_, decay};
+        ++tile.blocks;
+        if (is_last && tile.blocks <= kBlocksInRun && is_packed(arrays_.out)) {
             float factors[kTile];
             end_softmax(queries, tile.softmax, factors);
             const View& out = arrays_.out;
-            add_values(
-                ScaleAndStore{out.at<float>(queries.sample, queries.head, queries.first), out.stride[2], factors});
-        } else if (starts_run) {
-            add_values(Store{tile.sums, stride_});
+            const ScaleAndStore to_output{out.at<float>(queries.sample, queries.head, queries.first), out.stride[2],
+                                          factors};
+            starts_run ? add_values(to_output) : add_values(DecayAddAndScale{to_sums, to_output});
         } else {
-            add_values(DecayAndAdd{tile.sums, stride_, decay});
+            starts_run ? add_values(Store{tile.sums, stride_}) : add_values(to_sums);
+            if (is_last) finish(queries, tile);
         }
-        ++tile.blocks;
+        tile.is_written = is_last;
     }
 
     // Gives each row's factor, and saves its softmax for a backward pass.
@@ -171,7 +182,6 @@ private:
     }
 
     void finish(const Queries& queries, Tile& tile) const {
-        if (writes_directly_ && tile.blocks > 0) return;
         const bool has_runs = tile.blocks > kBlocksInRun;
         if (has_runs) end_run(queries, tile, false);
         float factors[kTile];
@@ -184,8 +194,8 @@ private:
     const ForwardArrays& arrays_;
     const Tiling& tiling_;
     const Index stride_;
-    const bool writes_directly_;  // the only block's product goes straight to the output
-    const bool in_pairs_;         // never before a backward pass, which must get the very same scores again
+    const bool looks_ahead_;  // a single tile is over before a prefetch could pay
+    const bool in_pairs_;     // never before a backward pass, which must get the very same scores again
     Scratch scratch_;
     Pairs pairs_;
     Block k_, v_;

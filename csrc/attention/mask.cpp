@@ -56,6 +56,16 @@ std::vector<Span> document_extents(const View& ids, Index keys) {
     return extents;
 }
 
+std::vector<Index> run_ends(const View& ids, Index keys) {
+    std::vector<Index> ends(ids.shape[0] * keys);
+    for (Index sample = 0; sample < ids.shape[0]; ++sample)
+        for (Index key = keys - 1, end = keys; key >= 0; --key) {
+            if (*ids.at<Index>(sample, key) != *ids.at<Index>(sample, end - 1)) end = key + 1;
+            ends[sample * keys + key] = end;
+        }
+    return ends;
+}
+
 // Eight rows of booleans become one byte a key, which the compiler vectorises.
 void gather_dense(const View& flags, const Queries& queries, Span keys, Bits* bits) {
     const Index count = keys.size(), step = flags.stride[3];
@@ -116,6 +126,7 @@ Index Mask::parse(const std::vector<Index>& program, const std::vector<View>& op
         case documents:
             expect_broadcast(node.array, "documents", Type::int64, {p.batch, p.keys});
             node.extents = document_extents(node.array, p.keys);
+            node.run_ends = run_ends(node.array, p.keys);
             break;
         default:
             break;
@@ -146,7 +157,7 @@ void Mask::for_each_document(const Node& node, const Queries& queries, Visit vis
     const auto id = [&](Index query) { return *node.array.at<Index>(queries.sample, position + query); };
     const Index row = node.array.shape[0] == 1 ? 0 : queries.sample * problem_.keys;
     for (Index begin = placed.begin, end; begin < placed.end; begin = end) {
-        for (end = begin + 1; end < placed.end && id(end) == id(begin);) ++end;
+        end = lesser(node.run_ends[row + position + begin] - position, placed.end);
         visit(id(begin), node.extents[row + position + begin], first_bits(end) & ~first_bits(begin));
     }
 }
@@ -251,15 +262,21 @@ Mask::Seen Mask::fill(Index index, const Queries& queries, Span keys, Bits* bits
             for (Index j = 0; j < count; ++j) bits[j] = keep[j * step] ? all : 0;
             return Seen::some;
         }
-        case documents:
+        case documents: {
+            const Index* ends = &node.run_ends[node.array.shape[0] == 1 ? 0 : queries.sample * problem_.keys];
             std::fill_n(bits, count, 0);
+            bool sees_all = false;
             for_each_document(node, queries, [&](Index id, Span extent, Bits members) {
                 const Span span = overlap(extent, keys);
-                const Index *ids = node.array.at<Index>(queries.sample), step = node.array.stride[1];
-                for (Index key = span.begin; key < span.end; ++key)
-                    bits[key - keys.begin] |= ids[key * step] == id ? members : 0;
+                for (Index key = span.begin; key < span.end; key = ends[key]) {
+                    if (*node.array.at<Index>(queries.sample, key) != id) continue;
+                    const Index end = lesser(ends[key], span.end);
+                    sees_all = members == all && end - key == count;
+                    for (Index j = key - keys.begin; !sees_all && j < end - keys.begin; ++j) bits[j] |= members;
+                }
             });
-            return Seen::some;
+            return sees_all ? Seen::all : Seen::some;
+        }
         case dense:
             gather_dense(node.array, queries, keys, bits);
             if (node.b)

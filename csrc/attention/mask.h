@@ -19,6 +19,13 @@ struct Queries {
     HW_INLINE Bits all() const { return ~Bits{0} >> (64 - count); }
 };
 
+// From the first to the last of `keys` that one of `members` sees.
+HW_INLINE Span seen_by(Bits members, const Bits* bits, Span keys) {
+    while (!keys.empty() && !(bits[keys.end - 1] & members)) --keys.end;
+    while (!keys.empty() && !(bits[keys.begin] & members)) ++keys.begin;
+    return keys;
+}
+
 // The keys from the first to the last that some query sees.
 struct Visible {
     Span keys;
@@ -26,12 +33,9 @@ struct Visible {
     Span open;         // a run of keys, counted from keys.begin, that every query sees
     bool has_holes;    // some key in between is hidden from all the queries
 
-    // From the first to the last key that one of `members` sees, counted from keys.begin.
+    // Counted from keys.begin.
     HW_INLINE Span keys_of(Bits members) const {
-        Span seen{0, keys.size()};
-        while (bits && !seen.empty() && !(bits[seen.end - 1] & members)) --seen.end;
-        while (bits && !seen.empty() && !(bits[seen.begin] & members)) ++seen.begin;
-        return seen;
+        return bits ? seen_by(members, bits, {0, keys.size()}) : Span{0, keys.size()};
     }
 };
 
@@ -67,6 +71,7 @@ private:
         View array{};
         // From the first to the last key that has each key's id, or that each sample's padding keeps.
         std::vector<Span> extents{};
+        std::vector<Index> run_ends{};          // for each key, the next one with another id
         std::vector<unsigned char> booleans{};  // `array`, for padding that came as integers
     };
 

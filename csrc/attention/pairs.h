@@ -61,7 +61,7 @@ public:
     Rows keys(const Visible& visible) const { return Rows{keys_, stride_}.from(visible.keys.begin - first_); }
 
     void multiply(Index keys, Index lanes, Rows k, const float* q, float* scores, Prefetcher& ahead) const {
-        product(keys, lanes, ByPairs{{k, {q, kTile}, p_.head_dim / 2}}, StoreTimes{scores, late_scale_}, ahead);
+        product(keys, lanes, ByPairs{{{}, k, {q, kTile}, p_.head_dim / 2}}, StoreTimes{scores, late_scale_}, ahead);
     }
 
 private:

@@ -23,22 +23,28 @@ HW_INLINE Vec distances(float first_lead, Index key, Index lane) {
     return abs(first_lead + to_floats(lane_numbers() + int(lane - key)));
 }
 
+HW_INLINE void clear_column(float* column, Span keys) {
+    for (Index key = keys.begin; key < keys.end; ++key) store(column + key * kTile, Vec{});
+}
+
 // Calls multiply_part(keys, first lane, lanes) to fill a tile's scores for `count` keys. What the staircase skips is
 // zero.
 template <class Multiply>
 HW_INLINE void multiply_stairs(const Queries& queries, const Staircase& stairs, Index count, float* scores,
                                Multiply multiply_part) {
-    const auto multiply = [&](Span keys, Index lane, Index lanes) {
-        if (!keys.empty()) multiply_part(keys, lane, lanes);
-    };
-    multiply(stairs.shared, 0, queries.count);
-    if (stairs.shared.size() == count) return;
-    for (Index lane = 0; lane < queries.count; lane += kLanes) {
-        const Span step = stairs.steps[lane / kLanes];
-        multiply({step.begin, stairs.shared.begin}, lane, kLanes);
-        multiply({greater(step.begin, stairs.shared.end), step.end}, lane, kLanes);
-        for (Index key = 0; key < step.begin; ++key) store(scores + key * kTile + lane, Vec{});
-        for (Index key = step.end; key < count; ++key) store(scores + key * kTile + lane, Vec{});
+    if (!stairs.bits) return multiply_part({0, count}, 0, queries.count);
+    // Each run of keys is done at once for all the vectors that see it, since a narrow product is a slow one.
+    for (Span keys{0, count}; !keys.empty(); keys = {keys.end, count}) {
+        Span lanes{0, 0};
+        for (Index lane = 0; lane < queries.count; lane += kLanes) {
+            const Span step = stairs.steps[lane / kLanes];
+            if (step.empty() || step.end <= keys.begin) continue;
+            if (step.begin <= keys.begin) lanes = hull(lanes, {lane, lane + kLanes});
+            keys.end = lesser(keys.end, step.begin <= keys.begin ? step.end : step.begin);
+        }
+        multiply_part(keys, lanes.begin, lanes.size());
+        for (Index lane = 0; lane < queries.count; lane += kLanes)
+            if (lane < lanes.begin || lane >= lanes.end) clear_column(scores + lane, keys);
     }
 }
 
@@ -47,7 +53,7 @@ inline void multiply_tile(const Queries& queries, const Staircase& stairs, Index
                           Index width, Prefetcher& ahead, float* scores) {
     multiply_stairs(queries, stairs, count, scores, [&](Span keys, Index lane, Index lanes) {
         const Store to{scores + keys.begin * kTile + lane, kTile};
-        product(keys.size(), lanes, ByRows{rows.from(keys.begin), {tile + lane, kTile}, width}, to, ahead);
+        product(keys.size(), lanes, ByRows{{}, rows.from(keys.begin), {tile + lane, kTile}, width}, to, ahead);
     });
 }
 
@@ -147,12 +153,15 @@ struct RunningSoftmax {
     }
 
     // Turns scores into exp(score - peak), and gives the factor by which each row's earlier terms shrink.
-    void absorb(const Queries& queries, Index keys, float* scores, float* decay, bool is_first) {
+    void absorb(const Queries& queries, const Staircase& stairs, Index keys, float* scores, float* decay,
+                bool is_first) {
         for (Index lane = 0; lane < queries.count; lane += kLanes) {
-            float* column = scores + lane;
-            const Vec before = load(peak + lane), now = column_peak(column, keys, before);
+            const Span step = stairs.steps[lane / kLanes];
+            clear_column(scores + lane, {0, step.begin}), clear_column(scores + lane, {step.end, keys});
+            float* column = scores + step.begin * kTile + lane;
+            const Vec before = load(peak + lane), now = column_peak(column, step.size(), before);
             const Vec shrink = is_first ? Vec{} : exp(before - now);
-            const Vec sum = exponentiate(column, keys, now);
+            const Vec sum = exponentiate(column, step.size(), now);
             store(peak + lane, now);
             store(total + lane, fma(load(total + lane), shrink, sum));
             store(decay + lane, shrink);

@@ -50,6 +50,8 @@ public:
     }
 
 private:
+    static constexpr int kPatchRows = 4, kPatchKeys = kLanes / kPatchRows;
+
     void walk_mask(const Queries& queries) {
         masked_sample_ = queries.sample;
         visible_ = p_.mask->visible(queries, {0, p_.keys}, bits_);
@@ -62,6 +64,8 @@ private:
         copies_values_ = p_.v.stride[2] % 512 == 0 && pairs > 8 * queries.count;
         for (Index lane = 0; lane < queries.count; lane += kLanes)
             vector_keys_[lane / kLanes] = visible_.keys_of(kVectorBits << lane);
+        for (Index row = 0; row < queries.count; row += kPatchRows)
+            patch_keys_[row / kPatchRows] = visible_.keys_of(((Bits{1} << kPatchRows) - 1) << row);
     }
 
     // The hardware follows compact heads by itself.
@@ -72,32 +76,26 @@ private:
         prefetch(Slice(p_.k, sample, kv_head, visible_.keys)), prefetch(Slice(p_.v, sample, kv_head, visible_.keys));
     }
 
+    // Plain dot products, which need no transposed queries, in patches that give one vector of scores each.
     void multiply_keys(const Queries& queries) {
         const Rows q = borrow_rows(Slice(p_.q, queries), q_), k = k_.rows(visible_);
-        for (Index lane = 0; lane < queries.count; lane += kLanes)
-            multiply<kLanes>(q.from(lane), queries.count - lane, k, vector_keys_[lane / kLanes], scores_ + lane);
-    }
-
-    // Plain dot products, which need no transposed queries and waste little on a vector that is mostly empty.
-    template <int height>
-    HW_INLINE void multiply(Rows q, Index rows, Rows k, Span keys, float* scores) const {
-        if constexpr (height > 2)
-            if (rows <= height / 2) return multiply<height / 2>(q, rows, k, keys, scores);
-        const float* row[height];
-        HW_UNROLL for (int i = 0; i < height; ++i)
-            row[i] = opaque(q.from(lesser(i, rows - 1)).data);
         const Index width = p_.head_dim;
         const Vec scale = splat(p_.scale);  // before the sum, which might overflow without it
-        for (Index key = keys.begin; key < keys.end; ++key) {
-            Vec sums[height];
-            const float* column = k.from(key).data;
-            HW_UNROLL for (int i = 0; i < height; ++i)
-                sums[i] = load(row[i]) * (load(column) * scale);
-            HW_UNROLL_BY(1) for (Index d = kLanes; d < width; d += kLanes) {
-                HW_UNROLL for (int i = 0; i < height; ++i)
-                    sums[i] = fma(load(row[i] + d), load(column + d) * scale, sums[i]);
+        for (Index first = 0; first < queries.count; first += kPatchRows) {
+            const float* rows[kPatchRows];
+            HW_UNROLL for (int i = 0; i < kPatchRows; ++i)
+                rows[i] = q.from(lesser(first + i, queries.count - 1)).data;
+            for (Span keys = patch_keys_[first / kPatchRows]; !keys.empty(); keys.begin += kPatchKeys) {
+                Vec sums[kLanes] = {};
+                HW_UNROLL_BY(1) for (Index d = 0; d < width; d += kLanes) {
+                    HW_UNROLL for (int j = 0; j < kPatchKeys; ++j) {
+                        const Vec key = load(k.from(lesser(keys.begin + j, keys.end - 1)).data + d) * scale;
+                        HW_UNROLL for (int i = 0; i < kPatchRows; ++i)
+                            accumulate(sums[j * kPatchRows + i], load(rows[i] + d), key);
+                    }
+                }
+                store_in_parts<kPatchKeys>(scores_ + keys.begin * kTile + first, kTile, lane_sums(sums));
             }
-            store(scores + key * kTile, lane_sums<height>(sums));
         }
     }
 
@@ -127,12 +125,12 @@ private:
     Scratch scratch_;
     Block k_, v_;
     float* const q_;
-    alignas(64) float scores_[kShort * kTile] = {};
+    alignas(64) float scores_[(kShort + kPatchKeys) * kTile] = {};
     Index masked_sample_ = -1;
     bool copies_values_ = false;
     Visible visible_{};
     Bits bits_[kShort];
-    Span row_keys_[kShort], vector_keys_[kTileVectors];
+    Span row_keys_[kShort], patch_keys_[kShort / kPatchRows], vector_keys_[kTileVectors];
 };
 
 inline void forward_short(const Problem& p, const View& out) {

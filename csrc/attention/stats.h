@@ -39,10 +39,9 @@ public:
                 p_, group,
                 [&](Span keys, Span following) {
                     ahead_.want(0, Slice(p_.k, sample, kv_head, following));
-                    ahead_.spread_over(group.steps_for(keys.size()));
                     k_.load(sample, kv_head, keys, false);
                 },
-                [&](Index, const Visible& visible) { add_block(queries, visible); }, [](Span) {});
+                [&](Index, const Visible& visible, bool) { add_block(queries, visible); }, [](Span) {});
             finish_rows(queries);
             for (Index i = 0; i < blocks_; ++i) add_to_keys(queries, seen_[i], totals, view.stride[2]);
         }

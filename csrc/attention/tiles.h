@@ -27,8 +27,6 @@ struct Group {
         const Span keys = p.mask->reach(tiles[0], {0, p.keys});
         return overlap(keys, {0, (keys.begin / kBlock + 1) * kBlock});
     }
-    // About how many steps a product takes to give each query this many sums.
-    Index steps_for(Index sums) const { return count * kTileVectors * sums / kAccumulators; }
 };
 
 class Tiling {
@@ -71,8 +69,8 @@ inline double work_of(const Problem& p) {
     return double(p.batch) * double(p.heads) * pairs * double(p.head_dim + p.value_dim + 16);
 }
 
-// Walks the blocks that a group sees, and no others: begin(block, the likely next one), visit(tile number, visible)
-// for each tile that sees part of it, then end(block).
+// Walks the blocks that a group sees, and no others: begin(block, the likely next one), visit(tile number, visible,
+// whether it is sure to be the tile's last) for each tile that sees part of it, then end(block).
 template <class Begin, class Visit, class End>
 void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End end) {
     Span ahead[kMostGroupTiles];
@@ -89,13 +87,12 @@ void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End e
         for (Index i = 0; i < group.count; ++i) {
             if (ahead[i].empty() || ahead[i].begin >= block.end) continue;
             const Visible visible = p.mask->visible(group.tiles[i], overlap(ahead[i], block), bits);
-            if (!visible.keys.empty()) {
-                if (!begun) begin(block, following);
-                begun = true;
-                visit(i, visible);
-            }
             ahead[i].begin = block.end;
             if (!ahead[i].empty()) ahead[i] = p.mask->reach(group.tiles[i], ahead[i]);
+            if (visible.keys.empty()) continue;
+            if (!begun) begin(block, following);
+            begun = true;
+            visit(i, visible, ahead[i].empty());
         }
         if (begun) end(block);
     }
@@ -105,23 +102,22 @@ void sweep(const Problem& p, const Group& group, Begin begin, Visit visit, End e
 // or window mask they differ, and products skip the rest.
 struct Staircase {
     Span steps[kTileVectors];
-    Span shared;  // by all the vectors
+    const Bits* bits = nullptr;  // null where the steps are level
 
-    HW_INLINE Staircase(const Queries& queries, const Visible& visible) : shared{0, visible.keys.size()} {
-        for (Span& step : steps) step = shared;
-        if (!visible.bits || shared.end <= 2 * kLanes) return;
-        for (Index lane = 0; lane < queries.count; lane += kLanes) {
+    HW_INLINE Staircase(const Queries& queries, const Visible& visible) {
+        for (Span& step : steps) step = {0, visible.keys.size()};
+        if (!visible.bits || visible.keys.size() <= kLanes) return;
+        bits = visible.bits;
+        for (Index lane = 0; lane < queries.count; lane += kLanes)
             steps[lane / kLanes] = visible.keys_of(kVectorBits << lane);
-            shared = overlap(shared, steps[lane / kLanes]);
-        }
-        if (shared.empty()) shared = {0, 0};
     }
 
     HW_INLINE Span keys_of(Span rows) const {
         Span keys = steps[std::size_t(rows.begin) / kLanes];
+        if (!bits) return keys;
         for (Index lane = (rows.begin | (kLanes - 1)) + 1; lane < rows.end; lane += kLanes)
             keys = hull(keys, steps[lane / kLanes]);
-        return keys;
+        return seen_by(((Bits{1} << rows.size()) - 1) << rows.begin, bits, keys);
     }
 };
 

@@ -18,12 +18,17 @@ HW_INLINE const float* opaque(const float* pointer) {
 
 // The operands of a product. for_each_run(rows, add) calls add(a, b, count) for each run of t that counts for those
 // rows, with both pointers at its start. Then a(r, t) is a[r * row_step() + t * kTermStep].
-struct ByRows {
+struct UsualOperands {
     static constexpr Index kTermStep = 1;
+    static constexpr bool kReadsOnce = false;  // `b` comes from memory, and must be fetched as fast as it is read
+
+    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
+};
+
+struct ByRows : UsualOperands {
     Rows a, b;
     Index depth;
 
-    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
     HW_INLINE Index row_step() const { return a.stride; }
     template <class AddRun>
     HW_INLINE void for_each_run(Span rows, AddRun add) const {
@@ -31,13 +36,12 @@ struct ByRows {
     }
 };
 
-struct ByLanes {  // `a` is [keys x kTile], and its lanes are the rows
+struct ByLanes : UsualOperands {  // `a` is [keys x kTile], and its lanes are the rows
     static constexpr Index kTermStep = kTile;
     const float* a;
     Rows b;
     const Staircase& stairs;
 
-    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
     HW_INLINE Index row_step() const { return 1; }
     template <class AddRun>
     HW_INLINE void for_each_run(Span rows, AddRun add) const {
@@ -46,8 +50,7 @@ struct ByLanes {  // `a` is [keys x kTile], and its lanes are the rows
     }
 };
 
-struct OverTiles {  // the rows are keys, and t runs over the queries of several tiles
-    static constexpr Index kTermStep = 1;
+struct OverTiles : UsualOperands {  // the rows are keys, and t runs over the queries of several tiles
     struct Layer {
         const float* a;  // [keys x kTile], with zeros for kTallest - 1 keys on each side of `keys`
         Rows b;
@@ -56,7 +59,6 @@ struct OverTiles {  // the rows are keys, and t runs over the queries of several
     };
     const Layer *begin, *end;
 
-    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate(sum, a, b); }
     HW_INLINE Index row_step() const { return kTile; }
     template <class AddRun>
     HW_INLINE void for_each_run(Span rows, AddRun add) const {
@@ -103,8 +105,19 @@ struct ScaleAndStore {
     }
 };
 
+// ScaleAndStore, of what DecayAndAdd would leave.
+struct DecayAddAndScale {
+    DecayAndAdd earlier;
+    ScaleAndStore end;
+    HW_INLINE auto row(Index r) const {
+        return [place = earlier.to + r * earlier.stride, decay = splat(earlier.decays[r]), end_row = end.row(r)](
+                   Index column, Vec sum) HW_LAMBDA { end_row(column, fma(load(place + column), decay, sum)); };
+    }
+};
+
 template <class Operands, int height, int vectors>
-HW_INLINE void add_run(Vec (&sums)[height][vectors], const float* a, Index row_step, Rows b, Index count) {
+HW_INLINE void add_run(Vec (&sums)[height][vectors], const float* a, Index row_step, Rows b, Index count,
+                       Stream& ahead) {
     constexpr int kUnroll = 4;
     const float* left[height];
     HW_UNROLL for (int r = 0; r < height; ++r)
@@ -114,6 +127,10 @@ HW_INLINE void add_run(Vec (&sums)[height][vectors], const float* a, Index row_s
         HW_UNROLL for (int c = 0; c < vectors; ++c)
             right[c] = load(b.data + c * kLanes);
         b.data += b.stride;
+        if constexpr (Operands::kReadsOnce) {
+            HW_UNROLL for (int c = 0; c < vectors; c += Stream::kVectorsAFetch)
+                ahead.fetch();
+        }
         HW_UNROLL for (int r = 0; r < height; ++r) {
             const Vec factor = splat(left[r][t * Operands::kTermStep]);
             HW_UNROLL for (int c = 0; c < vectors; ++c)
@@ -122,6 +139,7 @@ HW_INLINE void add_run(Vec (&sums)[height][vectors], const float* a, Index row_s
     };
     Index t = 0;
     HW_UNROLL_BY(1) for (; t + kUnroll <= count; t += kUnroll) {
+        if constexpr (!Operands::kReadsOnce) ahead.fetch();
         HW_UNROLL for (int i = 0; i < kUnroll; ++i)
             add_term(t + i);
     }
@@ -134,12 +152,14 @@ template <int height, int vectors, class Operands, class Finish>
 HW_INLINE void product_rows(Span rows, Index column, Operands operands, Finish finish, Prefetcher& ahead) {
     // Eight rows do better as 4 + 4 than as 6 + 2, since a low step waits on its own sums.
     for (; rows.size() >= height && !(height > 4 && height < 8 && rows.size() == 8); rows.begin += height) {
-        ahead.step();
         Vec sums[height][vectors];
         HW_UNROLL for (int i = 0; i < height * vectors; ++i)
             sums[i / vectors][i % vectors] = Vec{};
-        operands.for_each_run({rows.begin, rows.begin + height}, [&](const float* a, Rows b, Index count) HW_LAMBDA {
-            add_run<Operands>(sums, a, operands.row_step(), {b.data + column, b.stride}, count);
+        ahead.alongside([&](Stream& stream) HW_LAMBDA {
+            operands.for_each_run(
+                {rows.begin, rows.begin + height}, [&](const float* a, Rows b, Index count) HW_LAMBDA {
+                    add_run<Operands>(sums, a, operands.row_step(), {b.data + column, b.stride}, count, stream);
+                });
         });
         HW_UNROLL for (int r = 0; r < height; ++r) {
             const auto end_row = finish.row(rows.begin + r);

@@ -57,6 +57,14 @@ HW_INLINE void store(float* to, Vec value) {
     *reinterpret_cast<Unaligned*>(to) = value;  // unlike memcpy, this is known to change floats alone
 }
 
+// Stores equal parts of a vector `stride` apart.
+template <int parts>
+HW_INLINE void store_in_parts(float* to, Index stride, Vec value) {
+    HW_UNROLL for (int i = 0; i < parts; ++i)
+        __builtin_memcpy(to + i * stride, reinterpret_cast<char*>(&value) + i * sizeof value / parts,
+                         sizeof value / parts);
+}
+
 HW_INLINE void add_to(float* place, Vec term) { store(place, load(place) + term); }
 HW_INLINE Vec splat(float value) { return value - Vec{}; }  // subtracting zero is exact, so it compiles away
 HW_INLINE Index padded(Index count) { return ceil_div(count, kLanes) * kLanes; }

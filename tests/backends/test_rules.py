@@ -116,6 +116,17 @@ def test_long_rows_stay_accurate(backend, queries):
         assert (hw.attention(q * 0, k, v * 0 + 1.1) - 1.1).abs().max() < 2e-6
 
 
+@pytest.mark.parametrize("keys", [2048, 2049, 4096, 4097])  # where a run of blocks ends, on each instruction set
+@pytest.mark.parametrize("hidden", [0, 1, 200])
+def test_a_row_ends_well_wherever_its_last_seen_key_lies(kernels, keys, hidden):
+    visible = (torch.arange(keys) < keys - hidden).reshape(1, 1, 1, keys)
+    q, k, v = tensors(20, keys, batch=1, heads=1, kv_heads=1)
+    case = Case(q, k, v, masks.allow(visible), visible, {})
+    check_output(case)
+    # A dense mask does not tell ahead which block is the last, and lengths do.
+    assert torch.equal(case.ours(), hw.attention(q, k, v, masks.lengths(keys - hidden)))
+
+
 @SIZES
 def test_values_may_be_as_large_as_the_largest_float_over_the_keys(backend, queries, keys):
     q, k, v = tensors(queries, keys)
