@@ -1,4 +1,4 @@
-// The micro-kernel under every matrix product: sum(row, vector) = the sum over t of a(row, t) * b(t, vector).
+// The micro-kernel of attention's tiles: sum(row, vector) = the sum over t of a(row, t) * b(t, vector).
 // Elements of `a` are broadcast and rows of `b` lie in the lanes, so nothing is summed across lanes.
 #pragma once
 

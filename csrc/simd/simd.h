@@ -166,21 +166,21 @@ HW_INLINE void transpose(Vec (&rows)[kLanes]) {
     transpose_runs(rows);
 }
 
-// Lane i of the result is the sum of all lanes of rows[i % count], which are overwritten. Neighbours are added first,
+// Lane i of the result is the sum of all lanes of rows[i], which are overwritten. Neighbours are added first,
 // as those shuffles are the cheapest and there are the most of them.
-template <int count = kLanes, int run = 1>
+template <int run = 1>
 HW_INLINE Vec lane_sums(Vec* rows) {
     if constexpr (run == kLanes) {
         return rows[0];
     } else {
-        HW_UNROLL for (int i = 0; i < (count + 1) / 2; ++i) {
-            const Vec a = rows[2 * i], b = rows[count > 1 ? 2 * i + 1 : 0];
+        HW_UNROLL for (int i = 0; i < kLanes / run / 2; ++i) {
+            const Vec a = rows[2 * i], b = rows[2 * i + 1];
             if constexpr (run < 4)
                 rows[i] = shuffle<Unzip<0>>(a, b, Lanes{}) + shuffle<Unzip<1>>(a, b, Lanes{});
             else
                 rows[i] = shuffle<Weave<run, 0>>(a, b, Lanes{}) + shuffle<Weave<run, 1>>(a, b, Lanes{});
         }
-        return lane_sums<(count + 1) / 2, 2 * run>(rows);
+        return lane_sums<2 * run>(rows);
     }
 }
 

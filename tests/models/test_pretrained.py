@@ -6,12 +6,13 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.data.samples import PASSAGES, SENTENCE
+from headwise.data.samples import PASSAGES
 from headwise.models.copies import weight_sharing_copy
 from tests.models.pairs import main_output
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("without_gradients")]
 
+SENTENCE = "The baker kneads the dough until it is smooth, then leaves it to rise beside the warm oven."
 TEXTS = [SENTENCE, "Wolves hunt in packs, and they"]
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 

@@ -201,7 +201,7 @@ def _show_model(report: Report) -> None:
     results.print(table)
     difference, output = _size(report["largest_difference"]), _size(report["largest_output"], ".3g")
     error = _size(report["relative_error"])
-    results.print(f"\nLargest difference: {difference}, in outputs as large as {output}. Relative error: {error}")
+    results.print(f"\nLargest difference: {difference}, in outputs as large as {output}.\nRelative error: {error}")
     if report["agreement"]:
         results.print(_agreement(**report["agreement"]), soft_wrap=True)
 

@@ -35,5 +35,3 @@ PASSAGES = (
     "Fishermen leave the harbour when the tide turns. Their boats sail far out to sea, where the crew drop nets into "
     "the cold waves. If the catch is good, the captain steers back to port with a deck full of cod.",
 )
-
-SENTENCE = "The baker kneads the dough until it is smooth, then leaves it to rise beside the warm oven."
