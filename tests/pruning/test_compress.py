@@ -136,6 +136,19 @@ def test_a_larger_budget_removes_more_and_each_holds():
     assert sizes[0] > sizes[1]
 
 
+def test_a_gain_by_chance_does_not_pay_for_changed_answers():
+    """The original gets every label wrong here, so each answer that a removal changes looks like a gain."""
+    model, batches = tiny_model("bert"), family_batches("bert", count=12)
+    with torch.no_grad():
+        model.classifier.bias -= torch.cat([output(model, batch) for batch in batches]).mean(0)
+    labelled = [{**batch, "labels": output(model, batch).argmin(1)} for batch in batches]
+    report = compress(model, labelled, max_drop=1, precision="float32")
+    kept = report.weights.after / report.weights.before
+    chosen = min(report.curve, key=lambda point: abs(point.keep - kept))
+    # Among the 64 examples that choose, one changed answer has a standard error of 1.6 points.
+    assert chosen.quality == 0 < max(point.quality for point in report.curve)
+
+
 def test_where_int8_breaks_the_budget_some_matrices_stay_in_float32(tmp_path):
     model, inputs = tiny_model("bert"), tiny_inputs("bert", batch=32, seed=9)
     metric = closeness(model, inputs)

@@ -92,7 +92,7 @@ class Search:
             if not between or best.trial.plan.cost - low < _CLOSE_COST:
                 break
             result = self._made(_nearest(between, cost))
-            plan, drop = result.trial.plan, result.trial.verdict.likely_drop
+            plan, drop = result.trial.plan, _charged_drop(result.trial.verdict)
             best, low = (result, low) if drop <= budget else (best, plan.cost)
             allowed = plan.harm * (budget / drop) ** 1.5 if drop > 0 else math.inf
             cost = min((plan.cost for plan in self.plans if plan.harm <= allowed), default=1.0)
@@ -136,7 +136,7 @@ class Search:
         after = trained.trial.verdict
         # A measure that counts answers moves by chance, so within one standard error the smooth harm decides.
         is_better = after.drop < before.drop or (after.drop <= before.likely_drop and after.harm < before.harm)
-        if is_better and after.likely_drop <= budget:
+        if is_better and _charged_drop(after) <= budget:
             self.trials.remove(result.trial)
             return trained
         self.trials.remove(trained.trial)
@@ -184,6 +184,11 @@ class Search:
             f"{trial.speedup:.2f} times the speed"
         )
         return Result(trial, model, served)
+
+
+def _charged_drop(verdict: Verdict) -> float:
+    """Repair aims at the original model, so a gain over it is chance and must not pay for the standard error."""
+    return verdict.likely_drop - min(verdict.drop, 0.0)
 
 
 def _nearest(plans: list[Plan], cost: float) -> Plan:
