@@ -1,5 +1,7 @@
 """The signatures and flags in docs/reference.md, as the code gives them. `python -m tests.reference` rewrites them."""
 
+import importlib
+import inspect
 import textwrap
 from itertools import groupby
 from pathlib import Path
@@ -7,11 +9,31 @@ from pathlib import Path
 import typer
 
 from headwise.cli import app
-from tests.checkpoints.interface import MODULES, bare_signature, public_callables
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 START = "## Signatures\n"
+MODULES = ("headwise", "headwise.masks", "headwise.compat", "headwise.mlx", "headwise.distributed")
 CALLED_BY_LIBRARIES = (".extra_repr", ".is_custom_code")
+
+
+def public_callables():
+    """Each public function, class and method of ours, by its dotted name."""
+    for home in MODULES:
+        module = importlib.import_module(home)
+        for name in module.__all__:
+            if callable(thing := getattr(module, name)):
+                yield f"{home}.{name}", thing
+            if isinstance(thing, type):
+                for member, _ in inspect.getmembers(thing, inspect.isroutine):
+                    is_ours = str(getattr(getattr(thing, member), "__module__", "")).startswith("headwise")
+                    if is_ours and (member == "__call__" or not member.startswith("_")):
+                        yield f"{home}.{name}.{member}", getattr(thing, member)
+
+
+def bare_signature(thing):
+    """With no annotations."""
+    parameters = inspect.signature(thing).parameters.values()
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
 
 def signature_line(name, thing):

@@ -21,7 +21,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["viewer", "bench"],
-    ["pruning"],
+    ["compression"],
     ["analysis"],
     ["checkpoints"],
     ["acceleration"],

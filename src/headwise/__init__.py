@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from headwise.backends.routing import use_backend
     from headwise.checkpoints.saving import load, save
     from headwise.checkpoints.stub import PrunedModel
+    from headwise.compression.compress import compress
+    from headwise.compression.prune import prune
     from headwise.functional import additive_attention, attention, attention_stats, attention_weights, explain
     from headwise.models.gates import gate_heads, replace_heads
     from headwise.models.heads import list_heads
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from headwise.nn.cache import KVCache
     from headwise.nn.layer import MultiHeadAttention
     from headwise.nn.rotary import Rotary
-    from headwise.pruning.compress import compress
-    from headwise.pruning.prune import prune
     from headwise.viewer.view import view
 
 __version__ = "0.1.0"
@@ -78,7 +78,7 @@ _HOMES = {
     "attention_stats": "functional",
     "attention_weights": "functional",
     "attribute_logits": "analysis.causes.attribution",
-    "compress": "pruning.compress",
+    "compress": "compression.compress",
     "explain": "functional",
     "explain_model": "acceleration.report",
     "find_roles": "analysis.roles.find",
@@ -86,7 +86,7 @@ _HOMES = {
     "list_heads": "models.heads",
     "load": "checkpoints.saving",
     "patch": "models.patching",
-    "prune": "pruning.prune",
+    "prune": "compression.prune",
     "record": "analysis.recording",
     "remove_heads": "models.removal",
     "replace_heads": "models.gates",

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import headwise as hw
 from headwise.running.predictions import Predictor
-from tests.pruning.helpers import Classifier, as_tensor, family_batches, seeded, torch_encoder, vectors
+from tests.compression.helpers import Classifier, as_tensor, family_batches, seeded, torch_encoder, vectors
 from tests.tiny_models import CAUSAL, FAMILIES, tiny_inputs, tiny_model
 
 METHODS = ("sensitivity", "gradient", "ablation")

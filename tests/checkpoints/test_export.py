@@ -9,8 +9,8 @@ import headwise as hw
 from headwise.checkpoints.onnx import export
 from headwise.cli import app
 from tests import pipelines
+from tests.compression.helpers import family_batches
 from tests.models.helpers import contents, first_layers
-from tests.pruning.helpers import family_batches
 from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 
 onnx = pytest.importorskip("onnx")

@@ -6,8 +6,8 @@ import pytest
 
 from headwise.cli import main
 from headwise.data.samples import PASSAGES
+from tests.compression.conftest import steady_clock
 from tests.data.tokenizer import tokenizer_for
-from tests.pruning.conftest import steady_clock
 from tests.tiny_models import tiny_model
 
 __all__ = ["steady_clock"]

@@ -14,7 +14,7 @@ from headwise.checkpoints.opening import load_pretrained
 from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.data.examples import read_examples
 from headwise.data.for_task import task_batches
-from tests.pruning.helpers import as_tensor
+from tests.compression.helpers import as_tensor
 from tests.tiny_models import tiny_model
 
 COMMAND = [sys.executable, "-m", "headwise"]

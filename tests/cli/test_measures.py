@@ -13,9 +13,9 @@ from sklearn.metrics import f1_score
 
 import headwise as hw
 from tests import pipelines
+from tests.compression.helpers import family_batches
 from tests.data.samples import json_lines
 from tests.models.helpers import tiny_tokenizer
-from tests.pruning.helpers import family_batches
 from tests.tiny_models import tiny_inputs, tiny_model
 
 

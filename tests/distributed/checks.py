@@ -18,7 +18,7 @@ import headwise as hw
 from headwise import masks
 from headwise.distributed import sequence_parallel_attention, shard_heads
 from tests import cases
-from tests.pruning.helpers import Classifier, seeded, torch_encoder, vectors
+from tests.compression.helpers import Classifier, seeded, torch_encoder, vectors
 
 TIMEOUT = 120
 

@@ -20,8 +20,8 @@ from torch import nn
 import headwise as hw
 from headwise.models.copies import private_copy
 from headwise.models.edits import is_hooked
+from tests.compression.helpers import Classifier, seeded, torch_encoder, vectors
 from tests.models.pairs import close, main_output
-from tests.pruning.helpers import Classifier, seeded, torch_encoder, vectors
 from tests.tiny_models import tiny_inputs, tiny_model
 
 pytestmark = [

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import headwise as hw
+from tests.compression.helpers import Classifier, as_tensor, has_state, seeded, state_of, torch_encoder, vectors
 from tests.data.tokenizer import tokenizer_for
-from tests.pruning.helpers import Classifier, as_tensor, has_state, seeded, state_of, torch_encoder, vectors
 from tests.tiny_models import tiny_inputs, tiny_model
 from tests.viewer.helpers import assert_shows, contents
 

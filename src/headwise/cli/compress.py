@@ -9,11 +9,11 @@ from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
 from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
-from headwise.pruning.targets import COMPRESS_TOKENS, check_target
+from headwise.compression.targets import COMPRESS_TOKENS, check_target
 from headwise.running.metrics import check_metric
 
 if TYPE_CHECKING:
-    from headwise.pruning.compression import Compression
+    from headwise.compression.compression_report import Compression
 
 
 def compress(
@@ -80,6 +80,6 @@ def compress(
 
 
 def _compress(*given: Any, **options: Any) -> "Compression":
-    from headwise.pruning.compress import compress  # only once the data has been read, as torch is slow to import
+    from headwise.compression.compress import compress  # only once the data has been read, as torch is slow to import
 
     return compress(*given, **options)

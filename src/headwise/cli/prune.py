@@ -9,11 +9,11 @@ from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
 from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
-from headwise.pruning.targets import DEFAULT_TOKENS, check_target
+from headwise.compression.targets import DEFAULT_TOKENS, check_target
 from headwise.running.metrics import check_metric
 
 if TYPE_CHECKING:
-    from headwise.pruning.report import Report
+    from headwise.compression.report import Report
 
 
 def prune(
@@ -63,6 +63,6 @@ def prune(
 
 
 def _prune(*given: Any, **options: Any) -> "Report":
-    from headwise.pruning.prune import prune  # only once the data has been read, as torch is slow to import
+    from headwise.compression.prune import prune  # only once the data has been read, as torch is slow to import
 
     return prune(*given, **options)

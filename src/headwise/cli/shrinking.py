@@ -13,8 +13,8 @@ from headwise.cli.options import print_json
 from headwise.cli.scoring import Pooling, chosen_pooling, is_first_process, processes, tell
 
 if TYPE_CHECKING:
-    from headwise.pruning.compression import Compression
-    from headwise.pruning.report import Report
+    from headwise.compression.compression_report import Compression
+    from headwise.compression.report import Report
 
 _EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
 

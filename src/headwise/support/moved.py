@@ -19,15 +19,25 @@ MOVED = {
     "headwise.models.checkpoints.save": "headwise.checkpoints.saving.save",
     "headwise.models.quirks._switch_back": "headwise.models.patching._stay_patched",
     "headwise.models.stub.PrunedModel": "headwise.checkpoints.stub.PrunedModel",
+    "headwise.pruning.compress.compress": "headwise.compression.compress.compress",
+    "headwise.pruning.compression.Compression": "headwise.compression.compression_report.Compression",
+    "headwise.pruning.compression.Point": "headwise.compression.compression_report.Point",
+    "headwise.pruning.compression.Sublayer": "headwise.compression.compression_report.Sublayer",
+    "headwise.pruning.prune.prune": "headwise.compression.prune.prune",
+    "headwise.pruning.report.Change": "headwise.compression.report.Change",
+    "headwise.pruning.report.Report": "headwise.compression.report.Report",
 }
 
 _OLD_MODULES = {name.rpartition(".")[0] for name in MOVED}
+_OLD_PACKAGES = {"headwise.pruning"}
 
 
 class MovedNames:
     """An import hook. It gives each module in the table its former names, and stands in for one that is gone."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in _OLD_PACKAGES:
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         if name not in _OLD_MODULES:
             return None
         spec = PathFinder.find_spec(name, path) or ModuleSpec(name, self)  # type: ignore[arg-type]

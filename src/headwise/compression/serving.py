@@ -12,9 +12,9 @@ from headwise.acceleration.accelerate import accelerate, obstacle_of
 from headwise.acceleration.marks import keep_in_float32, marks_of
 from headwise.acceleration.packing import Packer
 from headwise.acceleration.rounding import rounded
+from headwise.compression.tracing import probed
 from headwise.models.linear import Linear, Rows
 from headwise.models.patching import patch
-from headwise.pruning.tracing import probed
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Output, Predictor
 

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
 
+from headwise.compression.plans import Plan, reshape
+from headwise.compression.projection import Projection, Removal
+from headwise.compression.repair import Aim, Lesson, repair
+from headwise.compression.selection import Selection
+from headwise.compression.tracing import Trace, trace
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import structure_of
 from headwise.models.structure import Structure, UnitGroup
-from headwise.pruning.plans import Plan, reshape
-from headwise.pruning.projection import Projection, Removal
-from headwise.pruning.repair import Aim, Lesson, repair
-from headwise.pruning.selection import Selection
-from headwise.pruning.tracing import Trace, trace
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor
 from headwise.running.ranks import Ranks

@@ -1,7 +1,7 @@
 import pytest
 
+from headwise.compression import costs
 from headwise.models.adapters.sentence import run_pipeline
-from headwise.pruning import costs
 
 
 @pytest.fixture(autouse=True)

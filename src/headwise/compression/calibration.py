@@ -7,9 +7,9 @@ from itertools import chain
 
 from torch import Tensor
 
+from headwise.compression.targets import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.data.batching import SOURCES, Batch, Piece, batched
 from headwise.models.gates import intercepting
-from headwise.pruning.targets import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.predictions import Predictor
 

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from torch import nn
 
+from headwise.compression import costs
+from headwise.compression.plans import unit_weights, weights_of
+from headwise.compression.serving import Engine
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import structure_of
 from headwise.models.patching import unpatch
 from headwise.models.removal import keep_units
-from headwise.pruning import costs
-from headwise.pruning.plans import unit_weights, weights_of
-from headwise.pruning.serving import Engine
 from headwise.running.inputs import Batch
 from headwise.running.ranks import Ranks
 from headwise.running.runner import Runner

@@ -8,9 +8,9 @@ from itertools import islice, repeat
 import torch
 from torch import Tensor
 
+from headwise.compression.projection import Projection, Removal, add_gram, mirrored
+from headwise.compression.tracing import Trace, token_weights
 from headwise.models.structure import UnitGroup
-from headwise.pruning.projection import Projection, Removal, add_gram, mirrored
-from headwise.pruning.tracing import Trace, token_weights
 from headwise.running.ranks import Ranks
 
 _ROUND_KEEPS = 0.8

@@ -5,14 +5,14 @@ import torch
 from torch.testing import assert_close
 
 import headwise as hw
+from headwise.compression import projection
+from headwise.compression.calibration import calibrate
+from headwise.compression.selection import schedule
+from headwise.compression.tracing import Replay, streams
 from headwise.models.heads import attention_sites, structure_of
-from headwise.pruning import projection
-from headwise.pruning.calibration import calibrate
-from headwise.pruning.selection import schedule
-from headwise.pruning.tracing import Replay, streams
 from headwise.running.predictions import Predictor
 from headwise.running.runner import measuring
-from tests.pruning.helpers import Classifier, family_batches, seeded, torch_encoder, vectors
+from tests.compression.helpers import Classifier, family_batches, seeded, torch_encoder, vectors
 from tests.tiny_models import FAMILIES, tiny_inputs, tiny_model
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import nn
 
+from headwise.compression.projection import Removal
+from headwise.compression.selection import Step, cheapest_first
 from headwise.models.adapters import stock
 from headwise.models.heads import structure_of
 from headwise.models.removal import keep_units
 from headwise.models.structure import Site, Structure, UnitGroup
-from headwise.pruning.projection import Removal
-from headwise.pruning.selection import Step, cheapest_first
 
 Orders = Sequence[Sequence[Removal]]  # for each of `Structure.groups`
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.pruning.projection import Projection, add_gram, mirrored
-from headwise.pruning.tracing import Replay, streams, token_weights
+from headwise.compression.projection import Projection, add_gram, mirrored
+from headwise.compression.tracing import Replay, streams, token_weights
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor
 from headwise.running.ranks import Ranks

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.storage import settings_of
+from headwise.compression import costs
+from headwise.compression.calibration import Calibration, calibrate, evaluation_batches
+from headwise.compression.repair import Aim, Lesson
+from headwise.compression.repair import repair as repair_in_order
+from headwise.compression.report import Change, Report
+from headwise.compression.selection import Selection, schedule
+from headwise.compression.targets import check_count, check_target
+from headwise.compression.tracing import streams, trace
 from headwise.models.copies import frozen_copy
 from headwise.models.edits import all_or_nothing
 from headwise.models.gates import gate_heads
 from headwise.models.heads import attention_sites, list_heads, unwrapped
 from headwise.models.names import Head
 from headwise.models.removal import check_removable, remove_heads
-from headwise.pruning import costs
-from headwise.pruning.calibration import Calibration, calibrate, evaluation_batches
-from headwise.pruning.repair import Aim, Lesson
-from headwise.pruning.repair import repair as repair_in_order
-from headwise.pruning.report import Change, Report
-from headwise.pruning.selection import Selection, schedule
-from headwise.pruning.targets import check_count, check_target
-from headwise.pruning.tracing import streams, trace
 from headwise.running.inputs import AnyBatch, Batch, checked_batches, main_input
 from headwise.running.judge import Judge, Verdict
 from headwise.running.metrics import Metric, check_metric

@@ -8,21 +8,21 @@ from torch import nn
 
 from headwise.acceleration.accelerate import PRECISIONS, obstacle_of
 from headwise.acceleration.storage import settings_of
+from headwise.compression import costs
+from headwise.compression.calibration import divide, evaluation_batches
+from headwise.compression.compression_report import Compression, Point, Sublayer
+from headwise.compression.plans import Plan, reshape, weights_of
+from headwise.compression.report import Change
+from headwise.compression.search import Result, Search
+from headwise.compression.serving import Engine
+from headwise.compression.speed import Clock
+from headwise.compression.targets import check_count, check_target
 from headwise.models.adapters.stock import check_stock
 from headwise.models.edits import Edit, all_or_nothing
 from headwise.models.heads import list_heads, structure_of, unwrapped
 from headwise.models.manifest import layer_name
 from headwise.models.removal import check_cuttable, check_removable
 from headwise.models.structure import Site
-from headwise.pruning import costs
-from headwise.pruning.calibration import divide, evaluation_batches
-from headwise.pruning.compression import Compression, Point, Sublayer
-from headwise.pruning.plans import Plan, reshape, weights_of
-from headwise.pruning.report import Change
-from headwise.pruning.search import Result, Search
-from headwise.pruning.serving import Engine
-from headwise.pruning.speed import Clock
-from headwise.pruning.targets import check_count, check_target
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.judge import Judge
 from headwise.running.metrics import Metric, check_metric

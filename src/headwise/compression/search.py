@@ -6,14 +6,14 @@ from functools import cached_property
 
 from torch import nn
 
+from headwise.compression.calibration import Division
+from headwise.compression.distillation import distilled
+from headwise.compression.plans import Plan, portable_plans, reshape, uneven_plans, unit_weights
+from headwise.compression.serving import Engine, most_harmed
+from headwise.compression.shrinking import Study
+from headwise.compression.speed import Clock
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import structure_of
-from headwise.pruning.calibration import Division
-from headwise.pruning.distillation import distilled
-from headwise.pruning.plans import Plan, portable_plans, reshape, uneven_plans, unit_weights
-from headwise.pruning.serving import Engine, most_harmed
-from headwise.pruning.shrinking import Study
-from headwise.pruning.speed import Clock
 from headwise.running.judge import Judge, Verdict
 from headwise.running.predictions import Predictor
 from headwise.running.ranks import Ranks

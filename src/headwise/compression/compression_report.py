@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from headwise.pruning.report import Change, count_row, figure_row, number_cells, table
+from headwise.compression.report import Change, count_row, figure_row, number_cells, table
 from headwise.running.figures import Figure
 from headwise.support.extras import require
 

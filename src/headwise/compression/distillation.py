@@ -9,10 +9,10 @@ from statistics import median_low
 import torch
 from torch import Tensor, nn
 
+from headwise.compression.calibration import BATCH_TOKENS, joined
 from headwise.data.batching import Batch, Piece
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.heads import structure_of
-from headwise.pruning.calibration import BATCH_TOKENS, joined
 from headwise.running.predictions import Prediction, Predictor
 from headwise.running.ranks import Ranks
 from headwise.support.progress import Progress

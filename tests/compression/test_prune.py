@@ -7,9 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import headwise as hw
-from headwise.pruning import costs
-from headwise.pruning import prune as pruning
-from tests.pruning.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
+from headwise.compression import costs
+from headwise.compression import prune as pruning
+from tests.compression.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
 from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 
 QUICK = {"curves": False, "progress": False}
@@ -46,7 +46,7 @@ def test_a_later_layer_corrects_an_earlier_ones_error(monkeypatch):
 
 
 def test_a_repair_that_hurts_is_left_out(monkeypatch):
-    monkeypatch.setattr("headwise.pruning.projection.Projection.refit", lambda self, _: self.cut() * 50)
+    monkeypatch.setattr("headwise.compression.projection.Projection.refit", lambda self, _: self.cut() * 50)
     monkeypatch.setattr(pruning, "repair_in_order", lambda *_: None)
     model = seeded(Classifier)
     report = hw.prune(model, vectors(), keep=0.75, **QUICK)

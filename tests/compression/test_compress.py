@@ -9,11 +9,11 @@ import torch
 import transformers
 
 import headwise as hw
+from headwise.compression import compress as compressing
+from headwise.compression.plans import weights_of
 from headwise.models.heads import structure_of
-from headwise.pruning import compress as compressing
-from headwise.pruning.plans import weights_of
 from tests import pipelines
-from tests.pruning.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
+from tests.compression.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
 from tests.tiny_models import FAMILIES, GENERATING, tiny_inputs, tiny_model
 from tests.viewer.helpers import contents
 
@@ -214,7 +214,7 @@ def test_distillation_is_seeded_and_comes_closer_to_the_original(family):
 
 
 def test_distillation_that_does_harm_is_left_out(monkeypatch):
-    monkeypatch.setattr("headwise.pruning.distillation._RATE", 3.0)
+    monkeypatch.setattr("headwise.compression.distillation._RATE", 3.0)
     plain, model = tiny_model("bert"), tiny_model("bert")
     compress(plain, family_batches("bert"), keep=0.7, eval_batches=family_batches("bert"))
     options = {"eval_batches": family_batches("bert"), "metric": closeness(model, tiny_inputs("bert"))}
