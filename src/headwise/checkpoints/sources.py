@@ -18,6 +18,11 @@ _OWN_CODE = (
     "it needs code of its own, which headwise never runs. If you trust that code, open the model in Python through its "
     "own library with trust_remote_code=True, and give that to headwise's functions"
 )
+_NO_MODEL = (
+    "it is not a folder here, and the Hugging Face hub has no such model for you. Check the spelling, and for a "
+    "private or gated model run `hf auth login`"
+)
+_NO_HUB = "it is not a folder here, nor in the download cache, and the hub cannot be reached. Check the network"
 
 
 def checked_source(source: PathLike) -> str:
@@ -55,6 +60,7 @@ def folder_of(name: str, subfolder: str) -> Path:
 
 def read_config(name: str) -> "PreTrainedConfig":
     import transformers
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     if Path(name).is_dir():
         file = Path(name, "config.json")
@@ -70,9 +76,9 @@ def read_config(name: str) -> "PreTrainedConfig":
         check_counts(transformers.PreTrainedConfig.get_config_dict(name)[0])
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
-        if Path(name).is_dir():
-            raise
-        raise _hub_failure(error) from error
+        if isinstance(error.__cause__, LocalEntryNotFoundError):
+            raise ConnectionError(_NO_HUB) from error
+        raise
 
 
 def read_json(file: Path, kind: type = dict) -> Any:
@@ -88,27 +94,20 @@ def read_json(file: Path, kind: type = dict) -> Any:
 def check_reachable(name: str) -> None:
     """With no network, the hub's client retries for over 20 seconds before it gives up."""
     hub = require("huggingface_hub", "transformers")
+    from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
+
     if isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
         return
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
-    except Exception as error:  # a slow answer or a refusal is left to the download; the HTTP library varies by version
-        if type(error).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError"):
-            raise _hub_failure(error) from error
-
-
-def _hub_failure(error: BaseException) -> OSError:
-    cause: BaseException | None = error
-    while cause is not None:
-        if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
-            return OSError(
-                "it is not a folder here, and the Hugging Face hub has no such model for you. Check the spelling, and "
-                "for a private or gated model run `hf auth login`"
-            )
-        cause = cause.__cause__
-    return ConnectionError(
-        "it is not a folder here, nor in the download cache, and the hub cannot be reached. Check the network"
-    )
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        raise ConnectionError(_NO_HUB) from error
+    except (errors.RemoteEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.RequestError):
+        pass  # the download may still find the model: by its other files, in the cache, or with more patience
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code in (401, 403, 404):  # a mirror's refusal has no narrower class
+            raise OSError(_NO_MODEL) from error
 
 
 @contextmanager
