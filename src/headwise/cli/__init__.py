@@ -1,12 +1,15 @@
 """The command line. Commands only parse and print, and import torch only once they run."""
 
 import io
+import logging
 import sys
+import traceback
 import warnings
 
 import typer
 
 from headwise.cli import bench, compress, export, info, prune, roles, score, trace, view
+from headwise.support.terminal import printable, progress
 
 app = typer.Typer(
     help="Run a transformer faster, see what each head does, and remove what it does not need.",
@@ -28,10 +31,17 @@ for command in (
     app.command()(command)
 
 
+class _PrintableRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot spell every path or name
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    # Python and other libraries print these themselves, often with a user's path in them.
+    warnings.formatwarning = lambda message, *_, **__: printable(f"warning: {message}\n")
+    logging.setLogRecordFactory(_PrintableRecord)
     try:
         sys.exit(app(prog_name="headwise", standalone_mode=False))
     except typer.TyperException as error:  # a wrong or missing argument
@@ -39,9 +49,12 @@ def main() -> None:
         _fail(mistake and f"{mistake.removesuffix('.')}. See `headwise COMMAND --help`.", 2)
     except (ValueError, TypeError, OSError, ImportError) as error:
         _fail(str(error), 1)
+    except Exception:
+        progress.print(traceback.format_exc(), end="", soft_wrap=True)
+        sys.exit(1)
 
 
 def _fail(message: str, status: int) -> None:
     if message:
-        print("headwise: " + " ".join(message.split()), file=sys.stderr)
+        progress.print("headwise:", *printable(message).split(), soft_wrap=True)
     sys.exit(status)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from headwise.support.files import check_output_file
+from headwise.support.terminal import aligned
 
 if TYPE_CHECKING:
     from headwise.models.names import Head
@@ -39,12 +40,12 @@ def as_json(scores: dict["Head", float], name: str) -> dict[str, dict[str, float
 
 
 def table(scores: dict["Head", float], title: str, spell: Callable[[float], str]) -> str:
-    """Plain text, since a table made to fit the terminal would drop digits where there are many heads."""
     columns = range(1 + max(head.index for head in scores))
     lines = [title]
     for stack in dict.fromkeys(head.stack for head in scores):
-        lines += ["", *([stack] if stack else []), "layer \\ head" + "".join(f"{index:>7}" for index in columns)]
+        rows = [["layer \\ head", *map(str, columns)]]
         for layer, heads in groupby((head for head in scores if head.stack == stack), lambda head: head.layer):
             cells = {head.index: spell(scores[head]) for head in heads}
-            lines.append(f"{layer:>5}       " + "".join(f" {cells.get(index, '-'):>6}" for index in columns))
+            rows.append([str(layer), *(cells.get(index, "-") for index in columns)])
+        lines += ["", *([stack] if stack else []), aligned(rows, ["right"] * len(rows[0]))]
     return "\n".join(lines)

@@ -6,7 +6,8 @@ from importlib import metadata
 from rich.table import Table
 
 from headwise import __version__
-from headwise.cli.options import Json, print_json, results
+from headwise.cli.options import Json, print_json
+from headwise.support.terminal import results
 
 _EXTRAS = {
     "transformers": "transformers",

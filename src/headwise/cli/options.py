@@ -4,7 +4,9 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
+
+from headwise.support.terminal import progress as progress
+from headwise.support.terminal import results
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
@@ -12,10 +14,6 @@ HeadNames = Annotated[str | None, typer.Option(help='Only these heads, such as "
 Device = Annotated[str, typer.Option(help="Where to run: cpu, cuda, cuda:1, mps ...")]
 Dtype = Annotated[str, typer.Option(help="float32, bfloat16 or float16.")]
 
-# Users' text is never markup.
-results = Console(markup=False, emoji=False, highlight=False)
-progress = Console(markup=False, emoji=False, highlight=False, stderr=True)
-
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+    results.print(json.dumps(value, indent=2, allow_nan=False), soft_wrap=True)

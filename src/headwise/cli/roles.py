@@ -7,7 +7,8 @@ import typer
 from rich.table import Table
 
 from headwise.cli.columns import Encoding, PairColumn, TextColumn
-from headwise.cli.options import Device, Dtype, HeadNames, Json, Model, print_json, progress, results
+from headwise.cli.options import Device, Dtype, HeadNames, Json, Model, print_json
+from headwise.support.terminal import progress, results
 
 if TYPE_CHECKING:
     from headwise.analysis.roles.result import Roles

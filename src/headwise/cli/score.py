@@ -11,6 +11,7 @@ from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.running.metrics import measure_named
 from headwise.support.files import check_output_file
+from headwise.support.terminal import results
 
 # Examples, and tokens of running text. Ablation takes a pass a head.
 _AMOUNTS = {"sensitivity": (512, 8192), "gradient": (512, 8192), "ablation": (64, 1024)}
@@ -88,9 +89,12 @@ def score(
         ranked, largest = ranking(scores), max(map(abs, scores.values()))
         title = method.capitalize() if measure is None else f"Drop in {measure} on ablation"
         title += f" of each head, as a percentage of the largest ({largest:.3g})"
-        print(table(scores, title, lambda value: f"{100 * value / (largest or 1):.1f}"))
-        print(f"\nMost important:  {' '.join(map(str, ranked[:NAMED]))}")
-        print(f"Least important: {' '.join(map(str, ranked[::-1][:NAMED]))}")
+        lines = [
+            table(scores, title, lambda value: f"{100 * value / (largest or 1):.1f}"),
+            f"\nMost important:  {' '.join(map(str, ranked[:NAMED]))}",
+            f"Least important: {' '.join(map(str, ranked[::-1][:NAMED]))}",
+        ]
+        results.print(*lines, sep="\n", soft_wrap=True)
     if page is not None:
         from headwise.viewer.view import view
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headwise.cli.options import print_json
+from headwise.cli.options import print_json, results
 from headwise.cli.scoring import Pooling, chosen_pooling, is_first_process, processes, tell
 
 if TYPE_CHECKING:
@@ -108,6 +108,6 @@ class Job:
         if self.json:
             print_json(result)
         else:
-            print(report)
+            results.print(str(report), soft_wrap=True)
         missing = f'; for {plot} too, pip install "headwise[matplotlib]"'
         tell([f"saved the model in {self.output}, with {figures}" + (f" and {plot}" if can_draw else missing)])

@@ -9,6 +9,7 @@ from headwise.cli.columns import Encoding
 from headwise.cli.head_scores import NAMED, Page, as_json, check_page, ranking, table
 from headwise.cli.options import Device, Dtype, HeadNames, Json, Model, print_json
 from headwise.cli.scoring import tell
+from headwise.support.terminal import results
 
 
 def trace(
@@ -68,9 +69,12 @@ def trace(
     else:
         title = f"Effect of each head on the {measure}, which is {on_clean:.2f} clean and {on_corrupt:.2f} corrupt"
         ranked = ranking(effects)
-        print(table(effects, title, lambda effect: f"{round(effect, 2) + 0:.2f}"))
-        print(f"\nMost for the answer: {' '.join(str(head) for head in ranked[:NAMED] if effects[head] > 0)}")
-        print(f"Most against it:     {' '.join(str(head) for head in ranked[::-1][:NAMED] if effects[head] < 0)}")
+        lines = [
+            table(effects, title, lambda effect: f"{round(effect, 2) + 0:.2f}"),
+            f"\nMost for the answer: {' '.join(str(head) for head in ranked[:NAMED] if effects[head] > 0)}",
+            f"Most against it:     {' '.join(str(head) for head in ranked[::-1][:NAMED] if effects[head] < 0)}",
+        ]
+        results.print(*lines, sep="\n", soft_wrap=True)
     if output is not None:
         page = view(network, pairs[0].clean, tokenizer=tokenizer, heads=names, scores=effects, score_label="effect")
         tell([f"wrote {page.save(output)}"])
