@@ -50,6 +50,8 @@ def firefox():
         yield playwright.firefox.launch(channel="moz-firefox", executable_path=find_firefox())
 
 
-def new_context(browser):
-    offline = {"offline": True} if browser.browser_type.name == "chromium" else {}
-    return browser.new_context(viewport={"width": 1280, "height": 800}, **offline)
+def new_context(browser, size=(1280, 800), is_phone=False):
+    """Stock Firefox cannot be told to go offline or to act as a phone."""
+    phone = {"is_mobile": True, "has_touch": True, "device_scale_factor": 2} if is_phone else {}
+    options = {"offline": True, **phone} if browser.browser_type.name == "chromium" else {}
+    return browser.new_context(viewport={"width": size[0], "height": size[1]}, **options)

@@ -78,6 +78,25 @@ def test_the_prediction_is_the_models_own_for_that_text_alone(family, architectu
     assert shown[1].rpartition(": ")[2].startswith(f"{name} {chance:.1%}")
 
 
+@pytest.mark.parametrize(
+    ("spelling", "shown"), [("Ċ", "↵"), ("ãģ¯", "は"), ("ãģ", "\\xe3\\x81"), ("Ġa", "a"), ("ĉ", "⇥")]
+)
+def test_a_predicted_token_is_shown_as_its_characters(spelling, shown):
+    tokenizer = transformers.GPT2Tokenizer(vocab={"<|endoftext|>": 0, "b": 1, spelling: 2}, merges=[])
+    model = tiny_model("gpt2")
+    model.lm_head.bias = torch.nn.Parameter(100.0 * (torch.arange(model.config.vocab_size) == 2))
+    [prediction] = described(hw.view(model, "bb", tokenizer=tokenizer, roles=False))["predictions"]
+    assert prediction.startswith(f'next token: "{shown}" 100.0%')
+
+
+def test_control_characters_are_spelled_out_on_a_page():
+    model = tiny_model("bert", id2label={0: "\x1b[31mred", 1: "\x00"})
+    names = {"title": "\x1b[31mA\x00\udc80", "score_label": "\x07B", "scores": {"0.0": 1.0}}
+    view = hw.view(model, "w5", tokenizer=tiny_tokenizer(), roles=False, **names)
+    assert "<title>U+001B[31mAU+0000U+DC80</title>" in view.html and described(view)["scores"]["label"] == "U+0007B"
+    assert "U+001B[31mred" in described(view)["predictions"][0]
+
+
 def test_a_taggers_entities_and_a_readers_answer_are_shown():
     tagger = tiny_model("bert", architecture="BertForTokenClassification", id2label={0: "O", 1: "I-LOC"})
     tagger.classifier.bias.data[1] = 100

@@ -1,84 +1,10 @@
-import base64
-import io
-
 import numpy as np
 import pytest
-from PIL import Image
 
 import headwise as hw
 from tests.tiny_models import tiny_inputs, tiny_model
-from tests.viewer.browser import chromium, firefox, is_ci, new_context, why_no_browser
 from tests.viewer.helpers import random_weights
-
-
-@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
-def browser(request):
-    if reason := why_no_browser(request.param):
-        (pytest.fail if is_ci() else pytest.skip)(reason)
-    with (chromium if request.param == "chromium" else firefox)() as launched:
-        yield launched
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a view, or any HTML, with no network. The test fails on any console message, error, dialog or request."""
-    context = new_context(browser)
-    page, path, faults = context.new_page(), tmp_path / "page.html", []
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
-
-    def open_page(view):
-        if isinstance(view, str):
-            path.write_text(view, encoding="utf-8")
-            page.goto(path.as_uri())
-        else:
-            page.goto(view.save(path).as_uri())
-            painted(page)
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
-
-
-def painted(page):
-    page.locator("#grid[aria-busy=false]").wait_for()
-
-
-def chosen(page, head):
-    page.get_by_role("heading", name=f"Head {head}", exact=True).wait_for()
-
-
-def choose(page, head):
-    page.locator(f'[data-head="{head}"]').click()
-    chosen(page, head)
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def pointed(page):
-    """The tooltip's query, key and weight."""
-    query, key = (int(text[1:]) for text in texts(page, "#tooltip .position"))
-    return query, key, texts(page, "#tooltip > .weight")[0]
-
-
-def hover(page, x, y, canvas="#heatmap"):
-    page.locator(canvas).hover(position={"x": x, "y": y})
-    return pointed(page)
-
-
-def pixel(page, canvas, x, y):
-    # Read from a copy: Chromium warns about repeated reads of one canvas.
-    script = """(canvas, [x, y]) => {
-        const pen = new OffscreenCanvas(1, 1).getContext("2d");
-        pen.drawImage(canvas, -x, -y);
-        return [...pen.getImageData(0, 0, 1, 1).data].slice(0, 3);
-    }"""
-    return page.locator(canvas).evaluate(script, [x, y])
+from tests.viewer.pages import choose, chosen, hover, pixel, pointed, texts
 
 
 def test_hover_gives_the_recorded_weights_to_the_digit(show):
@@ -189,16 +115,6 @@ def test_light_and_dark_on_a_narrow_screen_with_nan(show, browser):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_attention_over_an_image(show):
-    weights = random_weights(5, 5)
-    weights[0] = [0, 0, 1, 0, 0]
-    page = show(hw.view(weights, image=np.full((8, 8, 3), (250, 10, 20), np.uint8)))
-    assert pixel(page, "#overlay", 250, 60) == [250, 10, 20] and pixel(page, "#overlay", 60, 250)[0] < 50
-    assert hover(page, 250, 60, "#overlay") == (0, 2, "1.0000")
-    page.locator("#overlay").click(position={"x": 60, "y": 250})
-    assert hover(page, 250, 250, "#overlay") == (3, 4, f"{weights[3, 4]:.4f}")
-
-
 def test_pages_share_a_notebook(show):
     weights = random_weights(2, 2, 3, 3)
     cells = [hw.view(weights[number], ['"></iframe>', "&lt;", "猫"])._repr_html_() for number in range(2)]
@@ -210,33 +126,6 @@ def test_pages_share_a_notebook(show):
         frame.locator("#heatmap").press("ArrowDown")
         assert pointed(frame) == (0, 0, f"{weights[number, number, 0, 0]:.4f}")
         assert texts(frame, "#keys li") == ['"></iframe>', "&lt;", "猫"]
-
-
-@pytest.mark.slow
-def test_the_url_is_the_state_and_back_undoes_a_choice(show):
-    page = show(hw.view(random_weights(2, 2, 3, 5, 5), [list("abcde"), list("vwxyz")]))
-    choose(page, "1.2")
-    page.select_option("#sample", "1")
-    page.select_option("#sort", "measure:entropy")
-    address = page.url.partition("#")[0] + page.evaluate("location.hash")
-
-    def state():
-        is_ranked = page.locator(".ranked").count() == 1
-        return page.input_value("#sample"), texts(page, "#keys li")[0], page.input_value("#sort"), is_ranked
-
-    for expected in [("1", "v", "layer", False), ("0", "a", "layer", False)]:
-        page.evaluate(
-            "new Promise((done) => { addEventListener('hashchange', () => setTimeout(done, 100)); history.back(); })"
-        )
-        assert state() == expected
-    page.evaluate("history.back()")
-    chosen(page, "0.0")
-    page.goto("about:blank")
-    page.goto(address)
-    chosen(page, "1.2")
-    assert state() == ("1", "v", "measure:entropy", True)
-    page.evaluate("location.hash = 'head=9.9&sample=7&sort=constructor'")
-    chosen(page, "0.0")
 
 
 def test_scores_colour_and_sort_the_grid(show):
@@ -306,23 +195,6 @@ def test_every_word_of_a_long_sentence_is_drawn_and_tooltips_stay_on_the_screen(
     box = page.locator("#tooltip").bounding_box()
     assert box["x"] >= 0 and box["x"] + box["width"] <= width
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def test_the_picture_on_the_screen_is_saved(show):
-    page = show(hw.view(np.ones((1, 1))))
-    page.evaluate(
-        "() => { HTMLAnchorElement.prototype.click = function () { window.saved = [this.download, this.href]; }; }"
-    )
-    page.click("#save")
-    name, address = page.evaluate("saved")
-    picture = Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB")
-    box = page.locator("#heatmap").bounding_box()
-    assert name == "attention-0.0.png" and picture.size == (2560, 1600)
-    assert (
-        list(picture.getpixel((2 * (box["x"] + 24), 2 * (box["y"] + 24))))
-        == pixel(page, "#heatmap", 24, 24)
-        != [0, 0, 0]
-    )
 
 
 def test_144_heads_at_512_tokens(show):

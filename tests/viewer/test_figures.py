@@ -1,8 +1,11 @@
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 
 import headwise as hw
 from headwise.viewer.charts import score_map
+from headwise.viewer.paper import save_figure
 from tests.viewer.helpers import random_weights
 
 pytest.importorskip("matplotlib")
@@ -15,6 +18,25 @@ def test_each_format_takes_any_token(tmp_path, name, start):
     written = hw.view(random_weights(5, 5), tokens).save(tmp_path / name).read_bytes()
     assert written.startswith(start) and b"/Type3" not in written
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+CONTROLS = "".join(map(chr, [*range(32), *range(127, 160), 0xD800, 0xDC80, 0xFFFE, 0xFFFF])).replace("\n", "")
+
+
+@pytest.mark.parametrize("kind", ["large", "tiled", "scores"])
+def test_control_characters_stay_text_in_every_format(tmp_path, kind):
+    heads = [f"s\x1b[32m.0.{index}" for index in range(7 if kind == "tiled" else 1)]
+    scores, label = dict.fromkeys(heads, 1.0), f"\x1b[31m{CONTROLS}"
+    maps = dict.fromkeys(heads, random_weights(4, 4))
+    view = hw.view(maps, ["\x1b[33m", "\x00", "\x0c", "\uffff"], scores=scores, score_label=label, title=label)
+    figure = score_map(scores, label=label) if kind == "scores" else view.figure()
+    figure.set_layout_engine("none")  # the label is longer than the figure
+    for name in ("x.png", "x.pdf", "x.svg"):
+        save_figure(figure, tmp_path / name)
+    ElementTree.parse(tmp_path / "x.svg")
+    written = (tmp_path / "x.svg").read_text(encoding="utf-8")
+    assert "U+001B[31mU+0000U+0001" in written and "sU+001B[32m" in written and not set(CONTROLS) & set(written)
+    assert ("U+001B[33m" in written) == (kind == "large")
 
 
 def test_a_few_heads_are_drawn_with_their_tokens():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from headwise.viewer.arrays import to_numpy
-from headwise.viewer.tokens import labels_of, visible
+from headwise.viewer.tokens import is_byte_level, labels_of, tokens_of, visible
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -145,12 +145,7 @@ def sequences_of(batch: Mapping[str, Any], tokenizer: "Tokenizer | None" = None,
     elif not prefix and batch.get("token_type_ids") is not None:
         segments = _rows(batch["token_type_ids"]).tolist()
     if ids is not None and tokenizer is not None:
-        tokens = [
-            [token or f"<{id_}>" for token, id_ in zip(tokenizer.convert_ids_to_tokens(row), row, strict=True)]
-            for row in _rows(ids).tolist()
-        ]
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
-            byte_level = "ByteLevel" in repr(backend.decoder)
+        tokens, byte_level = [tokens_of(tokenizer, row) for row in _rows(ids).tolist()], is_byte_level(tokenizer)
     keep = None if mask is None or _rows(mask).ndim != 2 else _rows(mask) != 0
     if keep is not None and ids is not None and keep.shape != _rows(ids).shape:
         keep = None  # it covers a cache too

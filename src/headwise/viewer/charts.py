@@ -7,6 +7,7 @@ import numpy as np
 
 from headwise.models.names import Head
 from headwise.support.extras import require
+from headwise.viewer.fonts import Fonts
 from headwise.viewer.paper import new_figure
 from headwise.viewer.scores import Scores, read_scores
 
@@ -40,11 +41,12 @@ def score_map(scores: Mapping[Head, float] | Mapping[str, float], *, label: str 
 
     figure = new_figure(len(stacks) * (width * _INCHES_A_HEAD + 0.7) + 1.3, max(layers * _INCHES_A_HEAD, 1.2) + 1.0)
     panels = figure.subplots(1, len(stacks), squeeze=False)[0]
+    fonts = Fonts([label, *stacks])
     for panel, stack, grid in zip(panels, stacks, grids, strict=True):
         image = panel.imshow(grid, cmap=scale.cmap, norm=cast("Normalize", scale.norm), interpolation="none")
         panel.set(xticks=range(width), yticks=range(layers), xlabel="head", ylabel="layer")
-        panel.set_title(stack, fontsize=10, parse_math=False)
+        panel.set_title(fonts.spell(stack), fontsize=10, **fonts.style)
         panel.tick_params(length=0, labelsize=8)
         panel.spines[:].set_visible(False)
-    figure.colorbar(image, ax=panels, shrink=0.8).set_label(label, parse_math=False)
+    figure.colorbar(image, ax=panels, shrink=0.8).set_label(fonts.spell(label), **fonts.style)
     return figure

@@ -51,7 +51,8 @@ def draw_figure(
     figure.set_figwidth(figure.get_figwidth() + 0.7 * (len(bars) > 1))
     for label, each in bars.items():
         bar = figure.colorbar(each, ax=panels, shrink=min(0.6, 2.2 / figure.get_figheight()), aspect=24, pad=0.02)
-        bar.set_label(label, fontsize=8, parse_math=False)
+        fonts = Fonts([label])
+        bar.set_label(fonts.spell(label), fontsize=8, **fonts.style)
         bar.ax.tick_params(labelsize=7, length=2)
         bar.outline.set_visible(False)
     return figure

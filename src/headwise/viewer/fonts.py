@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from headwise.support.extras import require
+from headwise.viewer.tokens import code_point, printable
 
 if TYPE_CHECKING:
     from matplotlib.ft2font import FT2Font
@@ -16,7 +17,7 @@ class Fonts:
         manager = require("matplotlib.font_manager", "matplotlib")
         usual = manager.FontProperties()
         families = list(usual.get_family())
-        self.missing = self._lacking(manager.get_font(manager.findfont(usual)), set("".join(texts)))
+        self.missing = self._lacking(manager.get_font(manager.findfont(usual)), set(printable("".join(texts))) - {"\n"})
         plain = [font for font in manager.fontManager.ttflist if font.style == "normal" and font.weight == 400]
         for font in sorted(plain, key=lambda font: ("Sans" not in font.name, font.name)):
             # The Last Resort font has a placeholder for every character.
@@ -35,4 +36,4 @@ class Fonts:
 
     def spell(self, text: str) -> str:
         """With code points for the characters that no font has, where Matplotlib would draw empty boxes."""
-        return "".join(f"U+{ord(character):04X}" if character in self.missing else character for character in text)
+        return "".join(code_point(each) if each in self.missing else each for each in printable(text))

@@ -14,13 +14,14 @@ from headwise.viewer.axes import Axis
 from headwise.viewer.patterns import Role
 from headwise.viewer.scene import DIGITS, NOT_A_NUMBER, Map, Scene
 from headwise.viewer.scores import Scores
+from headwise.viewer.tokens import printable
 
-_SCRIPTS = ("data", "paint", "grid", "heatmap", "lines", "overlay", "snapshot", "main")
+_SCRIPTS = ("data", "paint", "address", "grid", "plot", "heatmap", "lines", "overlay", "snapshot", "main")
 
 
 def render_page(scene: Scene) -> str:
     return Template(_asset("page.html")).substitute(
-        title=html.escape(scene.title).encode("ascii", "xmlcharrefreplace").decode(),
+        title=html.escape(printable(scene.title)).encode("ascii", "xmlcharrefreplace").decode(),
         style=_asset("page.css"),
         # With no "<" in it, no token can end the script element or open a comment.
         data=json.dumps(_describe(scene), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
@@ -49,7 +50,7 @@ def _describe(scene: Scene) -> dict[str, object]:
     numbers = {axis: number for number, axis in enumerate(axes)}
     return {
         "notes": scene.notes,
-        "predictions": list(scene.predictions),
+        "predictions": list(map(printable, scene.predictions)),
         "removed": [_describe_head(head) for head in scene.removed],
         "scores": scene.scores and _describe_scores(scene.scores),
         "digits": DIGITS,
@@ -67,7 +68,7 @@ def _describe_head(head: Head) -> dict[str, object]:
 
 def _describe_scores(scores: Scores) -> dict[str, object]:
     values = {str(head): value for head, value in scores.values.items()}
-    return {"label": scores.label, "reach": scores.reach, "signed": scores.is_signed, "values": values}
+    return {"label": printable(scores.label), "reach": scores.reach, "signed": scores.is_signed, "values": values}
 
 
 def _describe_roles(roles: dict[str, Role]) -> dict[str, object]:

@@ -11,7 +11,7 @@ from headwise.data.batching import Batch
 from headwise.models.adapters.sentence import is_pipeline, network_of
 from headwise.running.runner import Runner
 from headwise.running.spans import entities
-from headwise.viewer.tokens import labels_of
+from headwise.viewer.tokens import is_byte_level, labels_of, tokens_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -42,7 +42,7 @@ def question_for(runner: Runner, batch: Batch, tokenizer: "Tokenizer | None") ->
     real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
 
     def token(id_: int) -> str:
-        return f'"{labels_of([tokenizer.convert_ids_to_tokens([id_])[0] or f"<{id_}>"])[0]}"'
+        return f'"{labels_of(tokens_of(tokenizer, [id_]), is_byte_level(tokenizer))[0]}"'
 
     def words(sample: int, start: int, stop: int) -> str:
         return f'"{str(tokenizer.decode(ids[sample, start:stop])).strip()}"'

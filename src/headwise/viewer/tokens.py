@@ -3,6 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 # Byte-level BPE spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -11,13 +15,25 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
 _BLANKS = {" ": "␣", "\n": "↵", "\t": "⇥"}
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _JOINERS = "\u200c\u200d"  # part of emoji and of Persian words
+
+
+def tokens_of(tokenizer: "Tokenizer", ids: list[int]) -> list[str]:
+    """As the vocabulary spells them. A model may have more ids than its tokenizer has tokens."""
+    return [token or f"<{id_}>" for token, id_ in zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)]
+
+
+def is_byte_level(tokenizer: "Tokenizer") -> bool | None:
+    """None for a tokenizer that does not say."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return None if backend is None else "ByteLevel" in repr(backend.decoder)
 
 
 def labels_of(tokens: Sequence[str], byte_level: bool | None = None) -> list[str]:
     """A label for each token. A character that is split over tokens labels each of them, as "猫 1/3"."""
     if byte_level is None:
-        byte_level = any(token.startswith("Ġ") for token in tokens) and set("".join(tokens)) <= _BYTE_OF.keys()
+        byte_level = _look_byte_level(tokens)
     pieces = [_bytes_of(token, byte_level) for token in tokens]
     owners = [number for number, piece in enumerate(pieces) for _ in piece]
     texts, parts = [""] * len(tokens), [""] * len(tokens)
@@ -31,6 +47,17 @@ def labels_of(tokens: Sequence[str], byte_level: bool | None = None) -> list[str
                 parts[owner] = f" {part}/{len(sharers)}"
         start = stop
     return [visible(text) + part for text, part in zip(texts, parts, strict=True)]
+
+
+def _look_byte_level(tokens: Sequence[str]) -> bool:
+    """Whether they spell a space, a line break, or the UTF-8 of a character, as real words all but never do."""
+    joined = "".join(tokens)
+    if not set(joined) <= _BYTE_OF.keys():
+        return False
+    if any(token.startswith("Ġ") or set(token) == {"Ċ"} for token in tokens):
+        return True
+    text = _bytes_of(joined, byte_level=True).decode(errors="replace")
+    return not text.isascii() and "\ufffd" not in text
 
 
 def _bytes_of(token: str, byte_level: bool) -> bytes:
@@ -49,6 +76,15 @@ def visible(text: str) -> str:
     return "".join(_spelled(character, alone=len(text) == 1) for character in text)
 
 
+def printable(text: str) -> str:
+    """With code points for the characters that a page or an SVG file cannot hold, such as a terminal's escapes."""
+    return _UNPRINTABLE.sub(lambda match: code_point(match[0]), text)
+
+
+def code_point(character: str) -> str:
+    return f"U+{ord(character):04X}"
+
+
 def _spelled(character: str, alone: bool) -> str:
     if character in "\n\t":
         return _BLANKS[character]
@@ -58,5 +94,5 @@ def _spelled(character: str, alone: bool) -> str:
     if character in _JOINERS and not alone:
         return character
     if category in ("Cc", "Cf", "Zl", "Zp") or (alone and (category == "Zs" or character == "\ufe0f")):
-        return f"U+{ord(character):04X}"
-    return character
+        return code_point(character)
+    return printable(character)

@@ -1,6 +1,7 @@
 // The grid of all heads, in layer order or ranked.
 
 const THUMBNAIL_PIXELS = 64;
+const SCROLLBAR_PIXELS = 12;
 const SCORE_ORDERS = { score: (score) => score, "score:lowest": (score) => -score, "score:size": Math.abs };
 
 class Grid {
@@ -102,15 +103,14 @@ class Grid {
     return button;
   }
 
-  ranked(maps, score, lowFirst, text = (value) => `\u2002${scoreText(value)}`) {
+  ranked(maps, score, lowFirst, text = scoreText) {
     const list = element("div", "ranked");
     const rank = (map) => (score(map) == null ? -Number.MAX_VALUE : lowFirst ? -score(map) : score(map));
     for (const map of [...maps].sort((a, b) => rank(b) - rank(a))) {
       const tile = this.tiles.get(map);
       const name = map.name.replace(/^(enc|dec)oder/, "$1");
-      tile
-        .querySelector(".caption")
-        .replaceChildren(element("b", "", name), score(map) == null ? "" : text(score(map)));
+      const figure = element("span", "", score(map) == null ? "" : text(score(map)));
+      tile.querySelector(".caption").replaceChildren(element("b", "", name), figure);
       list.append(tile);
     }
     return list;
@@ -126,18 +126,32 @@ class Grid {
     if (document.activeElement.matches(".head")) this.tiles.get(chosen)?.focus();
   }
 
-  // A few at a time, so that the page answers while they fill in. `query` is the one laid over an image.
-  async paint(query) {
+  // Scroll the grid alone: scrollIntoView would move the page, or the notebook around it.
+  reveal() {
+    const marked = $("grid").querySelector('[aria-selected="true"], [aria-pressed="true"]');
+    if (!marked) return;
+    const [box, frame] = [marked, $("overview")].map((each) => each.getBoundingClientRect());
+    const toMiddle = (from, to) =>
+      box[from] < frame[from] || box[to] > frame[to] - SCROLLBAR_PIXELS
+        ? (box[from] + box[to] - frame[from] - frame[to]) / 2
+        : 0;
+    $("overview").scrollBy(toMiddle("left", "right"), toMiddle("top", "bottom"));
+  }
+
+  // A few at a time once `first` is done, so that the page answers while they fill in. `queryOf` gives the query that
+  // is laid over a map's image.
+  async paint(queryOf, first) {
     const painting = ++this.paintings;
     const waiting = [...this.tiles];
     $("grid").setAttribute("aria-busy", true);
+    await first;
     const work = async () => {
       while (waiting.length) {
         const [next, tile] = waiting.shift();
         const map = await unpack(next);
         if (map.keys.picture) await loadPicture(map.keys.picture);
         if (painting !== this.paintings) return;
-        paintThumbnail(tile.firstChild, map, Math.min(query, map.rows - 1));
+        paintThumbnail(tile.firstChild, map, queryOf(map));
         if (waiting.length % 8 === 0) await new Promise((resume) => setTimeout(resume));
       }
     };

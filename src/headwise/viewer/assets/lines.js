@@ -38,10 +38,7 @@ class Lines {
         );
       });
       this.lists[side].replaceChildren(items);
-      this.lists[side].style.setProperty(
-        "--width",
-        `${Math.ceil(labelWidth(blank(this.canvas).pen, axis) * 1.08) + 12}px`,
-      );
+      this.lists[side].style.setProperty("--width", `${Math.ceil(labelWidth(axis) * 1.08) + 12}px`);
       this.chosen = null;
     });
     this.map = map;
@@ -123,30 +120,40 @@ class Lines {
     const { pen, height } = blank(this.canvas);
     const { map, row, chosen } = this;
     const scroll = this.scroller.scrollTop;
-    let lines = [];
-    if (chosen) {
-      lines = this.partners().map(({ other, step }) =>
-        chosen.side ? [other, chosen.index, step] : [chosen.index, other, step],
-      );
-    } else {
-      for (let query = Math.floor(scroll / row); query < Math.min(map.rows, (scroll + height) / row); query++) {
-        for (let key = 0; key < map.columns; key++) {
-          if (map.at(query, key) > map.peak / 100) lines.push([query, key, map.at(query, key)]);
-        }
-      }
-      lines.sort((a, b) => b[2] - a[2]);
-    }
-    const [from, to] = [this.lists[0].offsetWidth + 1, this.lists[1].offsetLeft - 1];
-    pen.strokeStyle = theme.line;
-    pen.lineCap = "round";
-    for (const [query, key, step] of lines.slice(0, MOST_LINES)) {
-      if (step === data.notANumber) continue;
-      pen.globalAlpha = (step / map.peak) ** (chosen ? 0.5 : 0.9);
-      pen.lineWidth = 0.8 + (1.4 * step) / map.peak;
-      pen.beginPath();
-      pen.moveTo(from, (query + 0.5) * row - scroll);
-      pen.lineTo(to, (key + 0.5) * row - scroll);
-      pen.stroke();
+    const lines = chosen
+      ? this.partners().map(({ other, step }) =>
+          chosen.side ? [other, chosen.index, step] : [chosen.index, other, step],
+        )
+      : linesFrom(map, Math.floor(scroll / row), Math.min(map.rows, (scroll + height) / row));
+    pen.translate(0, -scroll);
+    paintLines(pen, map, lines, this.lists[0].offsetWidth + 1, this.lists[1].offsetLeft - 1, row, chosen ? 0.5 : 0.9);
+  }
+}
+
+// The [query, key, step] of a range of queries' visible weights, strongest first.
+function linesFrom(map, first, stop) {
+  const lines = [];
+  for (let query = first; query < stop; query++) {
+    for (let key = 0; key < map.columns; key++) {
+      if (map.at(query, key) > map.peak / 100) lines.push([query, key, map.at(query, key)]);
     }
   }
+  return lines.sort((a, b) => b[2] - a[2]);
+}
+
+// Tokens stand `row` pixels apart. A lower `contrast` shows more of the weak lines.
+function paintLines(pen, map, lines, left, right, row, contrast) {
+  pen.save();
+  pen.strokeStyle = theme.line;
+  pen.lineCap = "round";
+  for (const [query, key, step] of lines.slice(0, MOST_LINES)) {
+    if (step === data.notANumber) continue;
+    pen.globalAlpha = (step / map.peak) ** contrast;
+    pen.lineWidth = 0.8 + (1.4 * step) / map.peak;
+    pen.beginPath();
+    pen.moveTo(left, (query + 0.5) * row);
+    pen.lineTo(right, (key + 0.5) * row);
+    pen.stroke();
+  }
+  pen.restore();
 }

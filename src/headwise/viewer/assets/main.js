@@ -8,13 +8,20 @@ const MEASURES = {
 let maps, means, chosen, unpacked;
 let state = {};
 
-const grid = new Grid((map) => go({ head: map.name }));
+// The query that images are seen from is one of the chosen head's. Heads with other queries show their first.
+const queryOf = (map) => (map.queries === chosen.queries ? Number(state.query) : 0);
+
+const address = new Address(follow);
+const grid = new Grid((map) => go({ head: map.name, query: String(queryOf(map)) }));
 const lines = new Lines();
-const overlay = new Overlay(() => grid.paint(overlay.query));
-const heatMap = new HeatMap((query) => {
-  if (unpacked.keys.picture) overlay.draw(query ?? overlay.query);
-  else lines.follow(query === null ? null : { side: 0, index: query });
-});
+const overlay = new Overlay((query) => go({ query: String(query) }));
+const heatMap = new HeatMap(
+  (query) => {
+    if (unpacked.keys.picture) overlay.show(unpacked, query ?? queryOf(unpacked));
+    else lines.follow(query === null ? null : { side: 0, index: query });
+  },
+  (query) => unpacked.keys.picture && go({ query: String(query) }),
+);
 
 async function choose(map) {
   chosen = map;
@@ -61,35 +68,53 @@ function drawDetail() {
   const overImage = Boolean(unpacked.keys.picture);
   $("overlay-panel").hidden = !overImage;
   $("lines-panel").hidden = overImage;
-  (overImage ? overlay : lines).show(unpacked);
-  heatMap.show(unpacked);
+  // The heat map goes first, since the room that its labels need decides what is left for the other view.
+  heatMap.show(unpacked, queryOf(unpacked));
+  (overImage ? overlay : lines).show(unpacked, queryOf(unpacked));
 }
-
-// The URL holds the state, so that a link shows what its sender saw and Back undoes a choice. A notebook's frame has no
-// URL of its own.
-const HAS_URL = location.protocol !== "about:";
 
 function go(change) {
-  if (Object.entries(change).every(([name, value]) => state[name] === value)) return;
+  const changed = Object.keys(change).filter((name) => state[name] !== change[name]);
+  if (!changed.length) return;
   show({ ...state, ...change });
-  if (HAS_URL) location.hash = new URLSearchParams(state);
+  $("notice").hidden = true;
+  if (change.sort === "layer") grid.reveal();
+  address.write(state, changed[0]);
 }
 
-const showUrl = () => show(Object.fromEntries(new URLSearchParams(location.hash.slice(1))));
+// Show what a link asks for, and say what it names that this page lacks.
+function follow(wanted) {
+  show(wanted);
+  const lacking = ["head", "sample", "query"].filter((name) => name in wanted && wanted[name] !== state[name]);
+  const notes = lacking.map((name) => {
+    const isRemoved = name === "head" && data.removed.some((head) => head.name === wanted.head);
+    const fault = isRemoved
+      ? `Head ${wanted.head} was removed`
+      : `This page has no ${name} ${wanted[name].slice(0, 40)}`;
+    return `${fault}, so ${name} ${state[name]} is shown.`;
+  });
+  Object.assign($("notice"), { textContent: notes.join(" "), hidden: !notes.length });
+  grid.reveal();
+}
 
 // Whatever `wanted` lacks or gets wrong is as when the page first opens.
 function show(wanted) {
   const offered = (name) => ([...$(name).options].find(({ value }) => value === wanted[name]) ?? $(name)[0]).value;
   const [before, sample, sort] = [state, offered("sample"), offered("sort")];
   [$("sample").value, $("sort").value] = [sample, sort];
+  const isRearranged = sample !== before.sample || sort !== before.sort;
   if (sample !== before.sample) showSample(sample);
-  if (sample !== before.sample || sort !== before.sort) grid.arrange(sort);
+  if (isRearranged) grid.arrange(sort);
+  if (sort !== before.sort) $("overview").scrollTo(0, 0);
   for (const chip of $("legend").children) chip.setAttribute("aria-pressed", chip.value === sort);
   const strongest = maps.reduce((best, map) => (Math.abs(map.score ?? 0) > Math.abs(best.score ?? 0) ? map : best));
   const map = [...maps, ...means].find(({ name }) => name === wanted.head) ?? strongest;
-  state = { head: map.name, sample, sort };
+  const hasQuery = map.keys.picture && /^\d+$/.test(wanted.query) && wanted.query < map.rows;
+  state = { head: map.name, sample, sort, query: hasQuery ? wanted.query : "0" };
+  const isNewQuery = state.query !== before.query;
+  const drawn = map === chosen ? isNewQuery && drawDetail() : choose(map);
   grid.mark(map);
-  if (map !== chosen) choose(map).then(() => sample === before.sample || grid.paint(overlay.query));
+  if (isRearranged || isNewQuery) grid.paint(queryOf, drawn);
 }
 
 function showSample(number) {
@@ -129,7 +154,10 @@ function showScoreScale({ label, reach, signed }) {
   const ends = [low, reach].map((end) => element("span", "", valueText(end)));
   $("score-scale").replaceChildren(element("b", "", label), ends[0], ramp, ends[1]);
   $("score-scale").hidden = false;
-  $("sort").append(new Option(`${label}, highest first`, "score"), new Option(`${label}, lowest first`, "score:lowest"));
+  $("sort").append(
+    new Option(`${label}, highest first`, "score"),
+    new Option(`${label}, lowest first`, "score:lowest"),
+  );
   if (signed) $("sort").append(new Option(`${label}, either sign`, "score:size"));
 }
 
@@ -137,7 +165,7 @@ function setTheme(dark) {
   document.documentElement.dataset.theme = dark ? "dark" : "light";
   theme.read();
   drawDetail();
-  if (unpacked) grid.paint(overlay.query);
+  if (unpacked) grid.paint(queryOf);
 }
 
 const roleNames = Object.keys(data.meanings);
@@ -156,14 +184,14 @@ data.samples.forEach(([{ keys }], number) => {
 });
 $("sample-choice").hidden = data.samples.length === 1;
 $("sample").onchange = () => go({ sample: $("sample").value });
-$("save").onclick = () => saveSnapshot(`attention-${state.head}`);
+$("save").onclick = () => unpacked && saveSnapshot(unpacked, queryOf(unpacked));
 
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 darkness.onchange = () => setTheme(darkness.matches);
 $("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
 setTheme(darkness.matches);
 
-new ResizeObserver(drawDetail).observe($("panels"));
+const resizes = new ResizeObserver(drawDetail);
+for (const stage of document.querySelectorAll(".stage")) resizes.observe(stage);
 addEventListener("scroll", ({ target }) => target === $("columns") || tooltip.hide(), true);
-addEventListener("hashchange", showUrl);
-showUrl();
+follow(address.read());

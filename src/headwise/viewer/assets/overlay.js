@@ -26,15 +26,32 @@ function paintOverlay(pen, map, query, ...box) {
   pen.drawImage(layer, ...box);
 }
 
+// As large as fits in a box, with the query's own patch outlined. Gives the size drawn.
+function paintFittedOverlay(pen, map, query, boxWidth, boxHeight) {
+  const { picture } = map.keys;
+  const scale = Math.min(boxWidth / picture.width, boxHeight / picture.height);
+  const [width, height] = [picture.width * scale, picture.height * scale];
+  paintOverlay(pen, map, query, 0, 0, width, height);
+  const patch = query - picture.first;
+  if (map.queries === map.keys && patch >= 0) {
+    const [wide, high] = [width / picture.columns, height / picture.rows];
+    const [row, column] = [Math.floor(patch / picture.columns), patch % picture.columns];
+    Object.assign(pen, { strokeStyle: "#ff8a3d", lineWidth: 2 });
+    pen.strokeRect(column * wide + 1, row * high + 1, wide - 2, high - 2);
+  }
+  return { width, height };
+}
+
+// The query's weight on the class token and its like, which the picture cannot show.
+function offImageText(map, query) {
+  const off = map.steps.subarray(query * map.columns, query * map.columns + map.keys.picture.first);
+  const share = Math.round((100 * off.reduce((sum, step) => sum + step, 0)) / ONE);
+  return off.length && share <= 100 ? `, ${share}% on [CLS]${off.length > 1 ? " etc" : ""}` : "";
+}
+
 class Overlay {
   constructor(onPick) {
     this.canvas = $("overlay");
-    this.query = 0;
-    const pick = (query) => {
-      this.query = query;
-      this.draw();
-      onPick();
-    };
     const hover = (event) => {
       const key = this.patchAt(event);
       if (key === null) tooltip.hide();
@@ -43,47 +60,27 @@ class Overlay {
     this.canvas.addEventListener("pointermove", hover);
     this.canvas.addEventListener("pointerleave", () => tooltip.hide());
     this.canvas.addEventListener("click", (event) => {
-      if (this.map.queries === this.map.keys && this.patchAt(event) !== null) pick(this.patchAt(event));
+      const patch = this.patchAt(event);
+      if (this.map.queries === this.map.keys && patch !== null) onPick(patch);
       hover(event);
     });
-    $("overlay-reset").onclick = () => pick(0);
-  }
-
-  show(map) {
-    this.map = map;
-    this.query = Math.min(this.query, map.rows - 1);
-    this.draw();
+    $("overlay-reset").onclick = () => onPick(0);
   }
 
   patchAt({ offsetX, offsetY }) {
     const { rows, columns, first } = this.map.keys.picture;
-    const [row, column] = [Math.floor((offsetY / this.height) * rows), Math.floor((offsetX / this.width) * columns)];
+    const { width, height } = this.size;
+    const [row, column] = [Math.floor((offsetY / height) * rows), Math.floor((offsetX / width) * columns)];
     return row >= 0 && row < rows && column >= 0 && column < columns ? first + row * columns + column : null;
   }
 
-  draw(query = this.query) {
+  show(map, query) {
+    Object.assign(this, { map, query });
+    const hint = query ? "" : map.queries === map.keys ? ". Click a patch." : ". Click a row.";
+    const label = element("bdi", "", map.queries.labels[query]);
+    $("overlay-caption").replaceChildren("Seen from ", label, offImageText(map, query), hint);
+    $("overlay-reset").disabled = query === 0;
     const { pen, width, height } = blank(this.canvas);
-    const { map } = this;
-    const { picture } = map.keys;
-    const scale = Math.min(width / picture.width, height / picture.height);
-    [this.width, this.height] = [picture.width * scale, picture.height * scale];
-    paintOverlay(pen, map, query, 0, 0, this.width, this.height);
-    const patch = query - picture.first;
-    if (map.queries === map.keys && patch >= 0) {
-      const [wide, high] = [this.width / picture.columns, this.height / picture.rows];
-      Object.assign(pen, { strokeStyle: "#ff8a3d", lineWidth: 2 });
-      pen.strokeRect(
-        (patch % picture.columns) * wide + 1,
-        Math.floor(patch / picture.columns) * high + 1,
-        wide - 2,
-        high - 2,
-      );
-    }
-    const hint = map.queries === map.keys && query === 0 ? ". Click a patch." : "";
-    const off = map.steps.subarray(query * map.columns, query * map.columns + picture.first);
-    const share = Math.round((100 * off.reduce((sum, step) => sum + step, 0)) / ONE);
-    const unseen = off.length && share <= 100 ? `, ${share}% on [CLS]${off.length > 1 ? " etc" : ""}` : "";
-    $("overlay-caption").replaceChildren("Seen from ", element("bdi", "", map.queries.labels[query]), unseen, hint);
-    $("overlay-reset").disabled = this.query === 0;
+    this.size = paintFittedOverlay(pen, map, query, width, height);
   }
 }

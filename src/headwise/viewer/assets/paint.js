@@ -52,13 +52,20 @@ function paintWeights(canvas, map, top, left, rows, columns, merge) {
   Object.assign(canvas, { width, height }).getContext("2d").putImageData(image, 0, 0);
 }
 
-// Clear a canvas and size it to the screen's pixels. Drawing is then in CSS pixels.
-function blank(canvas) {
-  const { clientWidth: width, clientHeight: height } = canvas;
-  canvas.width = Math.round(width * devicePixelRatio);
-  canvas.height = Math.round(height * devicePixelRatio);
+// The colours of the weights from 0 to the largest, a pixel high.
+function paintRamp(canvas) {
+  const colours = Array.from({ length: 64 }, (_, at) => theme.ramp[Math.round(255 * shade(at, 63))]);
+  Object.assign(canvas, { width: 64, height: 1 });
+  canvas.getContext("2d").putImageData(new ImageData(Uint8ClampedArray.from(colours.flat()), 64), 0, 0);
+  return canvas;
+}
+
+// Clear a canvas and give it `ratio` pixels to each CSS pixel. Drawing is then in CSS pixels.
+function blank(canvas, width = canvas.clientWidth, height = canvas.clientHeight, ratio = devicePixelRatio) {
+  canvas.width = Math.round(width * ratio);
+  canvas.height = Math.round(height * ratio);
   const pen = canvas.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.scale(ratio, ratio);
   pen.font = `12px ${theme.font}`;
   pen.textBaseline = "middle";
   return { pen, width, height };
@@ -67,18 +74,17 @@ function blank(canvas) {
 const widths = new WeakMap();
 
 // The width of an axis's widest label, in the font that `blank` sets.
-function labelWidth(pen, axis) {
-  if (!widths.has(axis))
-    widths.set(
-      axis,
-      axis.labels.reduce((most, label) => Math.max(most, pen.measureText(label).width), 0),
-    );
+function labelWidth(axis) {
+  if (!widths.has(axis)) {
+    const { pen } = blank(element("canvas"));
+    widths.set(axis, Math.ceil(axis.labels.reduce((most, label) => Math.max(most, pen.measureText(label).width), 0)));
+  }
   return widths.get(axis);
 }
 
 function shorten(pen, text, room) {
   if (pen.measureText(text).width <= room) return text;
-  const letters = [...text].slice(0, 40);
+  const letters = [...text].slice(0, 80);
   while (letters.length > 1 && pen.measureText(`${letters.join("")}…`).width > room) letters.pop();
   return `${letters.join("")}…`;
 }
