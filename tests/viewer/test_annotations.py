@@ -93,8 +93,8 @@ def test_control_characters_are_spelled_out_on_a_page():
     model = tiny_model("bert", id2label={0: "\x1b[31mred", 1: "\x00"})
     names = {"title": "\x1b[31mA\x00\udc80", "score_label": "\x07B", "scores": {"0.0": 1.0}}
     view = hw.view(model, "w5", tokenizer=tiny_tokenizer(), roles=False, **names)
-    assert "<title>U+001B[31mAU+0000U+DC80</title>" in view.html and described(view)["scores"]["label"] == "U+0007B"
-    assert "U+001B[31mred" in described(view)["predictions"][0]
+    assert r"<title>\x1b[31mA\x00\udc80</title>" in view.html and described(view)["scores"]["label"] == r"\x07B"
+    assert r"\x1b[31mred" in described(view)["predictions"][0]
 
 
 def test_a_taggers_entities_and_a_readers_answer_are_shown():

@@ -35,7 +35,7 @@ def test_control_characters_stay_text_in_every_format(tmp_path, kind):
         save_figure(figure, tmp_path / name)
     ElementTree.parse(tmp_path / "x.svg")
     written = (tmp_path / "x.svg").read_text(encoding="utf-8")
-    assert "U+001B[31mU+0000U+0001" in written and "sU+001B[32m" in written and not set(CONTROLS) & set(written)
+    assert r"\x1b[31m\x00\x01" in written and r"s\x1b[32m" in written and set(CONTROLS) & set(written) <= {"\t"}
     assert ("U+001B[33m" in written) == (kind == "large")
 
 

@@ -36,6 +36,23 @@ def test_every_family_shows_its_recorded_maps_without_padding(family):
     assert ("picture" in next(iter(found.values()))["keys"]) == (family in ("vit", "dinov2"))
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "size", "layout"),
+    [
+        ("Dinov2", {"patch_size": 14}, (55, 75), {"height": 42, "width": 70, "rows": 3, "columns": 5, "first": 1}),
+        ("Dinov2WithRegisters", {}, (32, 32), {"height": 32, "width": 32, "rows": 2, "columns": 2, "first": 5}),
+        ("ViTMAE", {}, (224, 224), {}),
+        ("ViTMAE", {"mask_ratio": 0.0}, (224, 224), {}),
+        ("Yolos", {"image_size": [224, 224]}, (224, 224), {}),
+    ],
+)
+def test_an_overlay_has_the_models_own_patches_or_is_left_out(name, settings, size, layout):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes, **settings))
+    picture = contents(hw.view(model, {"pixel_values": torch.randn(1, 3, *size)}))[0]["0.0"]["keys"].get("picture", {})
+    assert {name: value for name, value in picture.items() if name != "pixels"} == layout
+
+
 def test_a_padded_batch_of_pairs_is_the_same_by_every_route(tokenizer):
     model = tiny_model("bert", attn_implementation="eager")
     texts, pairs = ["the cat sat down .", "the cat"], ["it slept .", "it"]

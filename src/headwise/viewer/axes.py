@@ -70,6 +70,7 @@ class Sequences:
     byte_level: bool | None = None
     typed: list[dict[int, str]] | None = None  # the text behind each unknown token, by position
     is_decoder_input: bool = False
+    grid: tuple[int, int] | None = None  # the images' rows and columns of patches, where the model tells
 
     def length(self) -> int | None:
         """The padded length, if it is known."""
@@ -113,7 +114,7 @@ class Sequences:
 
     def axis(self, sample: int, length: int, padded_left: bool = False) -> Axis:
         if self.images is not None:
-            return _image_axis(self.images[sample], length)
+            return _image_axis(self.images[sample], length, self.grid)
         if self.length() != length:
             return _numbered(np.arange(length))
         slots = np.arange(length) if self.keep is None else np.flatnonzero(self.keep[sample])
@@ -185,9 +186,19 @@ def _rgb(image: object) -> np.ndarray:
     return np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8)
 
 
-def _image_axis(pixels: np.ndarray, length: int) -> Axis:
+def _image_axis(pixels: np.ndarray, length: int, grid: tuple[int, int] | None) -> Axis:
     """Square patches in reading order, after a few leading tokens."""
-    aspect = pixels.shape[1] / pixels.shape[0]
+    grid = grid or _likely_grid(pixels.shape[1] / pixels.shape[0], length)
+    if grid is None or not 0 <= (first := length - math.prod(grid)) <= _MOST_LEADING_TOKENS:
+        return _numbered(np.arange(length))
+    rows, columns = grid
+    tokens = [f"[extra {number}]" if number else "[CLS]" for number in range(first)]
+    tokens += [f"patch {row},{column}" for row in range(rows) for column in range(columns)]
+    return Axis(np.arange(length), tokens, tokens, picture=Picture(pixels, rows, columns, first))
+
+
+def _likely_grid(aspect: float, length: int) -> tuple[int, int] | None:
+    """The rows and columns of square patches that fit an image of this width over height."""
     grids = [
         (rows, patches // rows)
         for patches in range(max(length - _MOST_LEADING_TOKENS, 1), length + 1)
@@ -195,14 +206,11 @@ def _image_axis(pixels: np.ndarray, length: int) -> Axis:
         if patches % rows == 0
     ]
     rows, columns = min(grids, key=lambda grid: (round(abs(math.log(grid[1] / grid[0] / aspect)), 2), -math.prod(grid)))
-    first = length - rows * columns
     # 197 positions are 14 x 14 patches and a class token, though a 4:3 photo could be cut into 12 x 16 and five over.
-    was_made_square = rows != columns and first > 1 and math.isqrt(length) ** 2 >= length - 1
+    was_made_square = rows != columns and length - rows * columns > 1 and math.isqrt(length) ** 2 >= length - 1
     if was_made_square or not (columns / (rows + 1) < aspect < (columns + 1) / rows):
-        return _numbered(np.arange(length))
-    tokens = [f"[extra {number}]" if number else "[CLS]" for number in range(first)]
-    tokens += [f"patch {row},{column}" for row in range(rows) for column in range(columns)]
-    return Axis(np.arange(length), tokens, tokens, picture=Picture(pixels, rows, columns, first))
+        return None
+    return rows, columns
 
 
 def _numbered(slots: np.ndarray) -> Axis:

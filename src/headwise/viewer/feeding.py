@@ -14,7 +14,7 @@ from headwise.models.adapters.tokens import decoder_start, longest_input
 from headwise.running.inputs import by_position, main_input
 from headwise.running.runner import Runner
 from headwise.viewer.arrays import to_numpy
-from headwise.viewer.axes import read_images
+from headwise.viewer.axes import Sequences, read_images
 
 _MOST_WRITTEN = 48
 _NO_LIMIT = 1 << 30
@@ -121,16 +121,23 @@ class Inputs:
         rows = [{"input_ids": row if row[:1] == [start] else [start, *row]} for row in rows]
         return {f"decoder_{name}": value for name, value in self.runner.placed(self._stacked(rows)).items()}
 
-    def images(self, batch: Batch) -> list[np.ndarray] | None:
+    def images(self, batch: Batch) -> Sequences:
         """The images as the model saw them, cropped and resized."""
         pixels = batch.get("pixel_values")
-        if pixels is None or pixels.ndim != 4 or pixels.shape[1] not in (1, 3):
-            return None
-        pixels = to_numpy(pixels).transpose(0, 2, 3, 1)
+        config = getattr(
+            self.runner.config, "vision_config", getattr(self.runner.config, "encoder", self.runner.config)
+        )
+        is_shuffled = hasattr(config, "mask_ratio")  # a masked autoencoder takes its patches in a random order
+        if pixels is None or pixels.ndim != 4 or pixels.shape[1] not in (1, 3) or is_shuffled:
+            return Sequences()
+        pixels, grid = to_numpy(pixels).transpose(0, 2, 3, 1), None
+        if isinstance(side := getattr(config, "patch_size", None), int):
+            grid = pixels.shape[1] // side, pixels.shape[2] // side
+            pixels = pixels[:, : grid[0] * side, : grid[1] * side]  # the model never reads what is left over
         settings: Any = getattr(self.processor, "image_processor", self.processor)
         if getattr(settings, "do_normalize", False):
             pixels = (np.clip(pixels * settings.image_std + settings.image_mean, 0, 1) * 255).round().astype(np.uint8)
-        return read_images(pixels)
+        return Sequences(images=read_images(pixels), grid=grid)
 
 
 def _unknown(encoding: Any, text: str, pair: str | None, unknown_id: int | None) -> dict[int, str]:

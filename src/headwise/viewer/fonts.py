@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from headwise.support.extras import require
-from headwise.viewer.tokens import code_point, printable
+from headwise.support.terminal import printable
+from headwise.viewer.tokens import code_point
 
 if TYPE_CHECKING:
     from matplotlib.ft2font import FT2Font

@@ -10,11 +10,11 @@ from string import Template
 import numpy as np
 
 from headwise.models.names import Head
+from headwise.support.terminal import printable
 from headwise.viewer.axes import Axis
 from headwise.viewer.patterns import Role
 from headwise.viewer.scene import DIGITS, NOT_A_NUMBER, Map, Scene
 from headwise.viewer.scores import Scores
-from headwise.viewer.tokens import printable
 
 _SCRIPTS = ("data", "paint", "address", "grid", "plot", "heatmap", "lines", "overlay", "snapshot", "main")
 

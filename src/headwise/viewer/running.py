@@ -89,9 +89,9 @@ def run_model(
     as_given = isinstance(inputs, Mapping) and hasattr(inputs, "encodings") and not runner.prompt_length
     source = sequences_of(cast("Batch", inputs) if as_given else batch, reader.tokenizer)
     source = replace(source, segments=reader.segments or source.segments, typed=reader.typed)
-    vision = Sequences(images=reader.images(batch))
+    vision = reader.images(batch)
     if "input_ids" not in batch:
-        source = replace(source, images=vision.images)
+        source = replace(source, images=vision.images, grid=vision.grid)
     has_towers = "input_ids" in batch and any(is_vision_stack(head.stack) for head in every)
     if has_towers and not vision.fits(
         {shape[2] for head, shape in watch.shapes.items() if is_vision_stack(head.stack)}

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from headwise.support.terminal import printable
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
@@ -15,7 +17,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's byte fallback
 _BLANKS = {" ": "␣", "\n": "↵", "\t": "⇥"}
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _JOINERS = "\u200c\u200d"  # part of emoji and of Persian words
 
 
@@ -74,11 +75,6 @@ def visible(text: str) -> str:
         return "".join(_BLANKS[blank] for blank in text) or "∅"
     text = text.removeprefix(" ")
     return "".join(_spelled(character, alone=len(text) == 1) for character in text)
-
-
-def printable(text: str) -> str:
-    """With code points for the characters that a page or an SVG file cannot hold, such as a terminal's escapes."""
-    return _UNPRINTABLE.sub(lambda match: code_point(match[0]), text)
 
 
 def code_point(character: str) -> str:
