@@ -82,6 +82,16 @@ def test_a_nan_that_is_seen_reaches_the_output(backend, queries, keys, dtype):
 @SIZES
 @pytest.mark.parametrize("garbage", [NAN, INF])
 def test_padded_keys_may_hold_anything(backend, queries, keys, garbage):
+    check_padding_is_ignored(queries, keys, garbage)
+
+
+@SIZES
+def test_padded_keys_may_hold_anything_where_pytorch_stands_in_for_the_core(queries, keys):
+    with hw.use_backend("sdpa"):
+        check_padding_is_ignored(queries, keys, NAN)
+
+
+def check_padding_is_ignored(queries, keys, garbage):
     q, k, v = tensors(queries, keys)
     key = torch.arange(keys)
     holes = (key % 3 != 1).expand(2, keys)

@@ -154,6 +154,24 @@ def test_a_nan_that_a_query_sees_reaches_its_output(options, each_form):
         assert output[1].isfinite().all()
 
 
+@pytest.mark.skipif(not fast.on_cpu(), reason="a GPU's kernel reads the padding")
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}, {"w": np.ones((4, 16), np.float32)}])
+@pytest.mark.parametrize(
+    "mask", [masks.lengths(3), masks.lengths([[1, 2, 3]] * 2), masks.causal() & masks.padding([[1, 0, 1, 0, 0]] * 2)]
+)
+def test_padded_keys_may_hold_anything(mask, options):
+    def with_gradients(*tensors):
+        outputs, gradients = mx.vjp(
+            lambda q, k, v: attend(mask, q=q, k=k, v=v, **options), list(map(to_mlx, tensors)), [mx.ones((2, 4, 3, 16))]
+        )
+        return list(map(to_torch, outputs + gradients))
+
+    q, k, v = qkv("cpu", 3, 5)
+    expected = with_gradients(q, k.clone(), v.clone())
+    k[:, :, 3:], v[:, :, 3:] = math.inf, math.nan
+    assert all(map(torch.equal, with_gradients(q, k, v), expected))
+
+
 def test_dropout_drops_weights_and_follows_the_seed():
     q, k, _ = map(to_mlx, qkv("cpu", 64, 32))
     identity = mx.broadcast_to(mx.eye(32), (2, 2, 32, 32))

@@ -14,7 +14,15 @@ from headwise.backends.call import Call, is_eager, is_readable, is_transformed, 
 from headwise.backends.dropout import replayable
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
 from headwise.masks import Mask
-from headwise.masks.terms import booleans, diagonal_of, joined, split_query_lengths, terms_of, varies_by_query
+from headwise.masks.terms import (
+    booleans,
+    diagonal_of,
+    joined,
+    split_query_lengths,
+    terms_of,
+    unpadded_keys,
+    varies_by_query,
+)
 
 NAME = "sdpa"
 
@@ -86,9 +94,12 @@ def attend(call: Call) -> Tensor:
     return output
 
 
+def _terms(call: Call) -> list[Mask]:
+    return terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2], surely)
+
+
 def _form(call: Call) -> _Form:
-    terms = terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2], surely)
-    rows, terms = split_query_lengths(terms)
+    rows, terms = split_query_lengths(_terms(call))
     diagonal = diagonal_of(terms, call.offset)
     biased = _adds_to_scores(call) or (call.q.is_cpu and surely(call.k.shape[2] < _CPU_LANES))
     if not biased and diagonal is not None and surely(diagonal == 0):
@@ -101,6 +112,8 @@ def _arguments(call: Call) -> tuple[dict[str, Any], Tensor | None]:
     form = _form(call)
     bias, empty, bias_only = _bias(call, form)
     q, k, v, scale = call.q, call.k, call.v, call.scale
+    if k.is_cpu and (real := unpadded_keys(_terms(call), reference.place(call))) is not None:
+        k, v = k.where(real, 0), v.where(real, 0)  # 0 x NaN is NaN. On a GPU, copying a cache would slow each token
     if empty is not None:  # a NaN in such a query would spoil the keys' gradients
         q = q.masked_fill(empty, 0)
     if bias_only is not None:  # whereas here it must reach the output

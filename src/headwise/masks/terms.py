@@ -49,6 +49,12 @@ def booleans(mask: Mask, at: Place) -> Array:
     return mask.keep[:, None, None] if isinstance(mask, Padding) else mask._sees(at)
 
 
+def unpadded_keys(terms: list[Mask], at: Place) -> Array | None:
+    """[B or 1, 1, K, 1]: False at the keys that `lengths` or `padding` hides from every query, if one does."""
+    padding = joined([term for term in terms if isinstance(term, KeyLengths | Padding)])
+    return None if padding is None else booleans(padding, at).any(2)[..., None]
+
+
 def varies_by_query(mask: Mask) -> bool:
     if isinstance(mask, Both | Either):
         return varies_by_query(mask.left) or varies_by_query(mask.right)

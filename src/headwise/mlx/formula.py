@@ -5,13 +5,22 @@ import math
 import mlx.core as mx
 
 from headwise.masks.kinds import Place
-from headwise.mlx.call import Call, sum_dtype
+from headwise.masks.terms import terms_of, unpadded_keys
+from headwise.mlx.call import Call, on_cpu, sum_dtype
 
 
 def attend(call: Call) -> mx.array:
     shares, empty = weights(call)
     output = dropped(shares, call.dropout) @ _for_query_heads(call.v, call, None).astype(shares.dtype)
     return mx.where(empty, 0, output).astype(call.q.dtype)
+
+
+def with_zero_padding(call: Call) -> Call:
+    """Zeros at padded keys and values, as 0 x NaN is NaN. On a GPU, copying a cache would slow each token."""
+    terms = terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2])
+    if not (terms and call.q.size and call.k.size and on_cpu()) or (real := unpadded_keys(terms, place(call))) is None:
+        return call
+    return call._replace(k=mx.where(real, call.k, 0), v=mx.where(real, call.v, 0))
 
 
 def dropped(array: mx.array, share: float) -> mx.array:

@@ -27,6 +27,7 @@ def attention(
     if plain and (output := fast.shortcut(q, k, v, mask, scale)) is not None:
         return output
     call = check_call(q, k, v, mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout)
+    call = formula.with_zero_padding(call)
     return call.unflatten(fast.attend(call) if fast.serves(call) else formula.attend(call))
 
 
@@ -44,7 +45,7 @@ def additive_attention(
     if w is None:
         raise TypeError("w must be an mlx.core.array; got None")
     call = check_call(q, k, v, mask, offset, dropout=dropout, score_weight=w)
-    return call.unflatten(formula.attend(call))
+    return call.unflatten(formula.attend(formula.with_zero_padding(call)))
 
 
 def attention_weights(
