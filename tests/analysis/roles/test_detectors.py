@@ -78,6 +78,26 @@ def test_a_head_that_goes_by_distance_is_neither_semantic_nor_topical():
             assert roles.heads[head][role] == pytest.approx(roles.baselines[head][role], rel=0.005)
 
 
+@pytest.mark.parametrize(("texts", "labels"), [(4, []), (60, ["previous"])])
+def test_a_few_long_texts_are_not_taken_for_many_independent_queries(texts, labels):
+    model = Planted([lambda q, k, i, j: (j == i - 1) & (q == A)])
+    batches = [torch.full((1, 100), token) for token in [A, X] * (texts // 2)]
+    roles = hw.find_roles(model, batches)
+    assert roles.heads["0.0"]["previous"] == pytest.approx(0.505, abs=1e-3) and roles.labels["0.0"] == labels
+
+
+def test_a_relation_that_fills_a_few_sentences_earns_no_label(tmp_path):
+    def sentence(repeats):
+        rows = [("x", 0, "root"), *[("a", 1, "det")] * repeats]
+        return "".join(f"{n}\t{w}\t_\t_\t_\t_\t{g}\t{r}\t_\t_\n" for n, (w, g, r) in enumerate(rows, 1)) + "\n"
+
+    def labels(sentences, repeats):
+        (tmp_path / "a.conllu").write_text(sentence(repeats) * sentences)
+        return hw.find_roles(Planted([RULES["dep:det"]]), tokenizer=TOKENIZER, treebank=tmp_path / "a.conllu").labels
+
+    assert "dep:det" not in labels(2, 50)["0.0"] and "dep:det" in labels(20, 5)["0.0"]
+
+
 def test_the_syntactic_baseline_is_the_best_fixed_offset(found, parsed):
     arcs = [(place, word) for sentence in read_treebank(parsed) for place, word in enumerate(sentence)]
     offsets = Counter(word.governor - place for place, word in arcs if word.relation == "det")

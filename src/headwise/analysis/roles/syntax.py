@@ -21,6 +21,7 @@ class Relations:
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
         self.offsets: dict[str, Counter[int]] = {}
+        self.squares: Counter[str] = Counter()  # of how often each comes in a sentence
 
     def add(self, sentence: Sentence) -> list[int]:
         """Count a sentence, and give each word's relation as a number, or -1."""
@@ -28,6 +29,8 @@ class Relations:
             if word.governor >= 0:
                 self.numbers.setdefault(word.relation, len(self.numbers))
                 self.offsets.setdefault(word.relation, Counter())[word.governor - place] += 1
+        for relation, count in Counter(word.relation for word in sentence if word.governor >= 0).items():
+            self.squares[relation] += count**2
         return [self.numbers[word.relation] if word.governor >= 0 else -1 for word in sentence]
 
     def summary(self) -> dict[str, dict[str, float]]:
@@ -62,7 +65,8 @@ class SyntaxTally:
         for name, facts in self.relations.summary().items():
             if (hits := self.hits.get(self.relations.numbers[name])) is None:
                 continue
-            luck = STANDARD_ERRORS * 0.5 / facts["count"] ** 0.5
+            # The largest that the error can be, if all of a sentence's words are right or wrong together.
+            luck = STANDARD_ERRORS * 0.5 * self.relations.squares[name] ** 0.5 / facts["count"]
             for direction, score, even in zip(("dep", "gov"), *hits / facts["count"], strict=True):
                 baseline = torch.full_like(score, facts["baseline"])
                 # An even head picks the word with the most pieces, which in some relations beats any offset.

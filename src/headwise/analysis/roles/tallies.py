@@ -32,20 +32,35 @@ class Mean:
     """A figure's mean over queries, and that of a head that attends evenly to every key it may see."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.sequences = 0
         self.sums = torch.zeros((), dtype=torch.float64)
+        self.products = torch.zeros((), dtype=torch.float64)  # of each sequence's lead and its number of queries
 
-    def add(self, value: Tensor, even: Tensor, counted: Tensor) -> None:
-        """`value` and `even` are [B, H, Q], and `counted` is [B, Q]."""
-        parts = torch.stack([value, value.square(), even]).transpose(1, 2)[:, :, counted]
-        self.sums = self.sums + parts.cpu().double().sum(-1)
-        self.count += int(counted.sum())
+    def add(self, totals: Tensor) -> None:
+        """What `totals_of` gives, for whole sequences."""
+        value, _, even, counts = totals
+        self.sums = self.sums + totals[:3].sum(1)
+        lead = value - even
+        self.products = self.products + torch.stack([lead * lead, lead * counts, counts * counts]).sum(1)
+        self.count += int(counts[:, 0].sum())
+        self.sequences += int(counts[:, 0].count_nonzero())
 
     def result(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, its baseline, and the least gap between them that is not luck."""
         mean, squares, baseline = self.sums / self.count
-        error = ((squares - mean.square()).clamp(min=0) / self.count).sqrt()
+        variance = (squares - mean.square()).clamp(min=0) / self.count
+        if self.sequences > 1:  # a text's queries rise and fall together, so cluster the error by text
+            (leads, mixed, counts), lead = self.products / self.count**2, mean - baseline
+            clustered = (leads - 2 * lead * mixed + lead.square() * counts) * self.sequences / (self.sequences - 1)
+            variance = variance.maximum(clustered)
+        error = variance.sqrt()
         return mean, baseline, STANDARD_ERRORS * error if self.count >= _FEWEST_QUERIES else error + torch.inf
+
+
+def totals_of(value: Tensor, even: Tensor, counted: Tensor) -> Tensor:
+    """[4, B, H]: the sums of `value`, its square, `even` and 1, all [B, H, Q], over the queries `counted`, [B, Q]."""
+    parts = torch.stack([value, value.square(), even, torch.ones_like(value)])
+    return parts.where(counted[:, None], 0).cpu().double().sum(-1)
 
 
 class ByDistance:
@@ -75,13 +90,14 @@ class Tally:
         ours, even = (attention_stats(part.q, part.k, part.mask, **part.options) for part in (seen, evenly(seen)))
         for name in ("entropy", "distance") if aligned else ("entropy",):
             value, baseline = (getattr(stats, name).reshape(-1, *seen.q.shape[-3:-1]) for stats in (ours, even))
-            self.means[name].add(value, baseline, real_queries)
+            self.means[name].add(totals_of(value, baseline, real_queries))
 
     def add(self, seen: Pass, detectors: Sequence[Detector], queries: Facts, keys: Facts) -> None:
         """Facts are [B, length], and the position of padding is -1."""
         even_pass = evenly(seen)
         k = {name: fact[:, None] for name, fact in keys.items()}
         step = max(1, _WEIGHTS_AT_ONCE // max(1, keys["position"].numel() * seen.q.shape[-3]))
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
         for start in range(0, seen.q.shape[-2], step):
             rows = slice(start, start + step)
             weights, even = weights_of(seen, rows), weights_of(even_pass, rows)
@@ -92,12 +108,14 @@ class Tally:
                 targets = detector.targets(q, k) & real
                 counted = targets.any(-1)
                 on_targets = (torch.einsum("bhqk,bqk->bhq", part, targets.to(part.dtype)) for part in (weights, even))
-                self.means[detector.name].add(next(on_targets), next(on_targets), counted)
+                totals[detector.name] = totals[detector.name] + totals_of(next(on_targets), next(on_targets), counted)
                 if detector.rivals is not None:
                     rivals = detector.rivals(q, k) & real & counted[..., None]
                     distances = (k["position"] - q["position"])[rivals]
                     ours, theirs = (part.transpose(0, 1)[:, rivals] for part in (weights, even))
                     self.matched[detector.name].add(ours, theirs, targets[rivals], distances)
+        for name, total in totals.items():
+            self.means[name].add(total)
 
     def findings(self) -> Iterator[Finding]:
         for name, detector in self.detectors.items():
