@@ -125,6 +125,8 @@ def _check_shardable(layer: MultiHeadAttention, mesh: DeviceMesh) -> None:
 class _ShardedHeads(MultiHeadAttention):
     """Narrows what a call says about all heads to this rank's."""
 
+    is_sharded = True
+
     @property
     def _mesh(self) -> DeviceMesh:
         return next(weight.device_mesh for weight in self.q_proj.parameters() if isinstance(weight, DTensor))

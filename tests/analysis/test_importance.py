@@ -180,6 +180,15 @@ def test_a_loss_can_be_the_models_own(method):
     assert_close(as_tensor(found), as_tensor(hw.score_heads(model, batches, method=method)))
 
 
+@pytest.mark.parametrize("method", ["gradient", "ablation"])
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_the_models_own_loss_does_not_weigh_examples_by_their_length(family, method):
+    model, ids = tiny_model(family).double(), torch.randint(5, 60, (3, 9), generator=torch.Generator().manual_seed(0))
+    batch = {"input_ids": ids, "labels": ids.masked_fill(torch.arange(9) >= torch.tensor([[9], [3], [0]]), -100)}
+    found = hw.score_heads(model, [batch], method=method, loss=lambda output, _: output.loss)
+    assert_close(as_tensor(found), as_tensor(hw.score_heads(model, [batch], method=method)), rtol=1e-4, atol=1e-6)
+
+
 def test_a_loader_of_unknown_length_is_read():
     class Stream(IterableDataset):
         def __iter__(self):

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.utils.data import DataLoader, DistributedSampler
 
 import headwise as hw
 from headwise import masks
@@ -193,6 +194,23 @@ def check_scores_are_those_of_all_batches_however_the_ranks_were_given_them(rank
         assert hw.score_heads(model, mine, group=mesh.get_group()) == expected
     with pytest.raises(ValueError, match="given different batches"):
         hw.score_heads(model, [batches[0], *batches[1 + rank :: 2]], group=mesh.get_group())
+
+
+def check_examples_that_a_sampler_repeats_count_once(rank, mesh):
+    model = seeded(Classifier)
+    for count in (1, 4, 5):
+        examples = vectors(1, count)[0]["x"]
+        loader = DataLoader(examples, batch_size=2, sampler=DistributedSampler(examples))
+        expected = pytest.approx(hw.score_heads(model, [examples]), rel=1e-4)
+        assert hw.score_heads(model, loader, group=mesh.get_group()) == expected
+
+
+def check_a_sharded_layer_is_not_scored_or_traced(rank, mesh):
+    sharded, x = shard_heads(hw.MultiHeadAttention(16, 4), mesh), torch.ones(2, 3, 16)
+    with pytest.raises(ValueError, match="before shard_heads"):
+        hw.score_heads(sharded, [x], method="ablation")
+    with pytest.raises(ValueError, match="before shard_heads"):
+        hw.trace_heads(sharded, x, 2 * x, lambda output: output.sum((1, 2)))
 
 
 def check_ranks_compress_to_one_model_and_calibrate_as_one_process_does(rank, mesh):

@@ -9,15 +9,16 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batching import Batch
+from headwise.data.batching import IGNORED, Batch
 from headwise.models.gates import gating, intercepting
+from headwise.models.heads import check_unsharded
 from headwise.models.names import Head
 from headwise.models.structure import Site
 from headwise.running.inputs import LABELS, AnyBatch, as_given, checked_batches
 from headwise.running.judge import Judge
 from headwise.running.metrics import Metric
 from headwise.running.predictions import Output, Predictor
-from headwise.running.ranks import Ranks
+from headwise.running.ranks import Ranks, without_repeats
 from headwise.running.runner import measuring
 from headwise.support.progress import Progress
 
@@ -61,6 +62,7 @@ def score_heads(
 
     with measuring():
         predictor = Predictor(model, output)
+        check_unsharded(predictor.sites)
         ranks = Ranks(group, predictor.device)
         heads = [head for site in predictor.sites for head in site.heads]
         steps = Progress(progress and ranks.is_first)
@@ -68,11 +70,13 @@ def score_heads(
             judge = Judge(predictor, list(checked_batches(batches)), ranks, steps, metric)
             return {head: judge(predictor).drop for head in _each_off(predictor.sites)}
         sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
+        batches = batches if group is None else without_repeats(batches)
         counted = steps.track(checked_batches(batches), "batch", length_hint(batches))
         for batch in ranks.share(counted, may_differ=True):
-            scores = score(predictor, batch, loss)
-            sums[:-1] += scores.cpu().double().sum(0)
-            sums[-1] += len(scores)
+            for part in _equally_weighted(predictor, batch, loss):
+                scores = score(predictor, part, loss)
+                sums[:-1] += scores.cpu().double().sum(0)
+                sums[-1] += len(scores)
         sums = ranks.total(sums)
     if not sums[-1]:
         raise ValueError(
@@ -81,6 +85,26 @@ def score_heads(
     if not sums.isfinite().all():
         raise ValueError("the scores are not finite: look for NaN in the batches or the loss, and try float32")
     return dict(zip(heads, (sums[:-1] / sums[-1]).tolist(), strict=True))
+
+
+def _equally_weighted(predictor: Predictor, batch: Batch, loss: Loss | None) -> list[Batch]:
+    """The batch; or its labelled examples one by one, if `loss` is the model's own mean over all of their tokens."""
+    labels = batch.get("labels")
+    has_token_labels = isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point()
+    if loss is None or labels is None or not (predictor.is_transformers and has_token_labels):
+        return [batch]
+    prepared = predictor.prepare(batch)
+    output = predictor.run(prepared, with_labels=True)
+    if loss(output, prepared) is not getattr(output, "loss", None):
+        return [batch]
+    predicted = labels[:, 1:] if predictor.task == "causal-lm" else labels
+    by_row = {
+        name: value
+        for name, value in batch.items()
+        if isinstance(value, Tensor) and value.shape[:1] == labels.shape[:1]
+    }
+    rows = (predicted != IGNORED).any(1).nonzero()
+    return [batch | {name: value[row] for name, value in by_row.items()} for row in rows.tolist()]
 
 
 def _sensitivity(predictor: Predictor, batch: Batch, _: Loss | None) -> Tensor:

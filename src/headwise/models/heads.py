@@ -39,6 +39,12 @@ def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
     return [site for site in structure_of(model).sites if site.heads or emptied]
 
 
+def check_unsharded(sites: Sequence[Site]) -> None:
+    """Every rank would change a head of its own in the same pass, and each would be credited with all the effects."""
+    if any(getattr(site.module, "is_sharded", False) for site in sites):
+        raise ValueError("cannot measure one head of a sharded layer at a time: score or trace it before shard_heads")
+
+
 def removed_heads(sites: Sequence[Site]) -> list[Head]:
     every = (
         (site, Head(site.stack, site.layer, index))

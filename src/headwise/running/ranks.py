@@ -1,15 +1,16 @@
 """The one place where scoring and pruning talk to other processes."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
 
 from headwise.data.batching import Batch
 
@@ -83,6 +84,17 @@ class Ranks:
 
     def _all_have(self, value: int) -> bool:
         return not self.total(torch.tensor([int(self.agree(value) != value)])).item()
+
+
+def without_repeats(batches: Iterable[Item]) -> Iterable[Item]:
+    """A loader without the examples that its `DistributedSampler` repeats to even out the processes."""
+    if type(batches) is not DataLoader or type(sampler := batches.sampler) is not DistributedSampler:
+        return batches
+    own = len(range(sampler.rank, len(cast("Sized", sampler.dataset)), sampler.num_replicas))
+    settings = ("batch_size", "collate_fn", "drop_last", "num_workers", "worker_init_fn", "multiprocessing_context")
+    return DataLoader(
+        batches.dataset, sampler=list(sampler)[:own], **{name: getattr(batches, name) for name in settings}
+    )
 
 
 def _checksum(batch: Batch, start: int) -> int:

@@ -15,6 +15,7 @@ from headwise.analysis.causes.reuse import Reuse
 from headwise.data.batching import Batch
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
+from headwise.models.heads import check_unsharded
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.structure import Site
 from headwise.nn.cache import KVCache
@@ -68,6 +69,7 @@ def tracing(model: nn.Module, method: Method, heads: Heads | None, progress: Pro
         raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
     with measuring(), Edit() as edit:
         runner = Runner(model)
+        check_unsharded(runner.sites)
         unmark(runner.model)  # int8's rounding would drown the smaller effects
         chosen = choose_heads([head for site in runner.sites for head in site.heads], heads)
         if not chosen:
