@@ -20,7 +20,7 @@ import transformers
 
 import headwise as hw
 from headwise.checkpoints.loading import load_processor
-from headwise.data.batches import make_batches, make_windows
+from headwise.data.batches import Batcher, make_batches, make_windows
 from headwise.data.examples import read_examples
 from headwise.support.timing import best_times
 
@@ -66,7 +66,7 @@ class Bench:
             return make_windows(read_examples(path), self.tokenizer, length=length, limit=limit, batch_size=2).batches
         label2id = self.model.config.label2id
         kind = "class" if labels else None
-        return make_batches(read_examples(path), self.tokenizer, labels=kind, label2id=label2id, limit=limit).batches
+        return make_batches(Batcher(read_examples(path), self.tokenizer, 512, 16), limit, kind, label2id).batches
 
     @torch.no_grad()
     def embed(self, model):

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 
+import openpyxl
+
 ROWS = [
     ("The café was warm, and the soup was good.", "1"),
     ('She said "never again" and left.', "0"),
@@ -48,6 +50,17 @@ def records(rows=ROWS):
 
 def json_lines(objects=None):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in objects or records())
+
+
+def workbook(sheets):
+    book, out = openpyxl.Workbook(write_only=True), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(out)
+    return out.getvalue()
 
 
 def write(folder, name, content):

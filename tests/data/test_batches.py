@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from headwise.data.batches import make_batches, make_windows
+from headwise.data.batches import Batcher, make_batches, make_windows
 from headwise.data.batching import IGNORED
 from headwise.data.examples import read_examples
 from headwise.models.adapters.tokens import decoder_start, longest_input
@@ -12,6 +12,10 @@ from tests.tiny_models import tiny_model
 
 WORDS = ["good", "bad", "film", *(f"w{number}" for number in range(500))]
 CLASSES = {"NEGATIVE": 0, "POSITIVE": 1}
+
+
+def batches_of(examples, tokenizer, max_length=512, batch_size=16, **labels):
+    return make_batches(Batcher(examples, tokenizer, max_length, batch_size), None, **labels)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +34,7 @@ def spelled(tokenizer, ids):
 
 def test_classes_stay_with_their_texts_and_truncation_is_counted(read, tokenizer):
     examples = read("text,label\ngood good good film,positive\nbad,0\ngood film,1\n")
-    made = make_batches(examples, tokenizer, labels="class", label2id=CLASSES, max_length=4, batch_size=2)
+    made = batches_of(examples, tokenizer, labels="class", label2id=CLASSES, max_length=4, batch_size=2)
     first, second = made
     assert spelled(tokenizer, first["input_ids"]) == ["[CLS] bad [SEP] [PAD]", "[CLS] good good [SEP]"]
     assert first["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 1, 1, 1]]
@@ -40,7 +44,7 @@ def test_classes_stay_with_their_texts_and_truncation_is_counted(read, tokenizer
 
 
 def test_pairs(read, tokenizer):
-    (batch,) = make_batches(read("premise,hypothesis\ngood film,bad\n"), tokenizer, labels="class", label2id=CLASSES)
+    (batch,) = batches_of(read("premise,hypothesis\ngood film,bad\n"), tokenizer, labels="class", label2id=CLASSES)
     assert spelled(tokenizer, batch["input_ids"]) == ["[CLS] good film [SEP] bad [SEP]"]
     assert batch["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1]]
     assert "labels" not in batch
@@ -48,12 +52,12 @@ def test_pairs(read, tokenizer):
 
 def test_a_words_label_goes_on_its_first_token(read, tokenizer):
     examples = read(json_lines([{"tokens": ["good", "xyz", "film"], "ner_tags": ["O", "b-per", 0]}]), "a.jsonl")
-    (batch,) = make_batches(examples, tokenizer, labels="token", label2id={"O": 0, "B-PER": 1})
+    (batch,) = batches_of(examples, tokenizer, labels="token", label2id={"O": 0, "B-PER": 1})
     assert batch["labels"].tolist() == [[IGNORED, 0, 1, IGNORED, IGNORED, 0, IGNORED]]
 
 
 def test_targets_are_padded_so_that_a_loss_skips_them(read, tokenizer):
-    (batch,) = make_batches(read("source,target\ngood,bad film\ngood film,bad\n"), tokenizer, labels="target")
+    (batch,) = batches_of(read("source,target\ngood,bad film\ngood film,bad\n"), tokenizer, labels="target")
     assert batch["labels"].tolist() == [tokenizer("bad film").input_ids, [*tokenizer("bad").input_ids, IGNORED]]
 
 
@@ -68,7 +72,7 @@ def test_targets_are_padded_so_that_a_loss_skips_them(read, tokenizer):
 )
 def test_wrong_labels_name_their_line(read, tokenizer, content, labels, message):
     with pytest.raises(ValueError, match=message):
-        make_batches(read(content), tokenizer, labels=labels, label2id=CLASSES)
+        batches_of(read(content), tokenizer, labels=labels, label2id=CLASSES)
 
 
 def test_windows_are_the_whole_text_in_order(read, tokenizer):
@@ -109,5 +113,5 @@ def test_a_decoder_may_start_with_token_0():
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "FacebookAI/roberta-base", "google-t5/t5-small"])
 def test_split_words_give_the_tokens_of_running_text(read, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    (batch,) = make_batches(read(json_lines([{"tokens": ["The", "baker", "kneads"]}])), tokenizer)
+    (batch,) = batches_of(read(json_lines([{"tokens": ["The", "baker", "kneads"]}])), tokenizer)
     assert batch["input_ids"].tolist() == [tokenizer(" The baker kneads").input_ids]

@@ -1,5 +1,6 @@
 """Seeded fuzzing. Set HEADWISE_FUZZ_ROUNDS for a longer run."""
 
+import gzip
 import io
 import json
 import os
@@ -11,7 +12,7 @@ import pytest
 
 from headwise.data.examples import read_examples
 from headwise.data.treebank import read_treebank
-from tests.data.samples import ROWS, TREEBANK, glue, json_lines, records, table, write
+from tests.data.samples import ROWS, TREEBANK, glue, json_lines, records, table, workbook, write
 
 ROUNDS = int(os.environ.get("HEADWISE_FUZZ_ROUNDS", 200))
 SPLINTERS = [
@@ -35,6 +36,8 @@ SEEDS = {
     "a.jsonl": json_lines().encode(),
     "a.json": json.dumps([{"tokens": ["a", "b"], "tags": [0, 1]}] * 3, indent=1).encode(),
     "a.parquet": parquet(),
+    "a.csv.gz": gzip.compress(table().encode(), mtime=0),
+    "a.xlsx": workbook({"a": [("text", "label"), *ROWS]}),
     "a.conllu": TREEBANK.encode(),
 }
 

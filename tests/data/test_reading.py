@@ -3,16 +3,19 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from datetime import date
 from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from xopen import xopen
 
 from headwise.data.examples import read_examples, spread
 from headwise.data.labels import LabelIds
+from headwise.data.samples import PASSAGES
 from headwise.data.treebank import read_treebank
-from tests.data.samples import ROWS, TREEBANK, glue, json_lines, records, table, write
+from tests.data.samples import ROWS, TREEBANK, glue, json_lines, records, table, workbook, write
 
 CLEAN = {"a.csv": table(), "a.tsv": glue(), "a.jsonl": json_lines(), "a.json": json.dumps(records(), indent=1)}
 SAVED_AS = {
@@ -54,6 +57,11 @@ TABLES = {
     "fenced.jsonl": f"```json\n{json_lines()}```\n",
     "lines.json": json_lines(),
     "one-line.json": json.dumps(records()),
+    "columns.json": json.dumps({"text": [text for text, _ in ROWS], "label": [int(label) for _, label in ROWS]}),
+    "last-comma.json": json.dumps(records(), indent=1).replace("}\n]", "},\n]"),
+    "jq.json": "".join(json.dumps(record, indent=2) + "\n" for record in records()),
+    "commas.jsonl": json_lines().replace("\n", ",\n"),
+    "totals.csv": table([*ROWS, ("Total", 2), ("Average:", "0.4")]),
     "no-suffix": json_lines(),
     "key-case.jsonl": json_lines().replace('"text"', '"Text"', 2),
     "floats.jsonl": json_lines([{**record, "label": float(record["label"])} for record in records()]),
@@ -170,6 +178,124 @@ def test_windows_1252_that_holds_valid_utf8_by_accident(tmp_path, text):
     assert pairs(write(tmp_path, "a.txt", text.encode("cp1252"))) == [(text, None)]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Večer přijela řada dětí z města.", "cp1250"),
+        ("Вечером приехали дети из города.", "cp1251"),
+        ("Très bon séjour à cet hôtel.", "cp1252"),
+        ("Το βράδυ ήρθαν τα παιδιά από την πόλη.", "cp1253"),  # noqa: RUF001
+        ("בערב הגיעו הילדים מהעיר", "cp1255"),
+        ("وصل الأطفال من المدينة في المساء", "cp1256"),
+        ("夕方、子供たちが町から来ました。", "cp932"),
+        ("저녁에 아이들이 도시에서 왔습니다.", "cp949"),
+    ],
+)
+@pytest.mark.parametrize("english", [0, 30])
+def test_a_code_page_is_found_and_shown_with_a_word(tmp_path, text, encoding, english):
+    lines = [*PASSAGES * english, *[text] * (3 if english else 1)]
+    examples = read_examples(write(tmp_path, "a.txt", "\n".join(lines).encode(encoding)))
+    assert [example.text for example in examples] == lines
+    word = next(word for word in text.split() if not word.isascii())
+    assert f"was read as {encoding}, which gives {word!r}" in examples.notes(None)[-1]
+
+
+@pytest.mark.parametrize("word", ["naïve", "Señor", "déjà", "½", "£5"])
+def test_one_western_word_in_an_english_file(tmp_path, word):
+    lines = [*PASSAGES, f"It was {word} there."]
+    assert pairs(write(tmp_path, "a.txt", "\n".join(lines).encode("cp1252")))[-1][0] == lines[-1]
+
+
+@pytest.mark.parametrize("before", [4095, 16383, 300_000])
+@pytest.mark.parametrize("rest", ["é", "語" * 9000])
+def test_utf8_is_found_wherever_it_starts_in_a_long_line(tmp_path, before, rest):
+    assert pairs(write(tmp_path, "a.txt", "a" * before + rest)) == [("a" * before + rest, None)]
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files(tmp_path, suffix):
+    for name, content in (CLEAN | {"a.conllu": TREEBANK}).items():
+        with xopen(path := tmp_path / f"{name}.{suffix}", "wt", encoding="cp1252", threads=0) as file:
+            file.write(content)
+        assert len(read_treebank(path)) == 2 if name == "a.conllu" else pairs(path) == ROWS
+    whole = (tmp_path / f"a.csv.{suffix}").read_bytes()
+    assert pairs(write(tmp_path, "renamed.csv", whole)) == ROWS
+    with pytest.raises(ValueError, match="is damaged"):
+        read_examples(write(tmp_path, f"cut.csv.{suffix}", whole[:-12]))
+
+
+def test_a_workbook_gives_its_table_of_texts(tmp_path):
+    rows = [(None, text, int(label), date(2024, 1, 2)) for text, label in [*ROWS, ('two\n"lines",\tone cell', "1")]]
+    rows[1] += ("a note beside the table",)
+    sheets = {"hidden": [["text"], ["no"]], "empty": [], "notes": [["Read me"], ["Made in spring"]]}
+    sheets["reviews"] = [[], ["Reviews"], [], [None, "Text", "Label", "When"], *rows, [None, "Total", 3]]
+    examples = read_examples(write(tmp_path, "a.xlsx", workbook(sheets)))
+    assert [example[:4] for example in examples] == [(5 + n, row[1], None, str(row[2])) for n, row in enumerate(rows)]
+    assert "only the sheet 'reviews' was read" in examples.notes(None)
+    one_column = workbook({"empty": [], "texts": [[text] for text, _ in ROWS]})
+    assert pairs(write(tmp_path, "no-suffix", one_column)) == [(text, None) for text, _ in ROWS]
+    with pytest.raises(ValueError, match="is empty"):
+        read_examples(write(tmp_path, "b.xlsx", workbook({"empty": []})))
+
+
+@pytest.mark.parametrize(
+    ("fields", "texts"),
+    [
+        ({"text": ["one", "two"]}, ["one", "two"]),
+        ({"version": 2, "sentence": ["one more", "two"]}, ["one more", "two"]),
+        ({"tokens": [["a", "b"], ["c"]], "tags": [[0, 1], [0]]}, [("a", "b"), ("c",)]),
+        ({"tokens": ["a", "b"], "tags": [0, 1]}, [("a", "b")]),
+        ({"about": "what people wrote to us", "text": ["one", "two"]}, ["one", "two"]),
+        ({"data": [{"text": "one"}, {"text": "two"}]}, ["one", "two"]),
+        ({"remark": "a fine film indeed", "topics": ["a", "b"]}, ["a fine film indeed"]),
+        ({"text": "one", "topics": ["a", "b"]}, ["one"]),
+    ],
+)
+def test_one_object_is_columns_or_one_example(tmp_path, fields, texts):
+    for indent in (None, 2):
+        assert [text for text, _ in pairs(write(tmp_path, "a.json", json.dumps(fields, indent=indent)))] == texts
+
+
+@pytest.mark.parametrize("title", ["Source,Monthly export of remarks", "Source,survey", "Exported by,Ana"])
+@pytest.mark.parametrize("text", [None, "2"])
+def test_a_title_as_wide_as_its_table(tmp_path, title, text):
+    content = f"{title}\n" + table([(number, row[0]) for number, row in enumerate(ROWS)], ("id", "remark"))
+    assert pairs(write(tmp_path, "a.csv", content), text=text) == [(row[0], None) for row in ROWS]
+
+
+def test_a_total_is_left_out_only_under_the_table(tmp_path):
+    content = "text,count\nfine film,12\ntotal,1\ndull film,7\nTotal,20\n"
+    examples = read_examples(write(tmp_path, "a.csv", content))
+    assert ([example.text for example in examples], examples.skipped) == (["fine film", "total", "dull film"], 1)
+    assert pairs(write(tmp_path, "a.csv", "text,label\nfine,1\nmean,0\n")) == [("fine", "1"), ("mean", "0")]
+
+
+def test_a_very_wide_table_is_read_or_names_the_limit(tmp_path):
+    def wide(name):
+        header = [f"{name}{number}" for number in range(19_998)]
+        return write(
+            tmp_path, "a.csv", table([[0.25] * len(header) + [*row] for row in ROWS], [*header, "text", "label"])
+        )
+
+    assert pairs(wide("feature_")) == ROWS
+    with pytest.raises(ValueError, match="line 1: a header's limit is 1,048,576 characters"):
+        read_examples(wide("f" * 60))
+
+
+def test_a_trailing_comma_names_its_line(tmp_path):
+    lines = json.dumps({"data": records() * 5}, indent=2).split("\n")
+    lines[48] += ","
+    with pytest.raises(ValueError, match="line 50: this is not JSON"):
+        read_examples(write(tmp_path, "a.json", "\n" + "\n".join(lines)))
+
+
+@pytest.mark.parametrize(("module", "indent"), [("text", None), ("records", 1)])
+def test_what_must_be_held_whole_has_a_limit(tmp_path, monkeypatch, module, indent):
+    monkeypatch.setattr(f"headwise.data.{module}.LONGEST_HELD", 100)
+    with pytest.raises(ValueError, match=r"limit (is|of) 100 characters"):
+        read_examples(write(tmp_path, "a.json", json.dumps(records(), indent=indent)))
+
+
 def test_prose_that_starts_like_a_header_is_still_prose(tmp_path):
     lines = ["Words, words, words", "What is the matter?", "Between who?"]
     assert pairs(write(tmp_path, "a.txt", "\n".join(lines))) == [(line, None) for line in lines]
@@ -216,7 +342,7 @@ def test_a_parquet_column_that_python_cannot_hold_matters_only_if_used(tmp_path,
 
 def test_parquet_columns_of_one_name(tmp_path):
     pq.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
-    with pytest.raises(ValueError, match="row 1: the key 'text' has two values"):
+    with pytest.raises(ValueError, match="the key 'text' has two values"):
         read_examples(tmp_path / "a.parquet")
 
 
@@ -228,10 +354,12 @@ def test_parquet_columns_of_one_name(tmp_path):
         ("a.tsv", glue() + "cut sho", "line 7: 'cut sho' fills 1 of 2 columns"),
         ("a.csv", "text,sentence\na,b\n", "line 1: the text could be in any of .* --text"),
         ("a.csv", "text,text\na,b\n", "line 1: several columns are named 'text'"),
+        ("a.csv", "label\n1\n0\n", "line 1: cannot tell which column holds the text"),
         ("a.csv", "left,right\na,b\n", "line 1: cannot tell which column holds the text"),
         ("a.csv", table(header=None), "line 1: .* does not look like a header: .* --text 1"),
         ("a.csv", "great,good\nbad all the way through,bad\nfun for all ages,good\n", "line 1: .* like a header"),
-        ("a.json", '{"text": ["a fine film", "too long"], "label": [1, 0]}', "line 1: 'text' lists many texts"),
+        ("a.json", '{"text": ["a fine film", "too long"], "label": [1]}', "lists of different lengths"),
+        ("a.json", '[\n{"text": "a"},\n{"body": "b"}]', "item 2: there is no 'text'"),
         ("a.txt", glue().partition("\n")[2], "line 1: .* does not look like a header"),
         ("a.csv", "premise,hypothesis\na,b\nc,\n", "line 3: 'hypothesis' is empty"),
         ("a.csv", "text,label\n", "has no text in its column 'text'"),
@@ -242,14 +370,14 @@ def test_parquet_columns_of_one_name(tmp_path):
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text' has two values"),
         ("a.jsonl", '{"text": {"en": "a"}}\n', "line 1: 'text' holds .* which is not text"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds .* which is not text"),
-        ("a.json", '[{"text": "a"},\n{"text": "b"},', "line 2: the file ends before its array does"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},', "line 2: this is not JSON"),
         ("a.jsonl", '{"text": "a"}\n7\n', "line 2: 7 is not an example"),
         pytest.param("a.json", '{"text":' + "[" * 100_000, "line 1: .*recursion", id="deep"),
-        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 1: the file is neither all UTF-8"),
-        ("a.txt", "one\nфильм\n".encode("cp1251"), "line 2: the file is neither all UTF-8"),
+        pytest.param("a.txt", "café\n".encode() * 5000 + b"caf\xe9\n", "line 5001: .* not all UTF-8", id="joined"),
+        ("a.pdf", b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n", "line 1: this is binary data"),
         ("a.txt", "one\ntwo\n".encode("utf-16")[:-1], "line 2: the file is not all UTF-16"),
         ("a.txt", "one line of text\n" * 9 + "a\0b\n", "line 10: this is binary data"),
-        ("a.xlsx", b"PK\x03\x04", "a spreadsheet .* save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "cannot be read as a workbook .* unpack it"),
         ("a.conllu", "1", "is a treebank"),
     ],
 )
@@ -313,11 +441,11 @@ def test_a_limit_takes_every_kind_from_sorted_and_alternating_files():
     assert list(spread(range(10), 10, 5, jitter=False)) == [0, 2, 4, 6, 8]
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.txt"])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.txt"])
 def test_a_big_file_is_not_held(tmp_path, name):
     rows = [("word " * 400, "1")] * 2000
     writers = {"a.csv": table, "a.tsv": glue, "a.jsonl": lambda rows: json_lines(records(rows))}
-    writers |= {"a.json": lambda rows: json.dumps(records(rows)), "a.txt": lambda rows: table(rows, None)}
+    writers |= {"a.txt": lambda rows: table(rows, None)}
     path = write(tmp_path, name, writers[name](rows))
     read_examples(path)  # the first reading loads the library that finds encodings
     tracemalloc.start()

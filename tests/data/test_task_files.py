@@ -1,12 +1,16 @@
 """The files that tasks come in, and columns that only their contents tell apart."""
 
+import io
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from headwise.data.batching import SOURCES
 from headwise.data.examples import read_examples
 from headwise.data.for_task import task_batches
-from tests.data.samples import json_lines, write
+from tests.data.samples import json_lines, table, write
 from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import tiny_model
 
@@ -96,6 +100,35 @@ def test_squad_gives_questions_contexts_and_answers(indent, tmp_path):
     ]
 
 
+def asked(tmp_path, name, content):
+    model = tiny_model("bert", architecture="BertForQuestionAnswering")
+    return task_batches(model, tokenizer_for(), read(tmp_path, name, content), limit=5, tokens=99)
+
+
+@pytest.mark.parametrize("start", [27, "27", 27.0, " 27.0"])
+@pytest.mark.parametrize("form", ["squad", "datasets", "csv", "parquet"])
+def test_an_answer_starts_where_the_file_says(start, form, tmp_path):
+    row = {"question": "Where?", "context": "Lisbon is far. She went to Lisbon."}
+    flat = row | {"answer": "Lisbon", "answer_start": start}
+    pq.write_table(pa.Table.from_pylist([flat]), stored := io.BytesIO())
+    name, content = {
+        "squad": ("a.json", json.dumps({"data": [row | {"answers": [{"text": "Lisbon", "answer_start": start}]}]})),
+        "datasets": ("a.jsonl", json_lines([row | {"answers": {"text": ["Lisbon"], "answer_start": [start]}}])),
+        "csv": ("a.csv", table([flat.values()], list(flat))),
+        "parquet": ("a.parquet", stored.getvalue()),
+    }[form]
+    (batch,) = asked(tmp_path, name, content)
+    assert batch[SOURCES][0].offsets[batch["start_positions"][0]][0] == 27
+
+
+def test_a_start_that_is_no_number_and_a_huge_context_are_refused(tmp_path):
+    row = {"question": "Where?", "context": "In Lisbon.", "answers": [{"text": "Lisbon", "answer_start": "far"}]}
+    with pytest.raises(ValueError, match=r"line 1: .* is not an answer"):
+        asked(tmp_path, "a.jsonl", json_lines([row]))
+    with pytest.raises(ValueError, match=r"line 1: the limit .* is 1,000,000 characters"):
+        asked(tmp_path, "a.jsonl", json_lines([row | {"context": "In Lisbon. " * 5_000_000}]))
+
+
 def test_a_chat_goes_through_the_template(tmp_path):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
     examples, tokenizer = (
@@ -107,11 +140,10 @@ def test_a_chat_goes_through_the_template(tmp_path):
     assert tokenizer.decode(batch["input_ids"][0]) == "[CLS] u hi [SEP] [CLS] a yes [SEP]"
 
 
-def test_an_old_code_page_is_right_when_named_and_never_silently_wrong(tmp_path):
+def test_an_old_code_page_is_right_when_named_and_a_guess_is_shown(tmp_path):
     texts = ["Über die Brücke führt der Weg", "Das Café öffnet später"]
     content = "\n".join(["text", *texts]).encode("cp850")
     assert [example.text for example in read(tmp_path, "dos.csv", content, encoding="cp850")] == texts
-    with pytest.raises(ValueError, match="--encoding"):
-        read(tmp_path, "dos.csv", content)
+    assert any("--encoding" in note for note in read(tmp_path, "dos.csv", content).notes(None))
     guessed = read(tmp_path, "western.csv", "text\nUn café noir".encode("cp1252"))
     assert guessed.first.text == "Un café noir" and any("--encoding" in note for note in guessed.notes(None))

@@ -18,5 +18,5 @@ LabelColumn = Annotated[
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Of the data file, such as cp850.", show_default="Unicode, else Windows-1252"),
+    typer.Option(metavar="NAME", help="Of the data file, such as cp850.", show_default="detected"),
 ]

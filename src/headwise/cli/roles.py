@@ -20,7 +20,9 @@ def roles(
     model: Model,
     data: Annotated[
         Path | None,
-        typer.Option(help="Text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet. The default is built-in English text."),
+        typer.Option(
+            help="Text, CSV, TSV, Excel, JSON, SQuAD, CoNLL or Parquet. The default is built-in English text."
+        ),
     ] = None,
     treebank: Annotated[Path | None, typer.Option(help="A CoNLL-U file, for the syntactic roles.")] = None,
     heads: HeadNames = None,

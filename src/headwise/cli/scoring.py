@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from headwise.running.ranks import Ranks
 
 Data = Annotated[
-    Path, typer.Option(help="Examples as text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet.", show_default=False)
+    Path, typer.Option(help="Examples as text, CSV, TSV, Excel, JSON, SQuAD, CoNLL or Parquet.", show_default=False)
 ]
 MaxLength = Annotated[
     int | None, typer.Option(min=4, help="Truncate texts to this many tokens (512), or cut windows of as many (256).")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Processor = Callable[..., Mapping[str, Any]]  # a tokenizer, an image processor, a feature extractor or a bundle of them
 Row = Mapping[str, Any]  # one example's ids, and what goes with them
+LabelKind = Literal["class", "token", "target"]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
@@ -88,13 +89,11 @@ class Batcher:
 
     def encode_example(self, example: Example) -> Row:
         """A chat goes through the tokenizer's template, if it has one."""
-        try:
+        with self.examples.blaming(example.line):
             chat = None if is_pipeline(self.model) else rendered(example.turns, self.tokenizer)
             if chat is None:
                 return self.encode(example.text, example.pair)
             encoding, cut = encode(self.tokenizer, self.max_length, chat, None, add_special_tokens=False)
-        except ValueError as error:
-            raise self.examples.mistake(example.line, str(error)) from None
         self.truncated += cut
         return encoding
 
@@ -121,40 +120,32 @@ class Batcher:
 
 
 def make_batches(
-    examples: Examples,
-    tokenizer: "Tokenizer",
-    *,
-    labels: Literal["class", "token", "target"] | None = None,
-    label2id: Mapping[str, int] | None = None,
-    max_length: int = 512,
-    limit: int | None = None,
-    batch_size: int = 16,
-    model: nn.Module | None = None,
+    batcher: Batcher, limit: int | None, labels: LabelKind | None = None, label2id: Mapping[str, int] | None = None
 ) -> Batches:
     """Tokenise at most `limit` examples, spread through the file, and batch them by length.
 
     If the file has labels and `labels` says what they are, each batch has "labels": a class id an example, a class id
     on each word's first token, or the target's tokens.
     """
-    batcher = Batcher(examples, tokenizer, max_length, batch_size, model)
+    examples, tokenizer, max_length = batcher.examples, batcher.tokenizer, batcher.max_length
     kind = labels if examples.has_labels else None
     ids = LabelIds(label2id or {}, examples.label_names)
     for example in spread(examples, len(examples), limit):
         truncated = batcher.truncated
         encoding = batcher.encode_example(example)
-        row, source = dict(encoding), None
-        try:
+        row, source, label = dict(encoding), None, example.label or ""
+        with examples.blaming(example.line):
+            if kind and not label:
+                raise ValueError("this row has no label, though others do: fill it in, or pass --label none")
             if kind == "target":
-                row["labels"], cut = _target(example, tokenizer, max_length)
+                row["labels"], cut = _target(joined(label), tokenizer, max_length)
                 batcher.truncated = max(batcher.truncated, truncated + cut)
             elif kind == "class":
-                row["labels"] = _class(example, ids)
+                row["labels"] = _class(label, ids)
             elif kind == "token":
-                row["labels"] = _word_classes(example, cast("BatchEncoding", encoding), ids)
+                row["labels"] = _word_classes(example.text, label, cast("BatchEncoding", encoding), ids)
             elif labels == "token" and tokenizer.is_fast:
                 source = Source(word_starts=tuple(_word_starts(cast("BatchEncoding", encoding))))
-        except ValueError as error:
-            raise examples.mistake(example.line, str(error)) from None
         batcher.add_row(row, source)
     return batcher.finish(examples.notes(limit, with_label=kind is not None))
 
@@ -164,12 +155,7 @@ def truncation_note(truncated: int, total: int, max_length: int) -> str:
 
 
 def make_windows(
-    examples: Examples,
-    tokenizer: "Tokenizer",
-    *,
-    length: int = 256,
-    limit: int | None = None,
-    batch_size: int = 4,
+    examples: Examples, tokenizer: "Tokenizer", *, length: int = 256, limit: int | None = None, batch_size: int = 4
 ) -> Batches:
     """Cut the file, as running text, into windows of `length` tokens; keep at most `limit`, evenly spaced.
 
@@ -222,7 +208,8 @@ def encode(
         raise ValueError("the text holds bytes that are not UTF-8: convert it first")
     if split:
         # Byte-level tokenizers see a word's start by the space before it, and not all of them add one.
-        space = " " * (getattr(tokenizer, "add_prefix_space", None) is False and _spells_spaces(tokenizer))
+        adds_none = getattr(tokenizer, "add_prefix_space", None) is False
+        space = " " * (adds_none and tokenizer.tokenize(" a") != tokenizer.tokenize("a"))
         parts = [[space + word for word in (part.split() if isinstance(part, str) else part)] for part in parts]
     encoding = tokenizer(*parts, is_split_into_words=split, verbose=False, **options)
     if len(encoding["input_ids"]) <= max_length:
@@ -230,26 +217,14 @@ def encode(
     return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length, **options), True
 
 
-def _spells_spaces(tokenizer: "Tokenizer") -> bool:
-    return tokenizer.tokenize(" a") != tokenizer.tokenize("a")
-
-
-def _label(example: Example) -> Value:
-    if example.label is None:
-        raise ValueError("this row has no label, though others do: fill it in, or pass --label none")
-    return example.label
-
-
-def _class(example: Example, ids: LabelIds) -> int:
-    label = _label(example)
+def _class(label: Value, ids: LabelIds) -> int:
     if isinstance(label, tuple):
         raise ValueError("the label is a list, where the model predicts one class: pass --label none")
     return ids(label)
 
 
-def _word_classes(example: Example, encoding: "BatchEncoding", ids: LabelIds) -> list[int]:
-    label = _label(example)
-    if not isinstance(label, tuple) or not isinstance(example.text, tuple) or len(label) != len(example.text):
+def _word_classes(text: Value, label: Value, encoding: "BatchEncoding", ids: LabelIds) -> list[int]:
+    if not isinstance(label, tuple) or not isinstance(text, tuple) or len(label) != len(text):
         raise ValueError("a token classifier needs a list of words and a list of as many labels: or pass --label none")
     classes = [IGNORED if name == str(IGNORED) else ids(name) for name in label]
     starts = _word_starts(encoding)
@@ -265,8 +240,8 @@ def _word_starts(encoding: "BatchEncoding") -> dict[int, int]:
     return {place: word for word, place in places.items()}
 
 
-def _target(example: Example, tokenizer: "Tokenizer", max_length: int) -> tuple[list[int], bool]:
-    target = joined(_label(example))[: max_length * _LONGEST_TOKEN]
+def _target(text: str, tokenizer: "Tokenizer", max_length: int) -> tuple[list[int], bool]:
+    target = text[: max_length * _LONGEST_TOKEN]
     tokens = tokenizer(text_target=target, verbose=False)["input_ids"]
     if len(tokens) <= max_length:
         return tokens, False
@@ -276,7 +251,8 @@ def _target(example: Example, tokenizer: "Tokenizer", max_length: int) -> tuple[
 def _stretches(examples: Examples, size: int) -> Iterator[str]:
     """The running text in pieces of about `size` characters, cut before a space so that tokens stay whole."""
     pending = ""
-    for piece in examples.plain.lines(longest=size) if examples.plain else map(_as_passage, examples):
+    passages = (f"{joined(example.text)} {example.pair or ''}".rstrip() + "\n" for example in examples)
+    for piece in examples.plain.lines(longest=size) if examples.plain else passages:
         pending += piece
         start = 0
         while len(pending) - start > size:
@@ -287,8 +263,3 @@ def _stretches(examples: Examples, size: int) -> Iterator[str]:
         pending = pending[start:]
     if pending:
         yield pending
-
-
-def _as_passage(example: Example) -> str:
-    text = joined(example.text)
-    return f"{text} {example.pair}\n" if example.pair else f"{text}\n"

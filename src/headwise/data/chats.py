@@ -1,6 +1,6 @@
 """Conversations: lists of messages, as chat models are trained and served on."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headwise.data.text import quote
 
@@ -21,8 +21,8 @@ def is_chat(value: object) -> bool:
     return isinstance(first, dict) and any(set(form) <= {str(key).casefold() for key in first} for form in _FORMS)
 
 
-def turns_of(chat: list[object]) -> tuple[Turn, ...]:
-    return tuple(map(_turn, chat))
+def turns_of(value: Any) -> tuple[Turn, ...]:
+    return tuple(map(_turn, value)) if is_chat(value) else ()
 
 
 def rendered(turns: tuple[Turn, ...], tokenizer: "Tokenizer | None") -> str | None:

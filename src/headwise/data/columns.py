@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from headwise.data.chats import is_chat
 from headwise.data.text import quote
 
 NO_COLUMN = "none"
+SURE_HEADER = 8  # the strength of a row that names a text, and leaves no doubt of it
 
 # Names as `simplify` leaves them.
 _PAIRS = (
@@ -36,6 +38,7 @@ _TEXTS = (
 )
 _DOUBTFUL_TEXTS = {"source", "src"}  # as often where a text came from
 _OTHER_NAMES = {"id", "title", "headline", "description", "abstract", "opinion", "feedback", "post", "line", "phrase"}
+_OTHER_NAMES |= {"remark", "remarks", "author"}
 _LABELS = (
     {"label", "labels", "goldlabel", "nertags"},
     {"class", "target", "targets", "targettext", "tgt", "category", "sentiment", "tags", "intent", "isduplicate"}
@@ -46,8 +49,10 @@ _GOLDS = (
     {"answers", "answer", "answertext"},
     {"score", "similarity", "similarityscore", "relatednessscore", "relevance"},
 )
+_KNOWN = _OTHER_NAMES.union(*_LABELS, *_GOLDS)
+_SPELT_AS_NAME = re.compile(r"\w+_\w+|[a-z]+[A-Z]\w+")
 _PROSE = 4  # words
-_NUMBER = re.compile(r"[\d\s.,:/+%-]*")
+NUMBER = re.compile(r"[\d\s.,:/+%$€£-]*")
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
 
 
@@ -70,27 +75,31 @@ def is_header(cells: Sequence[str], asked: Columns) -> bool:
     return _has_sure_text(names) or (any(names & known for known in (*_TEXTS, _DOUBTFUL_TEXTS)) and are_names(cells))
 
 
-def header_strength(cells: Sequence[str]) -> int:
-    """From 0 to 3, to tell a header from a title or a row that happens to hold the name of a text column."""
-    names = _simple_names(cells)
-    if len(names - {""}) < 2 or not are_names(cells):
+def header_strength(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
+    """How many signs there are that these cells name the rows under them, and are neither a title nor a row."""
+    if not are_names(cells) or "".join(cells).count('"') % 2:  # an odd quote ends a cell of several lines
         return 0
-    return 2 * any(names & known for known in _LABELS) + _has_sure_text(names)
+    names, signs = _simple_names(cells), 0
+    for cell, below in zip_longest(cells, list(zip_longest(*rows[:9], fillvalue=""))[: len(cells)], fillvalue=""):
+        is_spelt = bool(_SPELT_AS_NAME.fullmatch(cell)) and not any(map(_SPELT_AS_NAME.fullmatch, below))
+        signs += (simplify(cell) in _KNOWN or is_spelt) + bool(below and any((cell, *below)) and not _length(below))
+    has_label = any(names & known for known in _LABELS)
+    if len(names - {""}) > 1 and (_has_sure_text(names) or (has_label and is_header(cells, Columns()))):
+        return SURE_HEADER + 4 * has_label + min(signs, 3)
+    return 4 * bool(names & (_TEXTS[0] | _TEXTS[1])) + min(signs, 3)
 
 
 def are_names(cells: Sequence[str]) -> bool:
     return not any(simplify(cell).isdecimal() or _is_prose(cell) or cell.endswith((".", "!", "?")) for cell in cells)
 
 
-def heads_rows(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """Whether unfamiliar cells are names: one is spelt as names are, or stands over a column of numbers."""
-    known = _OTHER_NAMES.union(*_LABELS, *_GOLDS)
-    return are_names(cells) and any(
-        simplify(cell) in known
-        or re.fullmatch(r"\w+_\w+|[a-z]+[A-Z]\w+", cell)
-        or (rows and not _length([row[place] for row in rows if place < len(row)]))
-        for place, cell in enumerate(cells)
-    )
+def lists_texts(fields: Mapping[str, Any], lists: Mapping[str, list[Any]]) -> bool:
+    """Whether an object's `lists` hold many examples, and not one example's words, tags or answers."""
+    are_words = all(isinstance(cell, str | int) and " " not in str(cell) for each in lists.values() for cell in each)
+    is_tagged = are_words and _simple_names(list(lists)) & {"tokens", "words", "tags", "nertags"}
+    others = {name: value for name, value in fields.items() if name not in lists}
+    has_prose = any(map(_is_prose, others.values())) and not is_header(list(lists), Columns())
+    return not (is_tagged or has_prose or is_header(list(others), Columns()))
 
 
 def gold_column(names: Sequence[str], chosen: Columns) -> str | None:
@@ -141,10 +150,8 @@ def _named(names: Sequence[str], wish: str | None, flag: str) -> str | None:
 
 
 def _known(names: Sequence[str], tiers: Sequence[set[str]], flag: str) -> str | None:
-    for known in tiers:
-        if found := [name for name in names if simplify(name) in known]:
-            return _single(found, flag)
-    return None
+    matches = ([name for name in names if simplify(name) in known] for known in tiers)
+    return next((_single(found, flag) for found in matches if found), None)
 
 
 def _single(found: list[str], flag: str) -> str:
@@ -172,9 +179,8 @@ def _by_contents(names: Sequence[str], values: Mapping[str, list[object]]) -> st
 
     likely = [name for name in names if simplify(name) in _TEXTS[1] and not (is_category(name) and is_outdone(name))]
     sources = [name for name in names if simplify(name) in _DOUBTFUL_TEXTS and not is_outdone(name)]
-    found = (
-        likely or [name for name in prose if name in rivals] or sources or prose or (names if len(values) == 1 else [])
-    )
+    only = [name for name in names if lengths[name] and len(values) == 1]
+    found = likely or [name for name in prose if name in rivals] or sources or prose or only
     if not found:
         raise ValueError(f"cannot tell which column holds the text: give --text one of {_listed(list(values))}")
     return _single(list(found), "text")
@@ -188,7 +194,7 @@ def _length(values: Sequence[object]) -> float:
 def _words(value: object) -> int:
     if isinstance(value, list | dict):
         return int(not all(isinstance(part, int | float) for part in value))
-    if not isinstance(value, str | bytes) or _NUMBER.fullmatch(str(value)):
+    if not isinstance(value, str | bytes) or NUMBER.fullmatch(str(value)):
         return 0
     return len(value[:1000].split()) + len(_UNSPACED.findall(str(value[:1000]))) // 2
 

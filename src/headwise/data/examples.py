@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
@@ -10,12 +11,13 @@ from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from headwise.data.chats import Turn, is_chat, turns_of
+from headwise.data.chats import Turn, turns_of
 from headwise.data.columns import NO_COLUMN, Columns, choose_columns, gold_column, simplify
 from headwise.data.conll import open_conll
-from headwise.data.records import Rows, is_squad, json_rows, parquet_label_names, parquet_rows, with_questions
+from headwise.data.records import Rows, open_json, parquet_label_names, parquet_rows
 from headwise.data.tables import looks_like_table, open_table
 from headwise.data.text import TextFile, existing_file, mistake, quote
+from headwise.data.workbooks import open_sheet
 from headwise.support.files import PathLike
 
 Item = TypeVar("Item")
@@ -26,7 +28,7 @@ _SHOWN = 70  # characters of each part of the first example
 
 
 class Example(NamedTuple):
-    line: int  # the row in Parquet, and the question in SQuAD's format
+    line: int  # or the `unit` that the file counts in: a row, an item or a question
     text: Value  # a tuple of words where the file has them already split
     pair: str | None = None
     label: Value | None = None  # as written: an id, a name, a target text, or one label a word
@@ -36,13 +38,13 @@ class Example(NamedTuple):
 
 @dataclass
 class Examples:
-    """A checked file. Each iteration reads it again, so it is never held in memory."""
+    """A checked file. Where its format allows, each iteration reads it again, so that it is never held in memory."""
 
     path: Path
     columns: Columns
     rows: Callable[[], Rows]
-    plain: TextFile | None = None  # set where the file is running text, with no columns
     unit: str = "line"
+    plain: TextFile | None = None  # set where the file is running text, with no columns
     label_names: tuple[str, ...] = ()  # what the file itself calls its label ids
     gold_column: str | None = None
     remarks: tuple[str, ...] = ()  # on how the file was read
@@ -60,6 +62,14 @@ class Examples:
 
     def mistake(self, line: int, problem: str) -> ValueError:
         return mistake(self.path, line, problem, self.unit)
+
+    @contextmanager
+    def blaming(self, line: int) -> Iterator[None]:
+        """Put the file and line before any ValueError."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.mistake(line, str(error)) from None
 
     def notes(self, limit: int | None, with_label: bool = False, with_gold: bool = False) -> list[str]:
         """For the user: how the file was read, and what is left out."""
@@ -79,34 +89,24 @@ class Examples:
 
     def _all(self) -> Iterator[Example]:
         for line, row in self.rows():
-            if is_chat(chat := _value(row, self.columns.text)):
-                try:
-                    turns = turns_of(chat)
-                except ValueError as error:
-                    raise self.mistake(line, str(error)) from None
-                row = {**row, str(self.columns.text): "\n".join(turn.content for turn in turns)}
-            else:
-                turns = ()
-            text, pair, label = (self._cell(line, row, name) for name in self.columns)
-            text = text if any(text) else ""  # a list of blank words is no text either
-            if isinstance(pair, tuple):
-                raise self.mistake(line, "the pair is a list: join its words into one text")
-            if text and self.columns.pair is not None and not pair:
-                raise self.mistake(line, f"{quote(self.columns.pair)} is empty: fill it in, or pass --pair none")
-            gold = _value(row, self.gold_column)
-            yield Example(line, text, pair or None, None if label in ("", ()) else label, gold, turns)
+            with self.blaming(line):
+                yield self._example(line, row)
 
-    def _cell(self, line: int, row: dict[str, Any], name: str | None) -> Value:
-        if name is None:
-            return ""
-        value = _value(row, name)
-        if value is None and name == self.columns.text and row and simplify(name) not in map(simplify, row):
-            raise self.mistake(line, f"there is no {quote(name)}: add it, or remove this row")
-        try:
-            return tuple(map(cell_text, value)) if isinstance(value, list) else cell_text(value)
-        except (TypeError, UnicodeError):
-            problem = f"{quote(name)} holds {quote(value)}, which is not text: mend it, or choose another column"
-            raise self.mistake(line, problem) from None
+    def _example(self, line: int, row: dict[str, Any]) -> Example:
+        name, gold = str(self.columns.text), _value(row, self.gold_column)
+        if row and name not in row and simplify(name) not in map(simplify, row):
+            raise ValueError(f"there is no {quote(name)}: add it, or remove this row")
+        turns = turns_of(_value(row, name))
+        row = {**row, name: "\n".join(turn.content for turn in turns)} if turns else row
+        text, pair, label = (_cell(_value(row, column), column) for column in self.columns)
+        text = text if any(text) else ""  # a list of blank words is no text either
+        if isinstance(pair, tuple):
+            raise ValueError("the pair is a list: join its words into one text")
+        if text and self.columns.pair is not None and not pair:
+            raise ValueError(f"{quote(self.columns.pair)} is empty: fill it in, or pass --pair none")
+        if "answer_start" in row and isinstance(gold, str):
+            gold = {"text": gold, "answer_start": row["answer_start"]}
+        return Example(line, text, pair or None, label or None, gold, turns)
 
 
 def read_examples(
@@ -116,7 +116,7 @@ def read_examples(
     label: str | None = None,
     encoding: str | None = None,
 ) -> Examples:
-    """Open and check a text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet file.
+    """Open and check a text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet file, or a workbook.
 
     `text`, `pair` and `label` name columns, or number them from 1 in a table with no header. Those not given are found
     by their names and contents; "none" leaves out a pair or a label.
@@ -131,9 +131,6 @@ def read_examples(
     if not examples.count:
         where = "" if examples.plain else f" in its column {quote(examples.columns.text)}"
         raise ValueError(f"{examples.path} has no text{where}: give a file with at least one example")
-    if examples.count == 1 and _is_column(examples.first.text):
-        problem = f"{quote(examples.columns.text)} lists many texts, where an example has one"
-        raise examples.mistake(examples.first.line, f'{problem}: write a row for each, as in {{"text": "..."}}')
     return examples
 
 
@@ -160,71 +157,61 @@ def _open(path: Path, asked: Columns, encoding: str | None) -> Examples:
     with path.open("rb") as raw:
         start = raw.read(5)
     if path.suffix.lower() in (".parquet", ".pq") or start == b"PAR1\x15":
-        found = _of_records(path, partial(parquet_rows, path), asked, "row")
+        found = _chosen(Examples(path, asked, partial(parquet_rows, path), "row"))
         used = [name for name in dict.fromkeys([*found.columns, found.gold_column]) if name is not None]
         names = () if found.columns.label is None else parquet_label_names(path, found.columns.label)
-        return replace(found, rows=partial(parquet_rows, path, used), label_names=names)
-    if path.suffix.lower() == ".conllu":
-        raise ValueError(f"{path} is a treebank: give it to `headwise roles` as --treebank")
-    file = TextFile.open(path, encoding)
-    found = _of_text(file, asked)
+        return replace(found, rows=partial(parquet_rows, path, [*used, "answer_start"]), label_names=names)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        file: TextFile = open_sheet(path, asked)
+        found = _of_table(file, asked)
+    else:
+        found = _of_text(file := TextFile.open(path, encoding), asked)
     return replace(found, remarks=(*found.remarks, *file.notes()))
 
 
 def _of_text(file: TextFile, asked: Columns) -> Examples:
-    path, suffix = file.path, file.path.suffix.lower()
+    path, suffix = file.path, file.suffix
+    if suffix == ".conllu":
+        raise ValueError(f"{path} is a treebank: give it to `headwise roles` as --treebank")
     start = "".join("".join(islice(filter(str.strip, file.lines(longest=1000)), 3)).split())
     if suffix in (".jsonl", ".ndjson", ".json") or start.startswith(('{"', '[{"')):
-        unit = "question" if any(is_squad(row) for _, row in islice(json_rows(file), 1)) else "line"
-        return _of_records(path, lambda: with_questions(path, json_rows(file)), asked, unit)
+        return _chosen(Examples(path, asked, *open_json(file)))
     if (conll := open_conll(file)) is not None:
         usual = Columns(asked.text or conll.word_column, asked.pair, asked.label or conll.names[-1])
-        return _chosen(Examples(path, usual, conll.rows), str(path), conll.names, [])
+        return _chosen(Examples(path, usual, conll.rows), conll.names)
     names_columns = any(name not in (None, NO_COLUMN) for name in asked)
-    if suffix in (".csv", ".tsv", ".tab") or names_columns or looks_like_table(file):
-        table = open_table(file, asked)
-        sample = [row for _, row in islice(table.rows(), _SAMPLE_ROWS)]
-        remarks = () if table.has_header or asked.text else ("no header was found, so the first row is an example",)
-        where = f"{path}, line {table.first_line - table.has_header}"
-        return _chosen(Examples(path, asked, table.rows, remarks=remarks), where, table.names, sample)
+    if suffix in (".csv", ".tsv", ".tab") or names_columns or looks_like_table(file, asked):
+        return _of_table(file, asked)
     return Examples(path, Columns("text"), partial(_plain_rows, file), plain=file)
-
-
-def _is_column(text: Value) -> bool:
-    """A list of sentences, as in JSON that has a list for each column, and not one sentence's words."""
-    return isinstance(text, tuple) and 2 * sum(" " in part for part in text) > len(text)
 
 
 def _plain_rows(file: TextFile) -> Rows:
     return ((number, {"text": line}) for number, line in enumerate(file.lines(), 1) if line.strip())
 
 
-def _of_records(path: Path, rows: Callable[[], Rows], asked: Columns, unit: str) -> Examples:
-    sample = list(islice(rows(), _SAMPLE_ROWS))
-    if not sample:
-        raise ValueError(f"{path} is empty: give a file with at least one example")
-    names: list[str] = []
-    for _, row in sample:  # rows may spell a key in different letter cases
+def _of_table(file: TextFile, asked: Columns) -> Examples:
+    table = open_table(file, asked)
+    remarks = () if table.has_header or asked.text else ("no header was found, so the first row is an example",)
+    found = Examples(file.path, asked, table.rows, remarks=remarks)
+    return _chosen(found, table.names, table.first_line - table.has_header)
+
+
+def _chosen(examples: Examples, header: Sequence[str] = (), line: int = 1) -> Examples:
+    """With the columns that were asked for made complete. With no `header`, the rows name their own."""
+    names, sample = list(header), [row for _, row in islice(examples.rows(), _SAMPLE_ROWS)]
+    for row in () if header else sample:  # rows may spell a key in different letter cases
         known = {simplify(name) for name in names}
         names += [name for name in row if simplify(name) not in known]
-    where = f"{path}, {unit} {sample[0][0]}"
-    return _chosen(Examples(path, asked, rows, unit=unit), where, names, [row for _, row in sample])
-
-
-def _chosen(examples: Examples, where: str, names: Sequence[str], sample: list[dict[str, Any]]) -> Examples:
-    """With the columns that were asked for made complete."""
-    try:
+    if not (names or sample):
+        raise ValueError(f"{examples.path} is empty: give a file with at least one example")
+    with examples.blaming(line):
         columns = choose_columns(names, examples.columns, sample)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
     gold = columns.label or (None if examples.columns.label == NO_COLUMN else gold_column(names, columns))
-    if columns.pair and any(_is_nested(_value(row, columns.label)) for row in sample):  # answers, and no class
+    labels = (_value(row, columns.label) for row in sample)
+    parts = (part for label in labels for part in (label if isinstance(label, list) else [label]))
+    if columns.pair and any(isinstance(part, dict) for part in parts):  # answers, and no class
         columns = columns._replace(label=None)
     return replace(examples, columns=columns, gold_column=gold)
-
-
-def _is_nested(value: object) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(part, dict) for part in value))
 
 
 def _value(row: dict[str, Any], name: str | None) -> Any:
@@ -233,14 +220,16 @@ def _value(row: dict[str, Any], name: str | None) -> Any:
     return next((value for key, value in row.items() if simplify(key) == simplify(name)), None)
 
 
-def cell_text(value: object) -> str:
-    if isinstance(value, bytes):
-        value = value.decode()
-    if isinstance(value, str):
-        value.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
-        return value.strip()
+def _cell(value: object, name: str | None) -> Value:
+    return tuple(cell_text(part, name) for part in value) if isinstance(value, list) else cell_text(value, name)
+
+
+def cell_text(value: object, name: str | None) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, Number):
         return str(value).removesuffix(".0")
-    raise TypeError
+    with suppress(UnicodeError):  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        if isinstance(value, str | bytes):
+            return (value.encode() if isinstance(value, str) else value).decode().strip()
+    raise ValueError(f"{quote(name)} holds {quote(value)}, which is not text: mend it, or choose another column")

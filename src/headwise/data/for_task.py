@@ -1,12 +1,12 @@
 """A data file as the batches that one kind of text model takes."""
 
 import sys
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
-from headwise.data.batches import Batcher, Batches, check_tokenizer, make_batches, make_windows
+from headwise.data.batches import Batcher, Batches, LabelKind, check_tokenizer, make_batches, make_windows
 from headwise.data.batching import IGNORED
 from headwise.data.examples import Examples
 from headwise.data.pairs import embedder_batches, scorer_batches
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _WINDOW, _QUESTION_WINDOW = 256, 384
 _TOKEN_CHARACTERS = 4  # about
 _MASKED_ONE_IN = 7  # about the 15% of BERT's training
-_LABEL_KINDS: dict[str, Literal["class", "token", "target"]] = {
+_LABEL_KINDS: dict[str, LabelKind] = {
     "sequence-classification": "class",
     "token-classification": "token",
     "seq2seq": "target",
@@ -56,13 +56,13 @@ def task_batches(
     if task == "causal-lm" and is_chat and has_template:
         typical = min(longest, examples.characters // (_TOKEN_CHARACTERS * len(examples)) + 1)
         count = min(limit, -(-tokens // typical))
-        return make_batches(examples, tokenizer, max_length=longest, limit=count, batch_size=batch_size or 2)
+        return make_batches(Batcher(examples, tokenizer, longest, batch_size or 2), count)
     if task == "causal-lm" or (task == "masked-lm" and examples.plain):
         length = min(longest, max_length or _WINDOW)
         count = min(limit, -(-tokens // length))
         made = make_windows(examples, tokenizer, length=length, limit=count, batch_size=batch_size or 2)
     else:
-        made = _example_batches(model, tokenizer, examples, limit, labels, longest, batch_size or 16)
+        made = _example_batches(model, Batcher(examples, tokenizer, longest, batch_size or 16, model), limit, labels)
     if is_chat and not has_template:
         made.notes.append("the tokenizer has no chat template, so each chat's messages are joined as plain text")
     if task == "masked-lm":
@@ -71,21 +71,13 @@ def task_batches(
     return made
 
 
-def _example_batches(
-    model: "PreTrainedModel",
-    tokenizer: "Tokenizer",
-    examples: Examples,
-    limit: int,
-    labels: bool,
-    longest: int,
-    size: int,
-) -> Batches:
+def _example_batches(model: "PreTrainedModel", batcher: Batcher, limit: int, labels: bool) -> Batches:
+    examples, tokenizer = batcher.examples, batcher.tokenizer
     task, config, has_pairs = task_of(model), model.config, examples.columns.pair is not None
     # A decoder finds each text's last token by the pad token of its config, which the tokenizer may not share.
     pad = getattr(config, "pad_token_id", None)
     if task == "sequence-classification" and (pad is None or pad != tokenizer.pad_token_id):
-        size = 1
-    batcher = Batcher(examples, tokenizer, longest, size, model)
+        batcher.size = 1
     classes = getattr(model if is_pipeline(model) else config, "num_labels", None) or 0
     if task == "embedding" and has_pairs:
         return embedder_batches(examples, batcher, limit)
@@ -94,16 +86,8 @@ def _example_batches(
     if task == "sequence-classification" and classes == 1 and labels:
         return scorer_batches(examples, batcher, limit)
     has_classes = classes > 1 and getattr(config, "problem_type", None) in (None, "single_label_classification")
-    return make_batches(
-        examples,
-        tokenizer,
-        labels=_LABEL_KINDS.get(task) if task == "seq2seq" or (labels and has_classes) else None,
-        label2id=cast("dict[str, int] | None", config.label2id),
-        max_length=longest,
-        limit=limit,
-        batch_size=size,
-        model=model,
-    )
+    kind = _LABEL_KINDS.get(task) if task == "seq2seq" or (labels and has_classes) else None
+    return make_batches(batcher, limit, kind, cast("dict[str, int] | None", config.label2id))
 
 
 def _hide_tokens(batch: dict[str, Tensor], tokenizer: "Tokenizer") -> None:

@@ -27,15 +27,13 @@ def read_prompts(path: PathLike, limit: int, encoding: str | None = None) -> tup
     found: list[Prompts] = []
     for line, row in examples.rows():
         cells = {simplify(name): value for name, value in row.items()}
-        texts = [cells.get(name) for name in ("clean", "corrupt", "answer", "against")]
-        try:  # an answer's leading space counts
-            clean, corrupt, answer, against = (text if isinstance(text, str) else cell_text(text) for text in texts)
-        except TypeError:
-            raise examples.mistake(line, "clean, corrupt, answer and against must each be one text") from None
-        if not (clean and corrupt and answer):
-            raise examples.mistake(line, "clean, corrupt or answer is empty: fill it in, or remove the row")
-        if found and bool(against) != bool(found[0].against):
-            raise examples.mistake(line, "some rows have against and others do not: give it in all, or in none")
+        with examples.blaming(line):  # an answer's leading space counts
+            texts = ((cells.get(name), name) for name in Prompts._fields[:4])
+            clean, corrupt, answer, against = (t if isinstance(t, str) else cell_text(t, name) for t, name in texts)
+            if not (clean and corrupt and answer):
+                raise ValueError("clean, corrupt or answer is empty: fill it in, or remove the row")
+            if found and bool(against) != bool(found[0].against):
+                raise ValueError("some rows have against and others do not: give it in all, or in none")
         found.append(Prompts(clean, corrupt, answer, against or None, f"{examples.path}, {examples.unit} {line}: "))
     notes = [f"using {limit:,} of {len(found):,} pairs, spread through the file"] * (limit < len(found))
     return list(spread(found, len(found), limit)), [*examples.remarks, *notes]

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from headwise.data.batches import Batcher, Batches
 from headwise.data.batching import Source
-from headwise.data.examples import Example, Examples, joined, spread
+from headwise.data.examples import Example, Examples, cell_text, joined, spread
+from headwise.data.labels import score_of
 from headwise.data.text import quote
 
 if TYPE_CHECKING:
@@ -14,15 +16,19 @@ if TYPE_CHECKING:
 
 Offsets = tuple[tuple[int, int] | None, ...]
 
+_LONGEST = 1_000_000  # characters in a question and its context, all of which are tokenised at once
+
 
 class _Answer(NamedTuple):
     text: str
-    start: int  # about where, in the context's characters
+    start: float  # about where, in the context's characters
 
 
 def question_batches(examples: Examples, batcher: Batcher, limit: int, *, labels: bool) -> Batches:
     """A long context is cut into windows that overlap by a third, so that no answer is lost."""
     chosen = list(spread(examples, len(examples), limit))
+    if long := next((each for each in chosen if len(joined(each.text)) + len(str(each.pair)) > _LONGEST), None):
+        raise examples.mistake(long.line, f"the limit for a question and context is {_LONGEST:,} characters: split it")
     golds = [_answers(examples, example) if labels else None for example in chosen]
     found = [gold[0].text in str(example.pair) for example, gold in zip(chosen, golds, strict=True) if gold]
     is_labelled = 2 * sum(found) > len(found)
@@ -50,17 +56,15 @@ def _answers(examples: Examples, example: Example) -> list[_Answer] | None:
     if gold is None:
         return None
     if isinstance(gold, dict) and isinstance(texts := gold.get("text"), list):
-        starts = gold["answer_start"] if isinstance(gold.get("answer_start"), list) else []
-        gold = [
-            {"text": text, "answer_start": start} for text, start in zip(texts, starts + [0] * len(texts), strict=False)
-        ]
+        starts = gold["answer_start"] if isinstance(gold.get("answer_start"), list) else [gold.get("answer_start")]
+        gold = [{"text": text, "answer_start": start} for text, start in zip_longest(texts, starts[: len(texts)])]
     answers = []
     for each in gold if isinstance(gold, list) else [gold]:
         text, start = (each.get("text"), each.get("answer_start")) if isinstance(each, dict) else (each, 0)
-        if not isinstance(text, str | int | float):
-            problem = f'{quote(each)} is not an answer: write it as {{"text": "..."}}, or pass --label none'
-            raise examples.mistake(example.line, problem)
-        answers.append(_Answer(str(text).strip(), start if isinstance(start, int) else 0))
+        if not isinstance(text, str | int | float) or (place := score_of(start or 0)) is None:
+            cure = 'write it as {"text": "...", "answer_start": 0}, or pass --label none'
+            raise examples.mistake(example.line, f"{quote(each)} is not an answer: {cure}")
+        answers.append(_Answer(cell_text(text, examples.gold_column), place))
     return [answer for answer in answers if answer.text]
 
 

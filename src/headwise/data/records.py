@@ -1,89 +1,110 @@
 """Files whose rows name their own fields: JSON Lines, JSON and Parquet."""
 
+import io
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from headwise.data.text import TextFile, mistake, quote, without_fences
+from headwise.data.chats import is_chat
+from headwise.data.columns import lists_texts
+from headwise.data.text import LONGEST_HELD, TextFile, mistake, quote, without_fences
 from headwise.support.extras import require
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
-
-def json_rows(file: TextFile) -> Rows:
-    """Objects one to a line, or spread over lines, or in one array; a bare string is a text. Read one at a time."""
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-    pieces = without_fences(file.lines(longest=1 << 16))
-    pending, place, line, started, in_array = "", 0, 1, False, False
-    while True:
-        while place < len(pending) and (pending[place] in " \t\n,]" or (pending[place] == "[" and not started)):
-            line += pending[place] == "\n"
-            if pending[place] in "[]":
-                started, in_array = True, pending[place] == "["
-            place += 1
-        try:
-            value, end = decoder.raw_decode(pending, place)
-        except json.JSONDecodeError as error:
-            # No token spans lines, so more text can help only if the error is on the unfinished last line.
-            more = "" if "\n" in pending[error.pos :] else _at_least(pieces, len(pending) - place)
-            if more:
-                pending, place = pending[place:] + more, 0
-                continue
-            if place < len(pending):
-                problem = f"this is not JSON ({error.msg}): write one whole object a line"
-            elif in_array:
-                problem = "the file ends before its array does: write it again, or add the ]"
-            else:
-                return
-            raise mistake(file.path, line, problem) from None
-        except (ValueError, RecursionError) as error:
-            raise mistake(file.path, line, f"{error}: mend this object or remove it") from None
-        if not isinstance(value, dict | str):
-            raise mistake(file.path, line, f'{quote(value)} is not an example: write it as {{"text": "..."}}')
-        yield line, value if isinstance(value, dict) else {"text": value}
-        line += pending.count("\n", place, end)
-        place, started = end, True
+_VALUE = re.compile(r"[^\s,]")
 
 
-def with_questions(path: Path, rows: Rows) -> Rows:
-    """SQuAD's one object, of articles and their paragraphs, as a row a question. Other rows pass as they are."""
+def open_json(file: TextFile) -> tuple[Callable[[], Rows], str]:
+    """Its rows, and what a row is called. JSON Lines is read as a stream, and any other JSON whole."""
+    path, first = file.path, next(filter(None, map(str.strip, without_fences(file.lines()))), "")
+    values: Callable[[], Iterator[tuple[int, Any]]]
+    if not first.startswith("[") and first.rstrip(",").endswith(("}", '"')):
+        values, unit = partial(_lines, file), "line"
+    else:
+        values, unit = partial(enumerate, _items(file), 1), "item"
+    match [value for _, value in islice(values(), 2)]:
+        case [value, *_] if _is_squad(value):
+            return lambda: _questions(path, (value for _, value in values())), "question"
+        case [dict(fields)] if rows := _rows_of_columns(path, fields):
+            values, unit = partial(enumerate, rows, 1), "item"
+    return lambda: ((number, _as_row(value, path, number, unit)) for number, value in values()), unit
+
+
+def _lines(file: TextFile) -> Iterator[tuple[int, Any]]:
+    lines = enumerate(without_fences(file.lines()), 1)
+    return ((line, value) for line, text in lines for value in _decoded(file.path, text, line))
+
+
+def _items(file: TextFile) -> list[Any]:
+    text = io.StringIO()
+    for piece in without_fences(file.lines(1 << 16)):
+        if text.write(piece) and text.tell() > LONGEST_HELD:
+            raise ValueError(f"{file.path} is past JSON's limit of {LONGEST_HELD:,} characters: write JSON Lines")
+    values = _decoded(file.path, re.sub(r",\s*]\s*$", "]", text.getvalue()), 1)  # a comma may end the rows
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def _decoded(path: Path, text: str, line: int) -> list[Any]:
+    """There may be several values, as `jq` prints them."""
+    decoder, values, place = json.JSONDecoder(object_pairs_hook=_unique_keys), [], 0
+    try:
+        while found := _VALUE.search(text, place):
+            value, place = decoder.raw_decode(text, place := found.start())
+            values.append(value)
+    except json.JSONDecodeError as error:
+        # A trailing comma is noticed only at the bracket after it, and a cut only at the end.
+        before = text[: error.pos].rstrip() if text[error.pos : error.pos + 1] in "]}" else text[: error.pos]
+        raise mistake(path, line + before.count("\n"), f"this is not JSON ({error.msg}): mend it") from None
+    except (ValueError, RecursionError) as error:
+        raise mistake(path, line + text.count("\n", 0, place), f"{error}: mend the JSON that starts here") from None
+    return values
+
+
+def _as_row(value: Any, path: Path, number: int, unit: str) -> dict[str, Any]:
+    if not isinstance(value, dict | str):
+        raise mistake(path, number, f'{quote(value)} is not an example: write it as {{"text": "..."}}', unit)
+    return value if isinstance(value, dict) else {"text": value}
+
+
+def _rows_of_columns(path: Path, fields: dict[str, Any]) -> list[Any]:
+    """A file's only object may hold a list for each column. There are no rows if it is one example."""
+    columns = {name: each for name, each in fields.items() if isinstance(each, list) and not is_chat(each)}
+    if not lists_texts(fields, columns):
+        return []
+    if len(set(map(len, columns.values()))) > 1:
+        raise ValueError(f"{path} has lists of different lengths: give every column a value for each example")
+    rows = zip(*columns.values(), strict=True)  # one list of objects, as in {"data": [...]}, holds the rows themselves
+    return [row[0] if list(map(type, row)) == [dict] else dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def _questions(path: Path, parts: Iterable[Any]) -> Rows:
+    """SQuAD's articles and their paragraphs, as a row a question."""
     number = 0
-    for line, row in rows:
-        if not is_squad(row):
-            yield line, row
-            continue
-        try:
-            for article in row.get("data", [row]):
-                for paragraph in article.get("paragraphs", [article]):
-                    for each in paragraph.get("qas", [paragraph]):
-                        found = {"question": each["question"], "context": paragraph["context"]}
-                        yield (number := number + 1), found | {"answers": each.get("answers")}
-        except (KeyError, TypeError, AttributeError):
-            problem = 'in SQuAD\'s format each paragraph has a "context" and "qas", and each of those a "question"'
-            raise mistake(path, number + 1, f"{problem}: mend this one", "question") from None
+    try:
+        for article in (article for part in parts for article in part.get("data", [part])):
+            for paragraph in article.get("paragraphs", [article]):
+                for each in paragraph.get("qas", [paragraph]):
+                    found = {"question": each["question"], "context": paragraph["context"]}
+                    yield (number := number + 1), found | {"answers": each.get("answers")}
+    except (KeyError, TypeError, AttributeError):
+        problem = 'in SQuAD\'s format each paragraph has a "context" and "qas", and each of those a "question"'
+        raise mistake(path, number + 1, f"{problem}: mend this one", "question") from None
 
 
-def is_squad(row: dict[str, Any]) -> bool:
+def _is_squad(value: Any) -> bool:
     """A whole file of it, or one article."""
-    articles = row.get("data", [row] if "paragraphs" in row else None)
-    first = articles[0] if isinstance(articles, list) and articles else None
-    if not isinstance(first, dict):
-        return False
-    paragraphs = first["paragraphs"] if isinstance(first.get("paragraphs"), list) else []
-    return any(isinstance(each, dict) and "qas" in each for each in paragraphs) or {"question", "context"} <= set(first)
-
-
-def _at_least(pieces: Iterator[str], size: int) -> str:
-    """Doubling what is pending keeps the time linear for an object that spans many lines."""
-    taken = []
-    for piece in pieces:
-        taken.append(piece)
-        size -= len(piece)
-        if size < 0:
-            break
-    return "".join(taken)
+    match value:
+        case {"data": [{"question": _, "context": _}, *_]}:
+            return True
+        case {"data": [{"paragraphs": [*paragraphs]}, *_]} | {"paragraphs": [*paragraphs]}:
+            return any(isinstance(each, dict) and "qas" in each for each in paragraphs)
+    return False
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -97,23 +118,16 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parquet_rows(path: Path, columns: Sequence[str] | None = None) -> Rows:
     with _parquet(path) as file:
-        number = 0
+        numbers = count(1)
         for batch in file.iter_batches(batch_size=256, columns=columns, use_threads=False):
             for values in zip(*map(_python_values, batch.columns), strict=True):
-                number += 1
-                try:
-                    row = _unique_keys(list(zip(batch.schema.names, values, strict=True)))
-                except ValueError as error:
-                    raise mistake(path, number, f"{error}: rename one of the columns", "row") from None
-                yield number, row
+                yield next(numbers), _unique_keys(list(zip(batch.schema.names, values, strict=True)))
 
 
 def _python_values(column: Any) -> list[Any]:
     """What Python cannot hold, such as nanoseconds, stands as its type: it is a mistake only if the column is used."""
     try:
         return column.to_pylist()
-    except UnicodeError:
-        raise
     except (ValueError, OverflowError):
         return [column.type] * len(column)
 
@@ -122,11 +136,10 @@ def parquet_label_names(path: Path, column: str) -> tuple[str, ...]:
     """The names that the `datasets` library stores for a column of label ids, if any."""
     with _parquet(path) as file:
         stored = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
-    try:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
         feature = json.loads(stored)["info"]["features"][column]
         return tuple(str(name) for name in feature.get("feature", feature)["names"])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return ()
+    return ()
 
 
 @contextmanager
@@ -135,5 +148,5 @@ def _parquet(path: Path) -> Iterator[Any]:
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
-    except (arrow.ArrowException, OSError, UnicodeError) as error:
+    except (arrow.ArrowException, OSError, ValueError) as error:
         raise ValueError(f"{path} is damaged or is not Parquet ({quote(str(error))}): write it again") from None

@@ -2,22 +2,22 @@
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from operator import eq, itemgetter
+from typing import Any, NamedTuple
 
-from headwise.data.columns import Columns, are_names, header_strength, heads_rows, is_header
+from headwise.data.columns import NUMBER, SURE_HEADER, Columns, are_names, header_strength, is_header
 from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
-_CELL = re.compile(r'(?:"[^"\t]*"|[^\t,;|\n"]+|")++')
-_LOOK_AHEAD, _SNIFFED = 50, 10  # lines
+_TOTAL = re.compile(rf"(?i)((grand |sub-?)?tota(l[es]?|al)|sum(me)?|gesamt|average){NUMBER.pattern}")
+_LOOK_AHEAD = 50  # lines
 _LONGEST_TITLE = 5  # lines, where a title is as wide as its table
-_LONGEST_CELL = 1 << 26
-
-Start = list[tuple[int, str]]  # the first lines that are not blank, with their numbers
+_LONGEST_HEADER, _LONGEST_CELL = 1 << 20, 1 << 26  # characters
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,29 @@ class Table:
     quoted: bool = True
 
     def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Totals under the table come as empty rows."""
         width, header = len(self.names), [name.casefold() for name in self.names]
+        held: list[tuple[int, dict[str, Any]]] = []
         for line, cells in self._cells():
             if self.has_header and [cell.casefold() for cell in cells[:width]] == header:
                 continue  # joined files repeat their header
-            if any(cells[width:]):
+            if any(cells[width:]) and not self.file.is_sheet:
                 cure = "remove the stray tab" if self.separator == "\t" else f"quote cells that hold {self.separator!r}"
                 raise mistake(self.file.path, line, f"{len(cells)} cells for {width} columns: {cure}")
             if len(cells) < width:
                 problem = f"{quote(self.separator.join(cells))} fills {len(cells)} of {width} columns"
                 raise mistake(self.file.path, line, f"{problem}: complete the row or remove it")
-            yield line, dict(zip(self.names, cells, strict=False))
-
-    def _lines(self) -> Iterator[str]:
-        return islice(without_fences(self.file.lines()), self.first_line - 1, None)
+            held.append((line, dict(zip(self.names, cells, strict=False))))
+            if not (width > 1 and _TOTAL.fullmatch("\t".join(cells).strip())) or len(held) > _LONGEST_TITLE:
+                yield from held
+                held = []
+        yield from ((line, {}) for line, _ in held)
 
     def _cells(self) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        reader = csv.reader(
-            self._lines(), delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=True
-        )
+        lines = islice(without_fences(self.file.lines()), self.first_line - 1, None)
+        reader = csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=True)
         line = self.first_line
         try:
             for row in reader:
@@ -63,105 +65,91 @@ class Table:
             raise mistake(self.file.path, line, problem) from None
 
 
+class _Header(NamedTuple):
+    """One of a file's first lines, if that were its header."""
+
+    table: Table
+    is_wide: bool  # with two names or more
+    fits: bool  # most of the rows under it are as wide as it is
+    recurs: bool  # a name is also in its own column, so it is a value, such as a label
+    strength: int
+
+
 def open_table(file: TextFile, asked: Columns) -> Table:
-    start = _start(file)
-    if not start:
-        raise ValueError(f"{file.path} is empty: give a file with at least one example")
-    table = _named_header(file, start, asked) or _first_full_row(file, start, asked)
+    if not (headers := _headers(file, start := _start(file))):
+        return Table(file, ",", (), 1, has_header=False)
+    is_numbered = asked.text is not None and asked.text.isdecimal()
+    named = [] if is_numbered else _named(headers, asked)
+    full = [each for each in headers[: (len(headers) + 1) // 2] if each.is_wide and each.fits]
+    top = (named or full or headers)[0]
+    # A title can pass for a header, so the likeliest of the next few lines is taken.
+    rivals = named if named and asked.text else [each for each in named + full if not each.recurs]
+    near = [each for each in rivals if 0 < each.table.first_line - top.table.first_line <= _LONGEST_TITLE]
+    best = max([top, *near], key=lambda each: each.strength)
+    table, names, line = best.table, best.table.names, best.table.first_line - 1
+    if cut := [at for at in start if at <= line and len(start[at]) == _LONGEST_HEADER and len(names) > 1000]:
+        raise mistake(file.path, cut[0], f"a header's limit is {_LONGEST_HEADER:,} characters: remove some columns")
+    headless = Table(file, table.separator, tuple(str(place + 1) for place in range(len(names))), line, False)
+    if is_numbered:
+        has_names = is_header(names, Columns()) or (best.strength > 1 and not best.recurs)
+        table = replace(headless, first_line=line + has_names)
+    elif not named and len(names) > 1 and (best.recurs or not are_names(names)):
+        cure = "add one, or give columns by number, as in --text 1 --label 2"
+        raise mistake(file.path, line, f"{quote(table.separator.join(names))} does not look like a header: {cure}")
+    elif not (named or best.strength or any(name in names for name in asked)):
+        table = headless  # nothing shows that the row is a header, and as an example it loses no data
     return replace(table, quoted=_uses_quotes(table)) if table.separator == "\t" else table
 
 
-def looks_like_table(file: TextFile) -> bool:
+def looks_like_table(file: TextFile, asked: Columns) -> bool:
     """For a file whose name does not say so: spreadsheets save tab-separated tables as .txt."""
     start = _start(file)
-    if sum("\t" in line.strip() for _, line in start) >= max(2, len(start) * 2 / 3):
-        return True
-    table = _named_header(file, start, Columns())
-    return table is not None and len(table.names) > 1 and _fits(table, start)
+    has_tabs = sum("\t" in line.strip() for line in start.values()) >= max(2, len(start) * 2 / 3)
+    return has_tabs or any(len(each.table.names) > 1 and each.fits for each in _named(_headers(file, start), asked))
 
 
-def _table_at(file: TextFile, start: Start, place: int) -> Table:
-    """The table that has this line for its header."""
-    number, line = start[place]
-    # With only the separators left, no apostrophe passes for a quote and no long line slows the sniffer.
-    sample = _CELL.sub("x", "".join(line for _, line in start[place : place + _SNIFFED]))
-    marks = [mark for mark in _SEPARATORS if mark in sample.partition("\n")[0]]
-    separator = max(marks, key=line.count, default="," if file.path.suffix.lower() == ".csv" else "\t")
-    if len(marks) > 1:
-        sniffer = csv.Sniffer()
-        sniffer.preferred = marks
-        with suppress(csv.Error):
-            separator = sniffer.sniff(sample, "".join(marks)).delimiter
-    cells = _split(line, separator)
-    while len(cells) > 1 and not cells[-1]:  # a spreadsheet leaves nameless columns on the right
-        cells.pop()
-    return Table(file, separator, tuple(cells), number + 1, has_header=True)
+def _start(file: TextFile) -> dict[int, str]:
+    """The first lines that are not blank, by their numbers."""
+    lines = enumerate(without_fences(file.lines()), 1)
+    filled = ((number, line[:_LONGEST_HEADER]) for number, line in lines if line.strip(_SEPARATORS + ' "\n'))
+    return dict(islice(filled, _LOOK_AHEAD))
 
 
-def _named_header(file: TextFile, start: Start, asked: Columns) -> Table | None:
-    """The table under the line that names a text column. Titles and rows may hold such a name too."""
-    if asked.text is not None and asked.text.isdecimal():
-        return None
-    tables = [
-        table
-        for place in range(len(start))
-        if is_header((table := _table_at(file, start, place)).names, asked)
-        and (sum(map(bool, table.names)) > 1 or place < _LONGEST_TITLE)
-    ]
-    tables = [table for table in tables if _fits(table, start)] or tables
-    if not tables:
-        return None
-    near_the_top = [table for table in tables if table.first_line <= tables[0].first_line + _LONGEST_TITLE]
-    best = max(near_the_top, key=lambda table: header_strength(table.names))
-    # Many such lines, all different, are data: one of its labels is a word such as "question".
-    is_one_of_many = best.first_line > start[0][0] + 1 and len({table.names for table in tables}) > 2
-    is_data = is_one_of_many or (asked.text is None and len(best.names) > 1 and _recurs(best, start))
-    return None if is_data and not header_strength(best.names) else best
+def _headers(file: TextFile, start: dict[int, str]) -> list[_Header]:
+    """Each line, split by the separator that suits the lines under it."""
+    ways, usual = defaultdict(list), "," if file.suffix == ".csv" else "\t"
+    for mark in _SEPARATORS:
+        rows = [_split(line, mark) for line in start.values()]
+        reader, quoted = csv.reader(start.values(), delimiter=mark, skipinitialspace=True), []
+        with suppress(csv.Error):  # the rows, if quotes can span lines
+            quoted = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        for place, (number, cells) in enumerate(zip(start, rows, strict=True)):
+            if len(cells) == 1 and mark != usual:
+                continue
+            width = max([1, *(at for at, cell in enumerate(cells, 1) if cell)])  # spreadsheets add nameless columns
+            names, readings = cells[:width], ([row for end, row in quoted if end > place + 1], rows[place + 1 :])
+            fitting = [each for each in readings if 2 * sum(_has_width(row, width) for row in each) > len(each)]
+            repeats = [row[:width] != names and any(map(eq, (name or None for name in names), row)) for row in rows]
+            recurs = any(repeats[place:]) or sum(repeats) > 1  # one title may share a word with its header
+            table, is_wide = Table(file, mark, tuple(names), number + 1, True), sum(map(bool, names)) > 1
+            header = _Header(table, is_wide, bool(fitting), recurs, header_strength(names, (fitting or readings)[0]))
+            ways[number].append(((len(cells) > 1, header.fits, width), header))
+    return [max(ways[number], key=itemgetter(0))[1] for number in start]
 
 
-def _first_full_row(file: TextFile, start: Start, asked: Columns) -> Table:
-    """A table whose header has no familiar name, or that has no header and whose columns go by number."""
-    tables = [_table_at(file, start, place) for place in range((len(start) + 1) // 2)]
-    table = next((table for table in tables if sum(map(bool, table.names)) > 1 and _fits(table, start)), tables[0])
-    numbers = tuple(str(place + 1) for place in range(len(table.names)))
-    headless = Table(file, table.separator, numbers, table.first_line - 1, has_header=False)
-    if asked.text is not None and asked.text.isdecimal():
-        return replace(headless, first_line=headless.first_line + is_header(table.names, Columns()))
-    if len(numbers) > 1 and (_recurs(table, start) or not are_names(table.names)):
-        problem = f"{quote(table.separator.join(table.names))} does not look like a header"
-        cure = "add one, or give columns by number, as in --text 1 --label 2"
-        raise mistake(file.path, headless.first_line, f"{problem}: {cure}")
-    # Where nothing shows that the row is a header it stays an example, since that loses no data.
-    is_named = any(name in table.names for name in asked)
-    return table if is_named or heads_rows(table.names, _rows_under(table, start)) else headless
-
-
-def _rows_under(table: Table, start: Start) -> list[list[str]]:
-    return [_split(line, table.separator) for number, line in start if number >= table.first_line]
-
-
-def _recurs(table: Table, start: Start) -> bool:
-    """A name that is also in its own column is a value, such as a label."""
-    rows = [row for row in _rows_under(table, start) if tuple(row[: len(table.names)]) != table.names]
-    return any(name and name == cell for row in rows for name, cell in zip(table.names, row, strict=False))
-
-
-def _fits(table: Table, start: Start) -> bool:
-    """Whether most of the first rows are as wide as the header, be they one a line or quoted over several."""
-    readings, lines = [_rows_under(table, start)], (line for number, line in start if number >= table.first_line)
-    with suppress(csv.Error):
-        readings.append(list(csv.reader(lines, delimiter=table.separator, skipinitialspace=True)))
-    return any(2 * sum(_has_width(row, len(table.names)) for row in rows) > len(rows) for rows in readings)
+def _named(headers: list[_Header], asked: Columns) -> list[_Header]:
+    """The lines that name a text column. Titles and rows may hold such a name too."""
+    found = [each for at, each in enumerate(headers) if each.is_wide or at < _LONGEST_TITLE]
+    found = [each for each in found if is_header(each.table.names, asked)]
+    found = [each for each in found if each.fits] or found
+    # Many such lines, or one that recurs, are data: one of its labels is a word such as "question".
+    is_data = len({each.table.names for each in found}) > 2 and found[0] is not headers[0]
+    is_data |= not asked.text and any(each.recurs and each.is_wide for each in found[:1])
+    return [each for each in found if each.strength >= SURE_HEADER or not is_data]
 
 
 def _has_width(cells: list[str], width: int) -> bool:
-    return len(cells) >= width and not any(cell.strip() for cell in cells[width:])
-
-
-def _start(file: TextFile) -> Start:
-    lines = enumerate(without_fences(file.lines()), 1)
-    filled = ((number, line[:100_000]) for number, line in lines if line.strip(_SEPARATORS + ' "\n'))
-    return list(islice(filled, _LOOK_AHEAD))
+    return len(cells) >= width and not any(cells[width:])
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -1,29 +1,22 @@
-"""Text files as lines, whatever their encoding and line ends."""
+"""Text files as lines, whatever their compression, encoding and line ends."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import chardet
+from xopen import xopen
 
 from headwise.support.files import PathLike
 
-# Among single-byte encodings a detector is often wrong, so the others must be named.
-_WESTERN = "cp1252"
-_FOUND = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WESTERN)
-_BINARY = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive: save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Office file: save it as CSV",
-    b"\x1f\x8b": "compressed: unpack it first",
-    b"%PDF-": "a PDF: save its text as a text file",
-}
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = (*_UNICODE, *(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 936, 949, 950)))
+_START, _SAMPLE = 256, 1 << 14  # bytes
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# What another script, stray UTF-8, or DOS's and the old Mac's accents look like in Windows-1252.
-_NOT_WESTERN = re.compile("[\udc80-\udcff]|[À-ÿ]{5}|[ÂÃ][\xa0-¿]|â€|[a-z][\u201aƒ‡\u02c6¤]|[a-z][„ŠŽ‰\u2039¡¢][a-z]")
 _FENCE = re.compile(r"```(?:csv|tsv|jsonl?|text)?\s*")
-_BLOCK = 1 << 16
+LONGEST_HELD = 1 << 30  # characters
 
 
 def mistake(path: Path, line: int, problem: str, unit: str = "line") -> ValueError:
@@ -55,50 +48,63 @@ def existing_file(path: PathLike) -> Path:
 @dataclass(frozen=True)
 class TextFile:
     path: Path
-    encoding: str
-    is_assumed: bool = False  # any bytes pass for Windows-1252, so the user is told when it was not asked for
+    encoding: str = "utf-8"
+    is_guessed: bool = False  # nearly any bytes pass for a code page, so the user is told which was chosen
+    is_sheet: bool = False  # of a workbook, where no separator can go astray
 
     @classmethod
     def open(cls, path: Path, encoding: str | None = None) -> "TextFile":
-        with path.open("rb") as file:
-            if kind := next((kind for mark, kind in _BINARY.items() if file.peek(8).startswith(mark)), None):
-                raise ValueError(f"{path} is {kind}")
-            if encoding is not None:
-                return cls(path, _known(encoding))
-            blocks = iter(partial(file.read, _BLOCK), b"")
-            telling = next((block for block in blocks if b"\0" in block or not block.isascii()), b"")
-        found = chardet.detect(telling.rstrip(b"\x1a"), include_encodings=_FOUND, compat_names=False)["encoding"]
-        return cls(path, found or "utf-8", found == _WESTERN)
-
-    def lines(self, longest: int = -1) -> Iterator[str]:
-        """Lines that end in a plain newline. With `longest`, a longer line comes in pieces."""
-        wrong, number = _NOT_WESTERN if self.is_assumed else _UNDECODED, 1
-        with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
+        if encoding is not None:
             try:
-                while line := file.readline(longest):
-                    if "\0" in line:
-                        raise mistake(self.path, number, "this is binary data, not text: save the file again as UTF-8")
-                    if not line.isascii() and wrong.search(line):
-                        raise UnicodeError
-                    number += line.endswith("\n")
-                    # Joined files have a byte-order mark in the middle, and DOS tools end a file with Ctrl-Z.
-                    yield line.lstrip("\ufeff").removesuffix("\x1a")
-            except UnicodeError:
-                what = "neither all UTF-8 nor Windows-1252" if self.is_assumed else f"not all {self.encoding.upper()}"
-                cure = "name its encoding, as in --encoding cp850, or save it again as UTF-8"
-                raise mistake(self.path, number, f"the file is {what}: {cure}") from None
+                "a".encode(encoding)
+            except (LookupError, UnicodeError):
+                raise ValueError(f"there is no encoding {quote(encoding)}: give one such as utf-8 or cp850") from None
+            return cls(path, encoding)
+        sample = b""
+        for line in _read_lines(path, "rb", _SAMPLE // 4):
+            # A little ASCII shows the language. More would drown the lines that tell one encoding from another.
+            sample += line if b"\0" in line or not line.isascii() else line[: max(0, _START - len(sample))]
+            if len(sample) >= _SAMPLE:
+                break
+        found = chardet.detect(sample.rstrip(b"\x1a"), include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+        return cls(path, found or "utf-8", found not in (None, *_UNICODE) and not sample.isascii())
+
+    @property
+    def suffix(self) -> str:
+        return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", self.path.name.lower())).suffix
+
+    def lines(self, longest: int = LONGEST_HELD) -> Iterator[str]:
+        """Lines that end in a plain newline. With `longest`, a longer line comes in pieces."""
+        number = 1
+        try:
+            for line in _read_lines(self.path, "rt", longest, encoding=self.encoding, errors="surrogateescape"):
+                if len(line) >= LONGEST_HELD:
+                    raise mistake(self.path, number, f"a line's limit is {LONGEST_HELD:,} characters: split this one")
+                if "\0" in line or (number == 1 and line.startswith("%PDF-")):
+                    raise mistake(self.path, number, "this is binary data, not text: save the file again as UTF-8")
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise UnicodeError
+                number += line.endswith("\n")
+                # Joined files have a byte-order mark in the middle, and DOS tools end a file with Ctrl-Z.
+                yield line.lstrip("\ufeff").removesuffix("\x1a")
+        except UnicodeError:
+            cure = "name its encoding, as in --encoding cp850, or save it again as UTF-8"
+            raise mistake(self.path, number, f"the file is not all {self.encoding.upper()}: {cure}") from None
 
     def notes(self) -> list[str]:
-        if not self.is_assumed:
+        if not self.is_guessed:
             return []
-        word = next((word for line in self.lines(_BLOCK) for word in line.split(" ") if not word.isascii()), "")
-        seen = f"was read as Windows-1252, which gives {quote(word.strip())}"
+        words = (word for line in self.lines(_SAMPLE) for word in line.split() if not word.isascii())
+        seen = f"was read as {self.encoding}, which gives {quote(next(words, ''))}"
         return [f"{self.path.name} is not UTF-8 and {seen}: if that is misspelt, name its encoding with --encoding"]
 
 
-def _known(encoding: str) -> str:
+def _read_lines(path: Path, mode: Any, longest: int, **decoding: Any) -> Iterator[Any]:
     try:
-        "a".encode(encoding)
-    except (LookupError, UnicodeError):
-        raise ValueError(f"there is no encoding {quote(encoding)}: give one such as utf-8, cp1250 or cp850") from None
-    return encoding
+        with xopen(path, mode, threads=0, **decoding) as file:
+            while line := file.readline(longest):
+                yield line
+    except (UnicodeError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # each kind of compression has errors of its own
+        raise ValueError(f"{path} is damaged ({quote(str(error))}): fetch or compress it again") from None
