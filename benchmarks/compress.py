@@ -23,7 +23,7 @@ from benchmarks.encoders import MODELS, Classifier, Encoder
 from benchmarks.runtimes import arrays
 from benchmarks.served import typical
 from benchmarks.tables import PAUSE, header, machine, row
-from headwise.compression.plans import unit_weights
+from headwise.compression.subnetworks import unit_weights
 from headwise.models.heads import structure_of
 from headwise.models.removal import keep_units
 from headwise.support.timing import best_times

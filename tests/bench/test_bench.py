@@ -9,14 +9,15 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from scipy import stats
 from typer.testing import CliRunner
 
 import headwise as hw
 from headwise.bench import figures, layers, models
-from headwise.bench.agreement import agreement_of
+from headwise.bench.workloads import Texts
 from headwise.cli import app
+from headwise.data.examples import read_examples
 from headwise.data.sample_inputs import sample_inputs
-from headwise.running.predictions import Prediction
 from headwise.support import timing
 from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import tiny_inputs, tiny_model
@@ -108,9 +109,9 @@ def test_the_accelerated_layer(bench):
     [
         ("bert", "BertModel", "cosine similarity", 5),
         ("bert", None, "same prediction", 5),
-        ("bert", "BertForQuestionAnswering", "same prediction", 10),
-        ("distilbert", "DistilBertForTokenClassification", "same prediction", 67),
-        ("gpt2", None, "same prediction", 59),
+        ("bert", "BertForQuestionAnswering", "same prediction", 5),
+        ("distilbert", "DistilBertForTokenClassification", "same prediction", 5),
+        ("gpt2", None, "same prediction", 1),
     ],
 )
 def test_the_users_texts_in_float32(family, architecture, measure, count, bench, texts, tmp_path):
@@ -148,7 +149,7 @@ def test_the_int8_figures_are_those_that_the_user_would_get(bench, texts, tmp_pa
     assert report["relative_error"] > 1e-4
     shown = bench(folder, "--data", texts, "--precision", "int8")
     assert "headwise (int8) ms" in shown
-    assert f"Cosine similarity: {report['agreement']['mean']:.5f} over 5 results" in shown
+    assert f"Cosine similarity: {report['agreement']['mean']:.5f} over 5 texts" in shown
 
 
 def test_a_model_saved_in_int8_is_timed_in_int8(bench, tmp_path):
@@ -177,11 +178,23 @@ def test_a_nan_in_any_batch_shows():
     assert math.isnan(drift.relative_error)
 
 
-def test_a_few_equal_predictions_prove_little():
-    rows, real = torch.eye(4), torch.ones(4, 1, dtype=torch.bool)
-    same, swapped = (Prediction("logits", each, real, torch.arange(4), None) for each in (rows, rows[[0, 1, 3, 2]]))
-    assert agreement_of([(same, same)]).interval == pytest.approx((0.5101, 1), abs=1e-4)
-    assert agreement_of([(same, swapped)])[1:3] == (0.5, pytest.approx((0.15, 0.85), abs=1e-4))
+def test_a_few_equal_predictions_prove_little(bench, texts, tmp_path):
+    low, high = json.loads(bench(saved(tmp_path / "model", "bert"), "--data", texts, "--json"))["agreement"]["interval"]
+    assert low < 0.6 and high == 1
+
+
+def test_a_taggers_interval_is_over_texts_and_not_their_tokens(texts):
+    """Every tag of five texts in twenty changes. As 600 independent tokens, the interval would be 0.71 to 0.78."""
+
+    def flip(_, args, inputs, output):
+        output.logits[inputs["input_ids"][:, 1] == tokenizer_for().convert_tokens_to_ids("b")] *= -1
+
+    texts.write_text("".join(f"{'b' if number < 5 else 'a'}{' c' * 29}\n" for number in range(20)))
+    stock, other = (tiny_model("bert", architecture="BertForTokenClassification") for _ in range(2))
+    other.register_forward_hook(flip, with_kwargs=True)
+    found = Texts(stock, tokenizer_for(), read_examples(texts), None, None, None).agreement(other)
+    expected = stats.ttest_1samp([0] * 5 + [1] * 15, 0).confidence_interval()
+    assert (found.mean, found.examples, found.interval) == (0.75, 20, pytest.approx(tuple(expected), abs=0.005))
 
 
 def test_attention_is_timed_once_a_layer_and_without_its_projections(monkeypatch):

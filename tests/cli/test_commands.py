@@ -38,7 +38,7 @@ def free_port():
             pytest.param(*kind, marks=pytest.mark.slow)
             for kind in [
                 ("bert", "BertForTokenClassification", "agreement"),
-                ("bert", "BertForQuestionAnswering", "agreement"),
+                ("bert", "BertForQuestionAnswering", "F1"),
                 ("bert", "BertForMaskedLM", "perplexity"),
                 ("bert", "BertModel", "cosine similarity"),
                 ("gpt2", None, "perplexity"),

@@ -23,11 +23,11 @@ from tests.tiny_models import tiny_inputs, tiny_model
 def figures(run, tmp_path):
     """Compresses `model` and gives {measure: figure}. The result is in tmp_path / "out"."""
 
-    def measure(model, name, content, *flags):
+    def measure(model, name, content, command="compress"):
         hw.save(model, tmp_path / "model", tokenizer=tiny_tokenizer())
         (file := tmp_path / name).write_text(content)
-        options = ["--data", file, "--eval", file, "--keep", 0.6, "-o", tmp_path / "out", "--json", *flags]
-        code, printed, log = run("compress", tmp_path / "model", *options)
+        options = ["--data", file, "--eval", file, "--keep", 0.6, "-o", tmp_path / "out", "--json"]
+        code, printed, log = run(command, tmp_path / "model", *options)
         assert code == 0, log
         return {figure["measure"]: figure for figure in json.loads(printed)["figures"]}
 
@@ -38,12 +38,14 @@ def served(tmp_path, name="out"):
     return hw.load(tmp_path / name, library="sentence-transformers")
 
 
-def test_a_tagger_is_judged_by_whole_entities(figures, tmp_path):
+@pytest.mark.parametrize("command", ["prune", "compress"])
+def test_a_tagger_is_judged_by_whole_entities(command, figures, tmp_path):
     names = ["O", "B-LOC", "I-LOC"]
     labels = {"id2label": dict(enumerate(names)), "label2id": {name: n for n, name in enumerate(names)}}
     model, choose = tiny_model("bert", architecture="BertForTokenClassification", **labels), random.Random(0)
     rows = [[(word, choose.choice(names)) for word in text.split()] for text in pipelines.texts(40)]
-    figure = figures(model, "a.conll", "\n".join("".join(f"{word} {tag}\n" for word, tag in row) for row in rows))
+    content = "\n".join("".join(f"{word} {tag}\n" for word, tag in row) for row in rows)
+    figure = figures(model, "a.conll", content, command)
 
     def spans(tags):
         return {match.span() for match in re.finditer("[BI]I*", "".join(tag[0] for tag in tags))}
@@ -51,11 +53,12 @@ def test_a_tagger_is_judged_by_whole_entities(figures, tmp_path):
     right = total = 0
     after = hw.load(tmp_path / "out")
     for words, tags in (zip(*row, strict=True) for row in rows):
-        chosen = after(**tiny_tokenizer()(" ".join(words), return_tensors="pt")).logits[0, 1:-1].argmax(-1)
+        with torch.no_grad():
+            chosen = after(**tiny_tokenizer()(" ".join(words), return_tensors="pt")).logits[0, 1:-1].argmax(-1)
         found = spans(names[each] for each in chosen)
         right, total = right + len(found & spans(tags)), total + len(found) + len(spans(tags))
     assert list(figure) == ["entity F1"] and figure["entity F1"]["examples"] == 40
-    assert figure["entity F1"]["after"] == pytest.approx(200 * right / total, abs=0.5)
+    assert figure["entity F1"]["after"] == pytest.approx(200 * right / total)
 
 
 def test_a_search_model_is_judged_by_retrieval(figures, tmp_path):
@@ -106,6 +109,20 @@ def test_a_reader_is_judged_by_its_answers(figures, tmp_path):
         overlaps.append(200 * (Counter(chosen) & Counter(right)).total() / (len(chosen) + len(right)))
         matches.append(100 * (chosen == right))
     assert [found["F1"]["after"], found["exact match"]["after"]] == pytest.approx([np.mean(overlaps), np.mean(matches)])
+
+
+def test_a_bfloat16_checkpoint_is_judged_on_the_weights_that_are_saved(figures, tmp_path):
+    texts = pipelines.texts(60)
+    model = tiny_model("bert", architecture="BertModel").bfloat16()
+    found = figures(model, "a.txt", "\n".join(texts), "prune")["cosine similarity"]
+
+    def embeddings(name):
+        model = hw.load(tmp_path / name, dtype=torch.float32)
+        return torch.cat([model(**tiny_tokenizer()(text, return_tensors="pt"))[0].mean(1) for text in texts]).double()
+
+    expected = 100 * torch.cosine_similarity(embeddings("model"), embeddings("out")).mean().item()
+    assert hw.load(tmp_path / "out").dtype == torch.bfloat16
+    assert found["after"] == pytest.approx(expected, abs=2e-5)
 
 
 def test_macro_f1_and_the_paired_interval_leave_out_labels_of_minus_100():

@@ -1,6 +1,7 @@
 import pytest
 
-from headwise.compression import costs
+from headwise.compression import speed
+from headwise.compression.job import parameter_count
 from headwise.models.adapters.sentence import run_pipeline
 
 
@@ -12,6 +13,6 @@ def steady_clock(monkeypatch):
         for call in contenders.values():
             call()
         models = {name: call.args[0] if call.func is run_pipeline else call.func for name, call in contenders.items()}
-        return {name: float(costs.parameter_count(model)) for name, model in models.items()}
+        return {name: float(parameter_count(model)) for name, model in models.items()}
 
-    monkeypatch.setattr(costs, "best_times", times)
+    monkeypatch.setattr(speed, "best_times", times)

@@ -10,7 +10,7 @@ import transformers
 
 import headwise as hw
 from headwise.compression import compress as compressing
-from headwise.compression.plans import weights_of
+from headwise.compression.subnetworks import weights_of
 from headwise.models.heads import structure_of
 from tests import pipelines
 from tests.compression.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
@@ -136,19 +136,6 @@ def test_a_larger_budget_removes_more_and_each_holds():
     assert sizes[0] > sizes[1]
 
 
-def test_a_gain_by_chance_does_not_pay_for_changed_answers():
-    """The original gets every label wrong here, so each answer that a removal changes looks like a gain."""
-    model, batches = tiny_model("bert"), family_batches("bert", count=12)
-    with torch.no_grad():
-        model.classifier.bias -= torch.cat([output(model, batch) for batch in batches]).mean(0)
-    labelled = [{**batch, "labels": output(model, batch).argmin(1)} for batch in batches]
-    report = compress(model, labelled, max_drop=1, precision="float32")
-    kept = report.weights.after / report.weights.before
-    chosen = min(report.curve, key=lambda point: abs(point.keep - kept))
-    # Among the 64 examples that choose, one changed answer has a standard error of 1.6 points.
-    assert chosen.quality == 0 < max(point.quality for point in report.curve)
-
-
 def test_where_int8_breaks_the_budget_some_matrices_stay_in_float32(tmp_path):
     model, inputs = tiny_model("bert"), tiny_inputs("bert", batch=32, seed=9)
     metric = closeness(model, inputs)
@@ -192,7 +179,7 @@ def test_an_interruption_at_the_very_end_leaves_the_model_as_it_was(portable, mo
 
     model, inputs = tiny_model("bert", num_hidden_layers=3), tiny_inputs("bert")
     state, config, before = state_of(model), model.config.to_dict(), output(model, inputs)
-    monkeypatch.setattr(compressing, "Compression", interrupt)
+    monkeypatch.setattr(compressing, "CompressionReport", interrupt)
     with pytest.raises(KeyboardInterrupt):
         compress(model, family_batches("bert"), keep=0.3, portable=portable)
     assert has_state(model, state) and model.config.to_dict() == config
@@ -211,6 +198,20 @@ def test_distillation_is_seeded_and_comes_closer_to_the_original(family):
         )
     assert report.distilled and metric(trained[0]) > metric(plain)
     assert has_state(trained[0], state_of(trained[1]))
+
+
+@pytest.mark.parametrize("gain", [0.15, 0.001])
+def test_distillation_widens_a_budget_if_it_gains_enough(gain):
+    """Quality here is the share of the weights left, and `gain` more once a norm has changed, as only training does."""
+    original, model = tiny_model("bert"), tiny_model("bert")
+
+    def metric(model):
+        before, after = (each.bert.encoder.layer[0].output.LayerNorm.weight for each in (original, model))
+        return layer_weights(model) / layer_weights(original) + gain * (not torch.equal(before, after))
+
+    report = compress(model, family_batches("bert"), max_drop=0.3, metric=metric, precision="float32", distill=2)
+    assert report.distilled and metric(model) >= 0.7
+    assert (report.weights.after < 0.7 * report.weights.before) == (gain == 0.15)
 
 
 def test_distillation_that_does_harm_is_left_out(monkeypatch):

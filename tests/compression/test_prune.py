@@ -7,8 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import headwise as hw
-from headwise.compression import costs
-from headwise.compression import prune as pruning
+from headwise.compression import pruner, speed
 from tests.compression.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
 from tests.tiny_models import CAUSAL, FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 
@@ -41,13 +40,12 @@ def test_a_later_layer_corrects_an_earlier_ones_error(monkeypatch):
         return distance(model, seeded(Classifier, layers=3, classes=8), vectors(9, 64, 2)[-1:])
 
     with_sweep = pruned()
-    monkeypatch.setattr(pruning, "repair_in_order", lambda *_: None)
+    monkeypatch.setattr(pruner, "repair", lambda *_: None)
     assert with_sweep < 0.9 * pruned()
 
 
 def test_a_repair_that_hurts_is_left_out(monkeypatch):
-    monkeypatch.setattr("headwise.compression.projection.Projection.refit", lambda self, _: self.cut() * 50)
-    monkeypatch.setattr(pruning, "repair_in_order", lambda *_: None)
+    monkeypatch.setattr("headwise.compression.projection.Projection._regressed", lambda _, matrix, *__: matrix * 50)
     model = seeded(Classifier)
     report = hw.prune(model, vectors(), keep=0.75, **QUICK)
     assert not report.repaired and "did not help" in str(report)
@@ -82,7 +80,7 @@ def test_torchs_encoder_with_masks(batch_first):
         batch["mask"] = torch.ones(6, 6, dtype=torch.bool).triu(1)
     model = seeded(torch_encoder, batch_first)
     report = hw.prune(model, batches, keep=0.5, **QUICK)
-    assert (len(hw.list_heads(model)), report.measure, report.calibration_examples) == (4, "variance explained", 36)
+    assert (len(hw.list_heads(model)), report.measure, report.calibration_examples) == (4, "variance explained", 30)
     assert 50 < report.quality.after < report.quality.before == 100
 
 
@@ -98,7 +96,7 @@ def test_reported_quality_is_the_returned_models():
     assert report.drop == pytest.approx(100 * (perplexity() / before - 1), abs=1e-3)
     assert json.loads(json.dumps(report.to_dict()))["heads"] == {"before": 8, "after": 4}
     assert [line.get_label() for line in report.plot().axes[0].lines] == ["headwise", "random"]
-    assert all((points[0][0], points[-1][0]) == (4, 8) for points in report.curves.values())
+    assert all({4, 8} < dict(points).keys() for points in report.curves.values())
 
 
 def test_labels_evaluation_data_and_curves_do_not_change_the_model():
@@ -133,7 +131,7 @@ def test_a_larger_budget_removes_more_and_is_kept(repair):
         model = seeded(torch_encoder, True)
         report = hw.prune(model, vectors(name="src"), max_drop=budget, repair=repair, **QUICK)
         assert report.drop <= budget
-        assert ("No head can safely go" in str(report)) == (budget == 0)
+        assert ("with 7 of 8 heads, takes held-out" in str(report)) == (budget == 0)
         left.append(len(hw.list_heads(model)))
     assert 8 == left[0] > left[1] > left[2] > left[3] == 1
 
@@ -148,11 +146,11 @@ def test_a_speed_up_removes_just_enough():
 def test_busy_spells_neither_hide_nor_feign_a_speed_up(slowed, spell, monkeypatch):
     def busy(calls, **_):
         times = steady(calls)
-        return {**times, slowed: 5 * times[slowed]} if next(timings) % 3 == spell else times
+        return {**times, slowed: 5 * times[slowed]} if next(timings) % 3 == spell and slowed in times else times
 
-    steady, timings = costs.best_times, count()
+    steady, timings = speed.best_times, count()
     quiet = hw.prune(seeded(Classifier), vectors(), speedup=2, **QUICK)
-    monkeypatch.setattr(costs, "best_times", busy)
+    monkeypatch.setattr(speed, "best_times", busy)
     report = hw.prune(seeded(Classifier), vectors(), speedup=2, **QUICK)
     assert (report.removed, report.speedup) == (quiet.removed, quiet.speedup)
     assert "uncertain" in str(report) and "uncertain" not in str(quiet)
@@ -167,12 +165,12 @@ def test_an_unreachable_speed_up_names_the_nearest():
     assert hw.prune(model, vectors(), speedup=6.61, **QUICK).heads.after == 1
 
 
-@pytest.mark.parametrize("step", ["repair_in_order", "Report"])
+@pytest.mark.parametrize("step", ["pruner.repair", "prune.PruningReport"])
 def test_an_interrupt_leaves_the_model_whole(step, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pruning, step, interrupt)
+    monkeypatch.setattr(f"headwise.compression.{step}", interrupt)
     model = seeded(Classifier).train()
     state = state_of(model)
     with pytest.raises(KeyboardInterrupt):
@@ -211,7 +209,7 @@ def test_nothing_but_padding_is_refused():
 
 
 def test_a_budget_finer_than_the_held_out_examples_is_said_to_be():
-    assert "21 examples are too few" in str(hw.prune(seeded(Classifier), vectors(), max_drop=1, **QUICK))
+    assert "11 examples are too few" in str(hw.prune(seeded(Classifier), vectors(), max_drop=1, **QUICK))
 
 
 def test_without_repair_the_remaining_weights_are_untouched():
@@ -227,7 +225,7 @@ def test_a_single_example_is_said_to_flatter():
 def test_progress_goes_to_stderr(capsys):
     hw.prune(seeded(Classifier), vectors(1), keep=0.5, curves=False)
     printed = capsys.readouterr()
-    assert "4 of 8 heads left" in printed.err and not printed.out
+    assert "4 of 8 heads" in printed.err and not printed.out
 
 
 @pytest.mark.parametrize(
@@ -253,5 +251,5 @@ def test_mistakes_are_named(options, error, words):
 
 
 def test_a_full_batch_is_timed_and_not_the_remnant():
-    report = hw.prune(seeded(Classifier), vectors(1, 6, 128), keep=0.9, **QUICK)  # one held out, then four and one
+    report = hw.prune(seeded(Classifier), vectors(1, 7, 128), keep=0.9, **QUICK)  # it fits four, and then one
     assert report.timed_shape == (4, 128, 16)

@@ -6,8 +6,7 @@ from torch.testing import assert_close
 
 import headwise as hw
 from headwise.compression import projection
-from headwise.compression.calibration import calibrate
-from headwise.compression.selection import schedule
+from headwise.compression.calibration import split
 from headwise.compression.tracing import Replay, streams
 from headwise.models.heads import attention_sites, structure_of
 from headwise.running.predictions import Predictor
@@ -25,15 +24,15 @@ def test_refits_and_costs_are_those_of_plain_least_squares(bias, monkeypatch):
     with measuring():
         ours = projection.Projection(attention_sites(layer)[0])
         z = ours.features(z + 0.2 * z @ mixing + 1)
-        ours.kept[1] = False
-        free = ours.columns
-        ours.use(ours.refit(z[0].T @ z[0]))
-        fitted = torch.linalg.lstsq(z[0][:, free], z[0] @ ours.original.T).solution
-        assert_close(z[1] @ ours.matrix.T, z[1][:, free] @ fitted, rtol=0, atol=2e-3)
+        free = (torch.arange(17) < 16) | bias
+        left = torch.arange(17) // 4 != 1
+        fitted = torch.linalg.lstsq(z[0][:, free & left], z[0] @ ours.original.T).solution
+        refitted = ours.refit(z[0].T @ z[0], [0, 2, 3])
+        assert_close(z[1][:, left] @ refitted.T, z[1][:, free & left] @ fitted, rtol=0, atol=2e-3)
 
-        order, found = list(ours.removals(z.mT @ z, g.T @ g)), {}
-    assert sorted(removal.units for removal in order) == [[0], [2], [3]]
-    for head in (0, 2, 3):
+        order, found = list(ours.removals(z.mT @ z, g.T @ g, repairs=True, evenly=False)), {}
+    assert sorted(removal.units for removal in order) == [[0], [1], [2], [3]]
+    for head in range(4):
         own = torch.arange(17) // 4 == head
         others, expected = free & ~own, 0
         for fit, judged in (z, z.flip(0)):
@@ -79,24 +78,18 @@ def test_each_example_is_used_once_and_held_out_ones_are_never_fitted(family):
         return [tuple(row[row != 0].tolist()) for batch in batches for row in batch[name]]
 
     batches = family_batches(family)
-    data = calibrate(Predictor(tiny_model(family)), batches, None)
-    fitted, held = contents(batch for part in data.parts for batch in part), contents(data.held_out)
-    assert sorted(fitted + held) == sorted(contents(batches))
-    assert (data.examples, data.held_out_examples, len(held)) == (48, 8, 8)
+    data = split(Predictor(tiny_model(family)), batches, None, [1 / 3, 1 / 6], heads_only=False)
+    parts = [contents(part) for part in (data.fitted, data.validation, *data.held_out)]
+    assert sorted(row for part in parts for row in part) == sorted(contents(batches))
+    assert (list(map(len, parts)), data.examples, data.held_out_examples) == ([21, 3, 16, 8], 24, 24)
 
 
 def test_an_endless_stream_is_sampled():
-    data = calibrate(Predictor(seeded(Classifier)), iter(lambda: vectors(1)[0], None), 300)
-    assert (data.examples, len(data.parts)) == (60, 4)
+    data = split(Predictor(seeded(Classifier)), iter(lambda: vectors(1)[0], None), 300, [1 / 6], heads_only=True)
+    assert (data.examples, data.held_out_examples) == (60, 30)
 
 
-@pytest.mark.parametrize(("for_budget", "sizes"), [(False, (128, 21)), (True, (384, 128))])
-def test_a_classifier_of_long_inputs_gets_enough_examples(for_budget, sizes):
-    data = calibrate(Predictor(seeded(Classifier)), vectors(1, 4, 200) * 100, None, for_budget=for_budget)
+@pytest.mark.parametrize(("share", "sizes"), [(1 / 6, (128, 128)), (1 / 3, (128, 256))])
+def test_a_classifier_of_long_inputs_gets_enough_examples(share, sizes):
+    data = split(Predictor(seeded(Classifier)), vectors(1, 4, 200) * 200, None, [share], heads_only=True)
     assert (data.examples, data.held_out_examples) == sizes
-
-
-@pytest.mark.parametrize(("heads", "target"), [(72, 14), (72, 71), (8, 0), (1, 0), (2, 1)])
-def test_rounds_fall_to_the_target(heads, target):
-    counts = [heads, *schedule(heads, target)]
-    assert counts == sorted(set(counts), reverse=True) and counts[-1] == target

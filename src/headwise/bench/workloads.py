@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import nn
 
 from headwise.bench import limits
-from headwise.bench.agreement import Agreement, agreement_of
 from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.data.batching import Batch
 from headwise.data.examples import Examples
@@ -17,8 +16,11 @@ from headwise.data.sample_inputs import sample_inputs
 from headwise.models.adapters.sentence import SETTINGS, network_of
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of
+from headwise.running.judge import Judge
 from headwise.running.predictions import Predictor
+from headwise.running.ranks import Ranks
 from headwise.running.runner import measuring
+from headwise.support.progress import Progress
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin
@@ -53,6 +55,14 @@ def made_up(
         _check_texts(model, batch, longest_input(model, most=length or _LENGTH))
     inputs, description = sample_inputs(model, processor, batch, length, seconds)
     return MadeUp([inputs], description)
+
+
+class Agreement(NamedTuple):
+    measure: str
+    mean: float
+    interval: tuple[float, float] | None  # 95%, over the texts. One text gives none.
+    least: float | None  # of the cosines
+    examples: int
 
 
 class Texts:
@@ -91,10 +101,22 @@ class Texts:
         )
 
     def agreement(self, ours: nn.Module) -> Agreement | None:
-        reader = copy.copy(self._predictor)
+        """None for a model that neither chooses nor embeds."""
+        stock, reader = self._predictor, copy.copy(self._predictor)
         reader.model = ours  # the very model that is timed, where a predictor of its own would run a copy
         with measuring():
-            return agreement_of((self._predictor(each), reader(each)) for each in self._prepared)
+            if (kind := stock(self._prepared[0]).kind) == "values":
+                return None
+            metric = "cosine" if kind == "embedding" else "agreement"
+            verdict = Judge(stock, self._prepared, Ranks(None, stock.device), Progress(False), metric)(reader)
+        figure, cosines = verdict.figures[0], verdict.tallies[0][:, 0]
+        return Agreement(
+            measure=figure.measure if kind == "embedding" else "same prediction",
+            mean=figure.after / 100,
+            interval=figure.interval and (1 - figure.interval[1] / 100, 1 - figure.interval[0] / 100),
+            least=cosines.min().item() if kind == "embedding" else None,
+            examples=len(cosines),
+        )
 
 
 def _real_tokens(batches: list[Batch]) -> int:

@@ -153,12 +153,14 @@ def _time_model(
         progress.print(note, soft_wrap=True)
     precision = accelerate_unless_stored(ours, precision)
     progress.print(f"Timing {work.description}: best of {rounds} rounds", soft_wrap=True)
-    agreement = work.agreement(ours) if isinstance(work, Texts) else None
+    comparison = compare_models(network_of(stock), network_of(ours), work.batches, rounds)
+    is_finite = math.isfinite(comparison.drift.largest_difference)
+    agreement = work.agreement(ours) if isinstance(work, Texts) and is_finite else None
     return {
         "input": work.description,
         "precision": precision,
         "stock_attention": stock.config._attn_implementation,
-        **_figures(compare_models(network_of(stock), network_of(ours), work.batches, rounds), "whole_model"),
+        **_figures(comparison, "whole_model"),
         "agreement": agreement and agreement._asdict(),
     }
 
@@ -206,10 +208,12 @@ def _show_model(report: Report) -> None:
         results.print(_agreement(**report["agreement"]), soft_wrap=True)
 
 
-def _agreement(measure: str, mean: float, interval: tuple[float, float], least: float | None, examples: int) -> str:
+def _agreement(
+    measure: str, mean: float, interval: tuple[float, float] | None, least: float | None, examples: int
+) -> str:
     style, lowest = (".1%", "") if least is None else (".5f", f"; the least is {least:.5f}")
-    low, high = (format(end, style) for end in interval)
-    return f"{measure.capitalize()}: {mean:{style}} over {examples:,} results (95% interval {low} to {high}){lowest}"
+    spread = "no interval" if interval is None else f"95% interval {interval[0]:{style}} to {interval[1]:{style}}"
+    return f"{measure.capitalize()}: {mean:{style}} over {examples:,} text{'s' * (examples > 1)} ({spread}){lowest}"
 
 
 def _where(report: Report) -> str:

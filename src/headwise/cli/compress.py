@@ -9,11 +9,11 @@ from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
 from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
-from headwise.compression.targets import COMPRESS_TOKENS, check_target
+from headwise.compression.options import COMPRESS_TOKENS, check_target
 from headwise.running.metrics import check_metric
 
 if TYPE_CHECKING:
-    from headwise.compression.compression_report import Compression
+    from headwise.compression.report import CompressionReport
 
 
 def compress(
@@ -47,7 +47,7 @@ def compress(
     json: Json = False,
 ) -> None:
     """Make the fastest model that a target allows: remove heads, units and sublayers, and run the rest in int8."""
-    check_target(keep, max_drop, speedup, as_flags=True, of="the layers' weights")
+    check_target(keep, max_drop, speedup, heads_only=False, as_flags=True)
     check_metric(metric)
     Job(
         model=model,
@@ -74,12 +74,11 @@ def compress(
             metric=metric,
         ),
         "compression",
-        3 * (tokens or COMPRESS_TOKENS),  # beyond those that are fitted, some are held out and some are distilled on
-        keeps_dtype=False,
+        tokens or COMPRESS_TOKENS,
     )
 
 
-def _compress(*given: Any, **options: Any) -> "Compression":
+def _compress(*given: Any, **options: Any) -> "CompressionReport":
     from headwise.compression.compress import compress  # only once the data has been read, as torch is slow to import
 
     return compress(*given, **options)

@@ -9,11 +9,11 @@ from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
 from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
-from headwise.compression.targets import DEFAULT_TOKENS, check_target
+from headwise.compression.options import DEFAULT_TOKENS, Options, check_target
 from headwise.running.metrics import check_metric
 
 if TYPE_CHECKING:
-    from headwise.compression.report import Report
+    from headwise.compression.report import PruningReport
 
 
 def prune(
@@ -39,7 +39,7 @@ def prune(
     json: Json = False,
 ) -> None:
     """Remove the heads that a model needs least, repair the rest, and save the smaller model."""
-    check_target(keep, max_drop, speedup, as_flags=True)
+    check_target(keep, max_drop, speedup, heads_only=True, as_flags=True)
     check_metric(metric)
     Job(
         model=model,
@@ -58,11 +58,15 @@ def prune(
         partial(_prune, keep=keep, max_drop=max_drop, speedup=speedup, metric=metric, repair=repair),
         "pruning",
         tokens or DEFAULT_TOKENS,
-        keeps_dtype=True,
     )
 
 
-def _prune(*given: Any, **options: Any) -> "Report":
-    from headwise.compression.prune import prune  # only once the data has been read, as torch is slow to import
+def _prune(model: Any, batches: Any, **options: Any) -> "PruningReport":
+    """The weights are saved as narrow as they were stored, so they are judged that way too."""
+    from headwise.checkpoints.loading import narrowest_dtype
+    from headwise.compression.prune import prune_with
 
-    return prune(*given, **options)
+    stored = narrowest_dtype(model)
+    report = prune_with(model, batches, Options(heads_only=True, saved_dtype=stored, **options))
+    model.to(stored)
+    return report

@@ -13,8 +13,7 @@ from headwise.cli.options import print_json, results
 from headwise.cli.scoring import Pooling, chosen_pooling, is_first_process, processes, tell
 
 if TYPE_CHECKING:
-    from headwise.compression.compression_report import Compression
-    from headwise.compression.report import Report
+    from headwise.compression.report import CompressionReport, PruningReport
 
 _EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
 
@@ -53,17 +52,14 @@ class Job:
     dtype: str
     json: bool
 
-    def run(
-        self, shrink: Callable[..., "Report | Compression"], report_name: str, amount: int, *, keeps_dtype: bool
-    ) -> None:
-        """About `amount` tokens are read. With `keeps_dtype`, the weights are saved as narrow as they were stored."""
+    def run(self, shrink: Callable[..., "PruningReport | CompressionReport"], report_name: str, fitted: int) -> None:
+        """`shrink` changes the model in place, and fits about `fitted` tokens."""
         from headwise.data.examples import read_examples
 
         files = [self.data] if self.evaluation is None else [self.data, self.evaluation]
         examples, *eval_examples = (read_examples(file, *self.reading) for file in files)
 
         from headwise.checkpoints import saving
-        from headwise.checkpoints.loading import narrowest_dtype
         from headwise.checkpoints.opening import load_pretrained
         from headwise.data.for_task import task_batches
         from headwise.viewer.paper import save_figure
@@ -73,7 +69,7 @@ class Job:
         with processes(self.device) as ranks:
             network, tokenizer = load_pretrained(self.model, ranks.device, self.dtype)
             saving.check_savable(network)
-            stored = narrowest_dtype(network)
+            amount = 3 * fitted  # others are held out or distilled on
             # Few texts are under four tokens, so this many are enough to sample from.
             batches = task_batches(
                 network, tokenizer, examples, limit=amount // 4 + 1, tokens=amount, max_length=self.max_length
@@ -101,7 +97,7 @@ class Job:
         figures, plot = f"{report_name}.json", f"{report_name}.png"
         can_draw = find_spec("matplotlib") is not None
         with saving.checkpoint_folder(self.output, [self.model, *files]) as draft:
-            saving.write_checkpoint(network.to(stored) if keeps_dtype else network, draft, tokenizer)
+            saving.write_checkpoint(network, draft, tokenizer)
             (draft / figures).write_text(dumps(result, indent=2) + "\n", encoding="utf-8")
             if can_draw:
                 save_figure(report.plot(), draft / plot)

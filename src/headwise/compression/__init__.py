@@ -1,1 +1,1 @@
-"""Choosing heads to remove, and repairing what is left."""
+"""Choosing heads and units to remove, repairing what is left, and distilling."""

@@ -1,5 +1,6 @@
 """Draw a sample from the user's batches, hold part of it out, and batch it again without the padding."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,58 +8,40 @@ from itertools import chain
 
 from torch import Tensor
 
-from headwise.compression.targets import COMPRESS_TOKENS, DEFAULT_TOKENS
+from headwise.compression.options import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.data.batching import SOURCES, Batch, Piece, batched
 from headwise.models.gates import intercepting
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.predictions import Predictor
 
-_PARTS = 4  # rounds take turns with these, and the last repair uses all
 BATCH_TOKENS = 512
 _FEWEST_PIECES = 6
 _FEWEST_EXAMPLES = 24
-# A classifier makes one prediction however long its input, so by default it gets more. Accuracy needs most.
-_FEWEST_PREDICTIONS, _FEWEST_FOR_A_BUDGET = 128, 384
-_READ_AHEAD = 4  # budgets' worth read from a stream, to sample from
+_FEWEST_PREDICTIONS = 128  # a classifier makes one however long its input, so by default it gets more tokens
+_VALIDATION_EVERY = 8
+_READ_AHEAD = 4  # times `tokens` are read from a stream, to sample from
 
 
 @dataclass(frozen=True)
-class Calibration:
-    parts: list[list[Batch]]
-    held_out: list[Batch]  # the same as the one part, if there was too little to divide
-    examples: int
-    held_out_examples: int
-
-
-@dataclass(frozen=True)
-class Division:
+class Split:
     fitted: list[Batch]
-    held_out: list[list[Batch]]  # each the same as those, if there was too little to divide
+    validation: list[Batch]  # these choose each regression's ridge
+    held_out: list[list[Batch]]  # a part for each share; the fitted batches, if there was too little to divide
     pieces: list[Piece]  # all that were not held out
-    typical: Batch  # one of the user's own, as it came
-    examples: int  # in `fitted`
+    typical: Batch  # the batch to time
+    examples: int  # in `fitted` and `validation`
     held_out_examples: int
 
 
-def calibrate(
-    predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None, *, for_budget: bool = False
-) -> Calibration:
-    """The sample is seeded, so every process draws the same one. A quality budget gets more held out."""
-    wanted = 0 if tokens else _FEWEST_FOR_A_BUDGET if for_budget else _FEWEST_PREDICTIONS
-    tokens = tokens or DEFAULT_TOKENS
-    drawn, fewest, _ = _draw(predictor, batches, tokens, wanted)
-    drawn = _take(drawn, tokens, fewest)
-    held = _boundary(drawn, round(len(drawn) / (3 if for_budget else 6)) or 1)
-    count = max(1, min(_PARTS, len(drawn) - held, round(_PARTS * sum(piece.tokens for piece in drawn) / tokens)))
-    groups = [drawn[:held] or drawn, *(drawn[held + part :: count] for part in range(count))]
-    held_out, *parts = (joined(group, predictor) for group in groups)
-    return Calibration(parts, held_out, _examples(drawn), _examples(drawn[:held]))
+def split(
+    predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None, shares: Sequence[float], *, heads_only: bool
+) -> Split:
+    """Hold out up to these shares of the examples, and fit about `tokens` tokens of the rest.
 
-
-def divide(predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None, shares: Sequence[float]) -> Division:
-    """Hold out up to these shares of the examples, and fit about `tokens` tokens of the rest."""
+    The sample is seeded, so every process draws the same one.
+    """
     wanted = 0 if tokens else _FEWEST_PREDICTIONS
-    tokens = tokens or (DEFAULT_TOKENS if predictor.is_language_model else COMPRESS_TOKENS)
+    tokens = tokens or (DEFAULT_TOKENS if heads_only or predictor.is_language_model else COMPRESS_TOKENS)
     rest, fewest, seen = _draw(predictor, batches, tokens, wanted)
     held, total = [], len(rest)
     for share in shares:
@@ -66,15 +49,21 @@ def divide(predictor: Predictor, batches: Iterable[AnyBatch], tokens: int | None
         count = _boundary(rest, min(round(share * total) or 1, most))
         held.append(rest[:count])
         rest = rest[count:]
-    fitted = _take(rest, tokens, min(fewest, _FEWEST_EXAMPLES * 2))
+    # The repair holds every sublayer's stream for every token, so with feed-forward layers it affords fewer examples.
+    used = _take(rest, tokens, fewest if heads_only else min(fewest, 2 * _FEWEST_EXAMPLES))
+    validated = math.ceil((len(used) - 1) / _VALIDATION_EVERY)
+    fitted = joined(used[validated:], predictor)
     # Among a few passages any search looks good, so the fitted ones stand beside them as wrong answers.
-    passages = [piece for piece in fitted if SOURCES in piece.batch and piece.batch[SOURCES][0].role == "passage"]
-    return Division(
-        fitted=joined(fitted, predictor),
-        held_out=[joined(part + passages if part else fitted, predictor) for part in held],
+    passages = [piece for piece in used if SOURCES in piece.batch and piece.batch[SOURCES][0].role == "passage"]
+    # An accelerated model gains by skipping padding, so it is timed on one of the user's own batches.
+    timed = sorted(fitted if heads_only else seen, key=lambda batch: main_input(batch).numel())
+    return Split(
+        fitted=fitted,
+        validation=joined(used[:validated], predictor) if validated else [],
+        held_out=[joined(part + passages, predictor) if part else fitted for part in held],
         pieces=rest,
-        typical=sorted(seen, key=lambda batch: main_input(batch).numel())[len(seen) // 2],
-        examples=_examples(fitted),
+        typical=timed[len(timed) // 2],
+        examples=_examples(used),
         held_out_examples=sum(map(_examples, held)) * all(held),
     )
 
@@ -129,7 +118,7 @@ def _draw(
 
 
 def _boundary(pieces: Sequence[Piece], start: int) -> int:
-    """The first place from `start` that parts no group and leaves something after it, or else 0."""
+    """The first index from `start` at which to split without dividing a group or leaving nothing; or else 0."""
     return next((place for place in range(start, len(pieces)) if not _are_grouped(*pieces[place - 1 : place + 1])), 0)
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from headwise.compression.calibration import BATCH_TOKENS, joined
 from headwise.data.batching import Batch, Piece
 from headwise.models.adapters.tokens import longest_input
-from headwise.models.heads import structure_of
 from headwise.running.predictions import Prediction, Predictor
 from headwise.running.ranks import Ranks
 from headwise.support.progress import Progress
@@ -38,8 +37,8 @@ def distilled(
 ) -> nn.Module:
     """A trained copy of `model`, which lacks the teacher's `dropped` blocks. Each process takes a batch a step."""
     student = Predictor(model, teacher.output)
-    blocks = [block.module for block in structure_of(student.model).blocks]
-    taught = [block.module for at, block in enumerate(structure_of(teacher.model).blocks) if at + 1 not in dropped]
+    blocks = [block.module for block in student.structure.blocks]
+    taught = [block.module for at, block in enumerate(teacher.structure.blocks) if at + 1 not in dropped]
     weights = [weight for weight in nn.ModuleList(blocks).parameters() if weight.numel()]
     for weight in weights:
         weight.data = weight.data.clone()  # they were shared with the user's model
@@ -93,9 +92,9 @@ def _loss(
     else:
         weight = 8 / wanted.rows.square().sum(-1).mean().clamp(min=1e-12)
     total = loss = weight * prediction.divergence(wanted).mean()
-    for state, aim in zip(states, wanted_states, strict=True):
-        errors = (state.float() - aim).square().sum(-1) / aim.float().square().sum(-1).clamp(min=1e-12)
-        counted = teacher.real_tokens(batch, aim.shape[:2]) if teacher.batch_first and aim.ndim == 3 else None
+    for state, target in zip(states, wanted_states, strict=True):
+        errors = (state.float() - target).square().sum(-1) / target.float().square().sum(-1).clamp(min=1e-12)
+        counted = teacher.real_tokens(batch, target.shape[:2]) if teacher.batch_first and target.ndim == 3 else None
         if state is states[-1] and not teacher.is_language_model:  # a classifier reads only one token of this
             counted = torch.autograd.grad(loss, state, retain_graph=True, materialize_grads=True)[0].any(-1)
         total = total + (errors.mean() if counted is None else errors[counted].sum() / counted.sum().clamp(min=1))
@@ -103,7 +102,7 @@ def _loss(
 
 
 def _batches(teacher: Predictor, pieces: Sequence[Piece], rng: random.Random) -> Iterator[Batch]:
-    """Without end. A model has often learnt its own examples by heart, so an encoder's texts are mixed up anew."""
+    """Endless. A model has often learnt its own examples by heart, so an encoder's texts are mixed up anew."""
     is_text = all("input_ids" in piece.ragged for piece in pieces)
     mixes = is_text and not (teacher.is_language_model or teacher.has_decoder)
     words = [word for piece in pieces for word in _inner_words(piece)] if mixes else []
@@ -118,7 +117,7 @@ def _batches(teacher: Predictor, pieces: Sequence[Piece], rng: random.Random) ->
 
 
 def _inner_words(piece: Piece) -> list[int]:
-    """Without the tokens that mark the ends of a text, or of its two halves."""
+    """Its tokens, less those that mark the ends of a text, or of its two halves."""
     ids = piece.batch["input_ids"][0].tolist()
     return [word for word in ids if word not in (ids[0], ids[-1])]
 

@@ -5,12 +5,13 @@ column is the bias. A Gram matrix is the sum of z z^T over tokens, each weighted
 on it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from headwise.models.linear import features
 from headwise.models.structure import FeedForward, Site, UnitGroup
 
 _RIDGE = 0.03  # of each feature's variance; results hardly change from 0.01 to 0.2
@@ -20,81 +21,56 @@ _BLOCKS = 8  # a step takes this share of a feed-forward sublayer's units
 
 class Removal(NamedTuple):
     units: list[int]  # by their positions in the whole sublayer
-    harm: float  # beyond that of the removals before it
+    harm: float  # what it adds to the harm of the removals before it
 
 
 class Projection:
-    """Stands in for removal while units are being chosen: a unit that is not kept has columns of zero."""
+    """One sublayer's output projection. `original` is the matrix that it came with, and `matrix` the one in use."""
 
-    def __init__(self, group: UnitGroup, repairs: bool = True) -> None:
-        self.group, self.repairs = group, repairs
-        self.kept = [True] * group.count
-        self.matrix = self.original = _joined(group.output.weight, group.output.bias)
-        for parameter in group.output.parameters():
-            parameter.data = parameter.data.clone()  # they were shared with the user's model
-
-    @property
-    def positions(self) -> list[int]:
-        return [position for position, keep in enumerate(self.kept) if keep]
-
-    @property
-    def columns(self) -> Tensor:
-        """Which columns are free. A projection with no bias gains none, so that its state dict keeps its keys."""
-        kept = [keep for keep in self.kept for _ in range(self.group.size)]
-        return torch.tensor([*kept, self.group.output.bias is not None], device=self.original.device)
-
-    def start_from(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.original = _joined(weight, bias)
-        self.use(self.original)
+    def __init__(self, group: UnitGroup) -> None:
+        self.group = group
+        weight, bias = group.output.weight, group.output.bias
+        whole = torch.cat([weight, weight.new_zeros(len(weight), 1) if bias is None else bias[:, None]], 1)
+        self.matrix = self.original = whole.to(torch.promote_types(whole.dtype, torch.float32))
 
     def use(self, matrix: Tensor) -> None:
         self.matrix = matrix
-        self.group.output.write(matrix[:, :-1], self._bias)
-
-    def kept_part(self) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias for a model that has really lost the units."""
-        return self.matrix[:, :-1][:, self.columns[:-1]], self._bias
-
-    @property
-    def _bias(self) -> Tensor | None:
-        return None if self.group.output.bias is None else self.matrix[:, -1]
+        for parameter in self.group.output.parameters():
+            parameter.data = parameter.data.clone()  # its memory may be shared with the user's model
+        self.group.output.write(matrix[:, :-1], None if self.group.output.bias is None else matrix[:, -1])
 
     def features(self, inputs: Tensor) -> Tensor:
         real = inputs[..., : self.original.shape[1] - 1]  # an emptied layer may run a placeholder head
         return nn.functional.pad(real.to(self.original.dtype), (0, 1), value=1.0)
 
-    def cut(self) -> Tensor:
-        """The matrix with no repair."""
-        return self.original * self.columns
+    def refit(self, gram: Tensor, kept: Sequence[int]) -> Tensor:
+        """The matrix for just these units, in which they imitate the lost ones as well as they can."""
+        if len(kept) == self.group.count:
+            return self.original
+        free = self._free(kept)
+        lost = _others(free, len(gram))
+        matrix = self._regressed(self.original, free, gram, gram[:, lost] @ self.original[:, lost].T, _RIDGE)
+        return matrix[:, [*features(kept, self.group.size), -1]]
 
-    def refit(self, gram: Tensor) -> Tensor:
-        """The matrix in which the kept units imitate the lost ones as well as they can."""
-        if all(self.kept) or not self.repairs:
-            return self.cut()
-        lost = ~self.columns
-        return self.improved(self.cut(), gram, gram[:, lost] @ self.original[:, lost].T, _RIDGE)
+    def corrected(self, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
+        """`matrix` after a ridge regression on its error. `errors` is the weighted sum of z error^T."""
+        return self._regressed(self.matrix, self._free(range(self.group.count)), gram, errors, ridge)
 
-    def improved(self, matrix: Tensor, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
-        """`matrix` after a ridge regression on its error; `errors` is the weighted sum of z error^T."""
-        free = self.columns
-        result = matrix.clone()
-        result[:, free] += torch.linalg.solve(self._damped(gram, ridge), errors[free]).T
-        return result
-
-    def removals(self, grams: Tensor, curvature: Tensor, *, evenly: bool = False) -> Iterator[Removal]:
-        """The kept units in the order that they should go, with the harm of what the others could not make up for.
+    def removals(self, grams: Tensor, curvature: Tensor, *, repairs: bool, evenly: bool) -> Iterator[Removal]:
+        """The units in the order that they should go, with the harm of what the others could not make up for.
 
         This is optimal brain surgeon. The stand-in for some units is fitted on one of the two `grams` and judged on
         the other, since with few tokens a unit can seem easy to imitate. `curvature` is the sum of g g^T over the
         gradients at the projection's output. `evenly` keeps groups of query heads equal in size.
         """
-        alive, size, free = self.positions, self.group.size, self.columns
+        alive, size = list(range(self.group.count)), self.group.size
         if not alive:
             return
-        damped = torch.stack([self._damped(gram, _RIDGE) for gram in grams])
-        inverses = torch.linalg.inv(damped) if self.repairs else torch.ones_like(damped[:, 0]).diag_embed()
-        judged = _part(grams.flip(0), free.nonzero()[:, 0]) / grams[:, -1, -1].sum().clamp(min=1e-30)
-        weights = self.matrix[:, free].T
+        free = self._free(alive)
+        damped = torch.stack([self._damped(gram, free, _RIDGE) for gram in grams])
+        inverses = torch.linalg.inv(damped) if repairs else torch.ones_like(damped[:, 0]).diag_embed()
+        judged = _part(grams.flip(0), free) / grams[:, -1, -1].sum().clamp(min=1e-30)
+        weights = self.original[:, free].T
         weights = torch.stack([weights, weights @ curvature])
         del damped
 
@@ -120,21 +96,29 @@ class Projection:
                 for stop in range((count - 1) % grain + 1, count + 1, grain):
                     units = [alive[place] for place in places[max(stop - grain, 0) : stop]]
                     yield Removal(units, harm * len(units) / count)
-            rest = torch.ones_like(inverses[0, 0], dtype=torch.bool).index_fill(0, own, False).nonzero()[:, 0]
+            rest = _others(own, inverses.shape[-1])
             leftover = leftover[:, :, rest]
             inverses = _part(inverses, rest).baddbmm_(inverses[:, own][:, :, rest].mT, leftover, alpha=-1)
             weights = weights[:, rest] - leftover.mean(0).T @ weights[:, own]
             judged, gone = _part(judged, rest), set(places)
             alive = [unit for place, unit in enumerate(alive) if place not in gone]
 
-    def _damped(self, gram: Tensor, ridge: float) -> Tensor:
-        """The free part of `gram`, with a ridge on all but the bias, and enough on everything to be solved."""
-        weight, free = gram[-1, -1], self.columns.nonzero()[:, 0]
+    def _free(self, units: Sequence[int]) -> Tensor:
+        """The columns to fit. A projection with no bias gains none, so that its state dict keeps its keys."""
+        bias = [] if self.group.output.bias is None else [self.original.shape[1] - 1]
+        return torch.tensor(features(units, self.group.size) + bias, dtype=torch.int64, device=self.original.device)
+
+    def _regressed(self, matrix: Tensor, free: Tensor, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
+        return matrix.index_add(1, free, torch.linalg.solve(self._damped(gram, free, ridge), errors[free]).T)
+
+    def _damped(self, gram: Tensor, free: Tensor, ridge: float) -> Tensor:
+        """The `free` part of `gram`, with a ridge on all but the bias, and enough on everything to be solved."""
+        weight = gram[-1, -1]
         if not weight > 0:  # nothing depends on this projection
             return torch.eye(len(free), dtype=gram.dtype, device=gram.device)
         variances = (gram.diagonal() - gram[-1] * (gram[-1] / weight)).clamp(min=0)
         if isinstance(self.group, FeedForward) and self.group.count:
-            # A unit that seldom fires would get huge weights, which neither other text nor int8 would bear.
+            # A unit that seldom fires would get huge weights, which fail on other text and round badly to int8.
             variances[:-1].clamp_(min=variances[:-1].sqrt().mean().square())
         damped = _part(gram, free)
         damped.diagonal().add_((ridge * variances + 1e-5 * gram.diagonal() + 1e-12 * weight)[free])
@@ -151,9 +135,8 @@ def mirrored(grams: Tensor) -> Tensor:
     return grams.triu_().add_(grams.triu(1).mT)
 
 
-def _joined(weight: Tensor, bias: Tensor | None) -> Tensor:
-    whole = torch.cat([weight, weight.new_zeros(len(weight), 1) if bias is None else bias[:, None]], 1)
-    return whole.to(torch.promote_types(whole.dtype, torch.float32))
+def _others(indices: Tensor, count: int) -> Tensor:
+    return indices.new_ones(count, dtype=torch.bool).index_fill(0, indices, False).nonzero()[:, 0]
 
 
 def _part(matrices: Tensor, indices: Tensor) -> Tensor:
@@ -161,7 +144,7 @@ def _part(matrices: Tensor, indices: Tensor) -> Tensor:
 
 
 def _least_needed(inverses: Tensor, weights: Tensor, units: int, count: int) -> list[int]:
-    """Taken one at a time from a short list, or two units that can stand in for each other would both go."""
+    """The `count` units to remove. They are chosen one by one, so that of two alike units only one goes."""
     saliency = (weights[0] * weights[1]).sum(1) / inverses.diagonal(0, 1, 2).sum(0)
     listed = saliency[:units].argsort(stable=True)[: 2 * count]
     inverse, harms = _part(inverses, listed).mean(0), weights[0, listed] @ weights[1, listed].T

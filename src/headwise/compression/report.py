@@ -1,11 +1,16 @@
-"""What pruning did, and what it cost."""
+"""What `prune` and `compress` did, and what it cost."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from headwise.models.names import Head
 from headwise.running.figures import Figure
 from headwise.support.extras import require
+
+if TYPE_CHECKING:
+    import matplotlib.figure
 
 Number = TypeVar("Number", int, float)
 Row = tuple[str, str, str, str]
@@ -16,80 +21,157 @@ class Change(NamedTuple, Generic[Number]):
     after: Number
 
 
-@dataclass(frozen=True)
+class Sublayer(NamedTuple):
+    layer: str  # as the model had it, such as "5" or "cross.5"
+    kind: Literal["heads", "units"]
+    before: int
+    after: int
+
+
+class Point(NamedTuple):
+    """One size that was tried."""
+
+    keep: float
+    speedup: float
+    quality: float  # on held-out examples
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
-    removed: list[Head]  # in the order chosen
+    """The earliest pickles have no `figures`. They hold the three cached properties as plain attributes."""
+
     heads: Change[int]
     parameters: Change[int]
-    kv_cache_bytes: Change[int] | None  # a token
     seconds: Change[float]  # a forward pass
     timed_shape: tuple[int, ...]
-    measure: str
-    quality: Change[float]
-    drop: float  # in the units of max_drop
+    figures: tuple[Figure, ...] = ()  # `measure` with its count and interval, then the task's usual measures
     judged_on: str
     calibration_examples: int
-    repaired: bool
     curve_measure: str
-    curves: dict[str, list[tuple[int, float]]]  # quality on held-out examples, against heads kept
     notes: list[str]
-    figures: tuple[Figure, ...] = ()  # `measure` with its count and interval, then the task's usual measures
 
     @property
     def speedup(self) -> float:
         return self.seconds.before / self.seconds.after
 
+    @cached_property
+    def measure(self) -> str:
+        return self.figures[0].measure
+
+    @cached_property
+    def quality(self) -> Change[float]:
+        return Change(self.figures[0].before, self.figures[0].after)
+
+    @cached_property
+    def drop(self) -> float:
+        """In the units of `max_drop`."""
+        return self.figures[0].drop
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        plain = {name: value._asdict() if isinstance(value, Change) else value for name, value in values.items()}
-        plain["figures"] = [figure.to_dict() for figure in self.figures]
-        return {**plain, "removed": [head.name for head in self.removed], "speedup": self.speedup}
+        names = [*(field.name for field in fields(self)), "speedup", "measure", "quality", "drop"]
+        return {name: _plain(getattr(self, name)) for name in names}
 
-    def plot(self) -> Any:
-        """A Matplotlib figure of quality against heads kept, beside random pruning."""
+    def _panel(self, across: str) -> Any:
+        """Empty Matplotlib axes for held-out quality."""
+        panel = require("matplotlib.figure", "matplotlib").Figure(figsize=(5.5, 3.6), layout="constrained").subplots()
+        scale = "log" if self.curve_measure == "perplexity" else "linear"
+        panel.set(xlabel=across, ylabel=f"held-out {self.curve_measure}", yscale=scale)
+        panel.grid(color="0.9")
+        return panel
+
+    def _table(self, sizes: list[Row], speed: str) -> Iterator[str]:
+        timing = f"ms a pass of {' x '.join(map(str, self.timed_shape))}", *_cells(self.seconds, 1000), speed
+        rows = [("", "before", "after", ""), *sizes, timing]
+        for figure in self.figures or [Figure(self.measure, *self.quality, self.drop)]:
+            where = "" if figure.examples is None else f", on {figure.examples:,} {self.judged_on.partition(' ')[2]}"
+            against = ", against the original's answers" if figure.against == "original" else ""
+            rows.append((figure.measure, *_cells(Change(figure.before, figure.after)), figure.change + where + against))
+        name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
+        return (f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PruningReport(Report):
+    removed: list[Head]  # in the order chosen
+    kv_cache_bytes: Change[int] | None  # a token
+    repaired: bool
+    curves: dict[str, list[tuple[int, float]]]  # quality on held-out examples, against heads kept
+
+    def plot(self) -> "matplotlib.figure.Figure":
+        """Quality against heads kept, beside random pruning."""
         if not self.curves:
             raise ValueError("this report has no curves: prune with curves=True")
-        figure = require("matplotlib.figure", "matplotlib").Figure(figsize=(5.5, 3.6), layout="constrained")
-        panel = figure.subplots()
+        panel = self._panel("heads kept")
         for (name, points), marker in zip(self.curves.items(), "os", strict=True):
             panel.plot(*zip(*points, strict=True), marker=marker, markersize=4, label=name)
-        scale = "log" if self.curve_measure == "perplexity" else "linear"
-        panel.set(xlabel="heads kept", ylabel=f"held-out {self.curve_measure}", yscale=scale)
         panel.invert_xaxis()
         panel.locator_params(axis="x", integer=True)
-        panel.grid(color="0.9")
         panel.legend(frameon=False)
-        return figure
+        return panel.figure
 
     def __str__(self) -> str:
-        shape = " x ".join(map(str, self.timed_shape))
-        rows = [count_row("heads", self.heads), count_row("parameters", self.parameters)]
+        sizes = [_count_row("heads", self.heads), _count_row("parameters", self.parameters)]
         if self.kv_cache_bytes:
-            rows.append(count_row("KV cache, bytes a token", self.kv_cache_bytes))
-        rows.append((f"ms a pass of {shape}", *number_cells(self.seconds, 1000), f"{self.speedup:.2f} times the speed"))
-        rows += (figure_row(figure, self.judged_on) for figure in self.figures)
-        if not self.figures:  # version 0.1.0 made it
-            change = f"{self.drop:+.1f}%" if self.measure == "perplexity" else f"{-self.drop + 0:+.2f} points"
-            rows.append((self.measure, *number_cells(self.quality), f"{change}, on {self.judged_on}"))
-        return "\n".join([*table(rows), *self.notes])
+            sizes.append(_count_row("KV cache, bytes a token", self.kv_cache_bytes))
+        return "\n".join([*self._table(sizes, f"{self.speedup:.2f} times the speed"), *self.notes])
 
 
-def table(rows: list[Row]) -> list[str]:
-    rows = [("", "before", "after", ""), *rows]
-    name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
-    return [f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows]
+@dataclass(frozen=True, kw_only=True)
+class CompressionReport(Report):
+    weights: Change[int]  # in the attention and feed-forward matrices
+    disk_bytes: Change[int]  # of the tensors in a checkpoint
+    sublayers: list[Sublayer]
+    precision: str
+    in_float32: list[str]  # the weights that int8 harmed too much
+    gains: dict[str, float]  # from the "engine", "int8" and "removal". Their product is the speed-up.
+    distilled: bool
+    curve_start: float  # the original's held-out quality
+    curve: list[Point]
+
+    def plot(self) -> "matplotlib.figure.Figure":
+        """Quality against speed, for each size that was tried. A point's label is its `keep`."""
+        panel = self._panel("speed over stock")
+        keeps, speedups, qualities = zip(*self.curve, strict=True)
+        panel.plot([1], [self.curve_start], "s", color="0.4", label="stock")
+        panel.plot(speedups, qualities, marker="o", markersize=4, label=f"{self.precision}, by the share kept")
+        for keep, *place in zip(keeps, speedups, qualities, strict=True):
+            panel.annotate(f"{keep:.2f}", place, xytext=(4, 5), textcoords="offset points", fontsize=8)
+        chosen = min(self.curve, key=lambda point: abs(point.speedup - self.speedup))
+        panel.plot(*chosen[1:], "o", markersize=11, fillstyle="none", label="this model")
+        panel.margins(0.08)
+        panel.legend(frameon=False)
+        return panel.figure
+
+    def __str__(self) -> str:
+        sizes = [
+            _count_row("weights in the layers", self.weights),
+            _count_row("heads", self.heads),
+            _count_row("parameters", self.parameters),
+            ("MB on disk", *_cells(self.disk_bytes, 1e-6), f"in {self.precision}"),
+        ]
+        gains = " x ".join(f"{gain:.2f} {name}" for name, gain in self.gains.items() if name != "int8" or gain != 1)
+        left: dict[str, list[str]] = {}
+        for sublayer in self.sublayers:
+            name = f"{sublayer.layer.rpartition('.')[0]} {sublayer.kind}".strip()
+            left.setdefault(name, []).append(str(sublayer.after))
+        layers = [f"{name} left in each layer: {' '.join(counts)}" for name, counts in left.items()]
+        return "\n".join([*self._table(sizes, f"{self.speedup:.2f} times stock = {gains}"), *layers, *self.notes])
 
 
-def figure_row(figure: Figure, judged_on: str) -> Row:
-    where = "" if figure.examples is None else f", on {figure.examples:,} {judged_on.partition(' ')[2]}"
-    against = ", against the original's answers" if figure.against == "original" else ""
-    return figure.measure, *number_cells(Change(figure.before, figure.after)), figure.change + where + against
-
-
-def count_row(name: str, change: Change[int]) -> Row:
+def _count_row(name: str, change: Change[int]) -> Row:
     return name, f"{change.before:,}", f"{change.after:,}", f"{change.after / max(change.before, 1) - 1:+.0%}"
 
 
-def number_cells(change: Change[float] | Change[int], scale: float = 1) -> tuple[str, str]:
+def _cells(change: Change[float] | Change[int], scale: float = 1) -> tuple[str, str]:
     return f"{change.before * scale:,.2f}", f"{change.after * scale:,.2f}"
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Figure):
+        return value.to_dict()
+    if isinstance(value, Head):
+        return value.name
+    if isinstance(value, Change | Sublayer | Point):
+        return value._asdict()
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value

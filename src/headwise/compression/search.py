@@ -1,4 +1,4 @@
-"""Find the plan that meets a target. All the work is on copies, so the user's model is whole until the end."""
+"""Find the subnetwork that meets a target. All the work is on copies of the user's model."""
 
 import math
 from dataclasses import dataclass
@@ -6,190 +6,226 @@ from functools import cached_property
 
 from torch import nn
 
-from headwise.compression.calibration import Division
+from headwise.compression.calibration import Split
+from headwise.compression.deployment import Deployment, most_harmed
 from headwise.compression.distillation import distilled
-from headwise.compression.plans import Plan, portable_plans, reshape, uneven_plans, unit_weights
-from headwise.compression.serving import Engine, most_harmed
-from headwise.compression.shrinking import Study
-from headwise.compression.speed import Clock
-from headwise.models.copies import frozen_copy
-from headwise.models.heads import structure_of
+from headwise.compression.options import Options
+from headwise.compression.pruner import Pruner
+from headwise.compression.speed import Timer
+from headwise.compression.subnetworks import Subnetwork, portable_subnetworks, uneven_subnetworks, unit_weights
 from headwise.running.judge import Judge, Verdict
 from headwise.running.predictions import Predictor
-from headwise.running.ranks import Ranks
 from headwise.support.progress import Progress
 
 _FIRST_COST = 0.55
-_CLOSE_COST = 0.08  # a budget's search ends once a plan that holds and one that fails are this near
-_CLOSE_SPEED = 1.04
-_MOST_TRIALS = 6
+# A budget's search ends once a subnetwork that holds and one that fails are this near in cost.
+_CLOSE_COST, _CLOSE_HEADS = 0.08, 0.02
+_CLOSE_SPEED = 1.02
+_STEADY = 1.05  # the most that timings of one speed-up may differ without a warning
+_MOST_TRIALS = 8
 _CURVE_COSTS = (0.7, 0.45, 0.2)
 
 
-@dataclass
-class Trial:
-    plan: Plan
-    verdict: Verdict  # on the held-out examples
-    speedup: float
-
-
-@dataclass
-class Result:
-    trial: Trial
-    model: nn.Module  # repaired, and not accelerated
-    served: Predictor
+@dataclass(frozen=True)
+class Candidate:
+    subnetwork: Subnetwork
+    model: nn.Module  # in that shape, and not accelerated
+    verdict: Verdict  # on the held-out examples, as it would be served
+    repaired: bool = False
+    distilled: bool = False
 
 
 class Search:
     def __init__(
         self,
         original: Predictor,
-        data: Division,
-        engine: Engine,
-        clock: Clock,
+        data: Split,
+        options: Options,
+        deployment: Deployment,
+        timer: Timer,
         judge: Judge,
-        ranks: Ranks,
         progress: Progress,
-        *,
-        portable: bool,
-        by_time: bool,
     ) -> None:
-        self.original, self.data, self.engine, self.clock, self.judge = original, data, engine, clock, judge
-        self.ranks, self.progress, self.portable, self.by_time = ranks, progress, portable, by_time
-        self.trials: list[Trial] = []
+        self.original, self.data, self.options, self.deployment = original, data, options, deployment
+        self.timer, self.judge, self.ranks, self.progress = timer, judge, judge.ranks, progress
+        self.groups = original.structure.sites if options.heads_only else original.structure.groups
+        self.heads = sum(site.count for site in original.sites)
+        self.whole = Subnetwork(dropped=frozenset() if options.portable else None)
+        self.curve: dict[Subnetwork, float] = {}  # the held-out quality of each that was tried
         self.notes: list[str] = []
-        nothing = Plan(dropped=frozenset() if portable else None)
-        self.whole = self._tried(nothing, original.model, clock.stock / clock.whole_seconds)
 
-    @cached_property
-    def study(self) -> Study:
-        return Study(self.original, self.data.fitted, self.ranks, self.progress, evenly=self.portable)
-
-    @cached_property
-    def plans(self) -> list[Plan]:
-        structure = structure_of(self.original.model)
-        prices = self.clock.prices() if self.by_time else list(map(unit_weights, structure.groups))
-        plans = (portable_plans if self.portable else uneven_plans)(structure, self.study.orders, prices)
-        return [self.whole.trial.plan, *plans]
-
-    def to_share(self, keep: float) -> Result:
-        if keep == 1:
-            return self.whole
-        plan = next((plan for plan in self.plans if plan.weights <= keep), None)
-        if plan is None:
-            least = math.ceil(1000 * min(plan.weights for plan in self.plans)) / 1000
-            why = "the stock config can state no smaller model" if self.portable else "one head must stay"
-            raise ValueError(f"keeping {keep:g} of the weights is out of reach: the nearest is {least:g}, as {why}")
-        return self._made(plan)
-
-    def to_budget(self, budget: float) -> Result:
-        """Each trial's drop, beside the harm that was foreseen for it, suggests the next."""
-        if self.whole.trial.verdict.drop > budget and self.engine.precision == "int8":
-            self._leave_int8(budget)
-        best, low, cost = self.whole, 0.0, _FIRST_COST
-        for _ in range(_MOST_TRIALS):
-            between = [plan for plan in self.plans if low < plan.cost < best.trial.plan.cost]
-            if not between or best.trial.plan.cost - low < _CLOSE_COST:
-                break
-            result = self._made(_nearest(between, cost))
-            plan, drop = result.trial.plan, _charged_drop(result.trial.verdict)
-            best, low = (result, low) if drop <= budget else (best, plan.cost)
-            allowed = plan.harm * (budget / drop) ** 1.5 if drop > 0 else math.inf
-            cost = min((plan.cost for plan in self.plans if plan.harm <= allowed), default=1.0)
-            span = best.trial.plan.cost - low
-            cost = min(max(cost, low + 0.35 * span), low + 0.8 * span)
-        if best is self.whole:
-            self.notes.append(f"Nothing that was tried could safely go within a drop of {budget:g}.")
+    def run(self) -> Candidate:
+        options, failed = self.options, None
+        best = self._judged(self.whole, self.original.model)
+        if options.max_drop is not None:
+            best, failed = self._within_budget(best, options.max_drop)
+        else:
+            found = self._of_speed(options.speedup) if options.speedup else self._of_size(options.keep or 1)
+            best = best if found.is_whole else self._pruned(found)
+        if options.distill:
+            best = self._after_distilling(best, failed)
+        if options.max_drop is not None and best.subnetwork.is_whole:
+            self._note_no_removal(options.max_drop, failed)
+        if options.repair and not best.subnetwork.is_whole and not (best.repaired or best.distilled):
+            self.notes.append("The repair did not help on validation examples, so it was left out.")
+        self.curve[best.subnetwork] = best.verdict.quality
+        # A target that needed no ranking does not pay for one just to draw the plot.
+        for cost in _CURVE_COSTS if options.curves and "subnetworks" in vars(self) else ():
+            subnetwork = _nearest(self.subnetworks, cost)
+            if all(abs(tried.cost - subnetwork.cost) > 0.15 for tried in self.curve):
+                self._pruned(subnetwork)
         return best
 
-    def to_speed(self, ratio: float) -> Result:
-        """Speed does not depend on the repair, so only the plan that is chosen gets one."""
-        slow = self.whole.trial.plan, self.whole.trial.speedup
-        if slow[1] >= ratio:
+    def served(self, subnetwork: Subnetwork, model: nn.Module) -> Predictor:
+        return Predictor(self.deployment.copy(subnetwork, model), self.original.output, served=True)
+
+    @cached_property
+    def pruner(self) -> Pruner:
+        repairs, evenly = self.options.repair, self.options.portable
+        return Pruner(self.original, self.groups, self.data, self.ranks, self.progress, repairs=repairs, evenly=evenly)
+
+    @cached_property
+    def subnetworks(self) -> list[Subnetwork]:
+        """From the whole model down. A unit's price is 1 for heads alone, its weights under `keep`, or its time."""
+        options = self.options
+        if options.heads_only:
+            prices = [1.0] * len(self.groups)
+        else:
+            prices = self.timer.prices() if options.keep is None else list(map(unit_weights, self.groups))
+        if options.portable:
+            return [self.whole, *portable_subnetworks(self.original.structure, self.pruner.orders, prices)]
+        fewest = 0 if options.heads_only and options.keep else 1
+        return [self.whole, *uneven_subnetworks(self.groups, self.pruner.orders, prices, fewest_heads=fewest)]
+
+    def _of_size(self, keep: float) -> Subnetwork:
+        if keep == 1:
             return self.whole
-        fast = self.plans[-1], self._speedup(self.plans[-1])
-        if fast[1] < ratio:
+        if self.options.heads_only:
+            return self.subnetworks[self.heads - math.floor(keep * self.heads + 0.5)]
+        found = next((each for each in self.subnetworks if each.weights <= keep), None)
+        if found is None:
+            least = math.ceil(1000 * min(each.weights for each in self.subnetworks)) / 1000
+            why = "the stock config can state no smaller model" if self.options.portable else "one head must stay"
+            raise ValueError(f"keeping {keep:g} of the weights is out of reach: the nearest is {least:g}, as {why}")
+        return found
+
+    def _of_speed(self, ratio: float) -> Subnetwork:
+        """Speed does not depend on the repair, so only the subnetwork that is chosen gets one."""
+        slow, speed = self.whole, self._speedup
+        if speed(slow) >= ratio:
+            return slow
+        fast = self.subnetworks[-1]
+        if speed(fast) < ratio:
             raise ValueError(
-                f"a speed-up of {ratio:g} is out of reach: the nearest is {math.floor(100 * fast[1]) / 100:.2f}, with "
-                f"{fast[0].weights:.1%} of the layers' weights left, and {slow[1]:.2f} needs no removal. Ask for less"
+                f"a speed-up of {ratio:g} is out of reach: the nearest is {math.floor(100 * speed(fast)) / 100:.2f}, "
+                f"with {self._size(fast)} left, and {speed(slow):.2f} needs no removal. Ask for less"
             )
         for _ in range(_MOST_TRIALS):
-            between = [plan for plan in self.plans if fast[0].cost < plan.cost < slow[0].cost]
-            if not between or fast[1] < _CLOSE_SPEED * ratio:
+            between = [each for each in self.subnetworks if fast.cost < each.cost < slow.cost]
+            if not between or speed(fast) < _CLOSE_SPEED * ratio:
                 break
-            share = (1 / (ratio * _CLOSE_SPEED**0.5) - 1 / fast[1]) / (1 / slow[1] - 1 / fast[1])
-            cost = fast[0].cost + share * (slow[0].cost - fast[0].cost)  # time falls about evenly with cost
-            plan = _nearest(between, cost)
-            timed = plan, self._speedup(plan)
-            slow, fast = (slow, timed) if timed[1] >= ratio else (timed, fast)
-        return self._made(*fast)
+            share = (1 / (ratio * _CLOSE_SPEED**0.5) - 1 / speed(fast)) / (1 / speed(slow) - 1 / speed(fast))
+            tried = _nearest(between, fast.cost + share * (slow.cost - fast.cost))  # time is about linear in cost
+            self.progress.say(f"{self._size(tried)} run at {speed(tried):.2f} times the speed")
+            slow, fast = (slow, tried) if speed(tried) >= ratio else (tried, fast)
+        lowest, _, highest = self.timer.speedup(fast)
+        if highest > _STEADY * lowest:
+            self.notes.append(
+                f"Timings of the speed-up ran from {lowest:.2f} to {highest:.2f}, so it is uncertain: try again on a "
+                "quieter machine."
+            )
+        return fast
 
-    def distil(self, result: Result, steps: int, budget: float) -> Result:
-        """The trained model if it does better on the held-out examples, and else the one given."""
-        plan, before = result.trial.plan, result.trial.verdict
-        if result is self.whole:
-            self.notes.append("Nothing was removed, so there was nothing to distil.")
-            return result
-        pieces = self.data.pieces
-        model = distilled(result.model, self.original, plan.dropped or (), pieces, steps, self.ranks, self.progress)
-        trained = self._tried(plan, model, result.trial.speedup)
-        after = trained.trial.verdict
+    def _within_budget(self, best: Candidate, budget: float) -> tuple[Candidate, Candidate | None]:
+        """The smallest candidate that held, and the largest below it that failed.
+
+        Each trial's drop, beside the harm that was estimated for it, suggests the next.
+        """
+        if best.verdict.drop > budget and self.options.precision == "int8":
+            best = self._partly_in_float32(best, budget)
+        failed, low, cost = None, 0.0, _FIRST_COST
+        close = _CLOSE_HEADS if self.options.heads_only else _CLOSE_COST
+        for _ in range(_MOST_TRIALS):
+            between = [each for each in self.subnetworks if low < each.cost < best.subnetwork.cost]
+            if not between or best.subnetwork.cost - low < close:
+                break
+            tried = self._pruned(_nearest(between, cost))
+            if (drop := _charged_drop(tried.verdict)) <= budget:
+                best = tried
+            else:
+                failed, low = tried, tried.subnetwork.cost
+            allowed = tried.subnetwork.harm * (budget / drop) ** 1.5 if drop > 0 else math.inf
+            cost = min((each.cost for each in self.subnetworks if each.harm <= allowed), default=1.0)
+            span = best.subnetwork.cost - low
+            cost = min(max(cost, low + 0.35 * span), low + 0.8 * span)
+        return best, failed
+
+    def _partly_in_float32(self, whole: Candidate, budget: float) -> Candidate:
+        """Keep ever more of the weights that int8 harms most in float32, until the budget holds."""
+        deployment, best, count = self.deployment, whole, 1
+        sets = self.ranks.agree(most_harmed(self.served(self.whole, whole.model), deployment.batches))
+        while best.verdict.drop > budget and count < 2 * len(sets):
+            deployment.in_float32 = [weight for weights in sets[:count] for weight in weights]
+            self.progress.say(f"keeping {len(deployment.in_float32)} matrices in float32")
+            best, count = self._judged(self.whole, whole.model), 2 * count
+        self.notes.append(
+            f"int8 alone dropped {whole.verdict.drop:.3g}, so {len(deployment.in_float32)} matrices stay in float32."
+        )
+        return best
+
+    def _after_distilling(self, best: Candidate, failed: Candidate | None) -> Candidate:
+        """Training may bring the candidate that `failed` within the budget. If not, it may improve the `best`."""
+        budget = math.inf if self.options.max_drop is None else self.options.max_drop
+        if failed is not None and _charged_drop((trained := self._distilled(failed)).verdict) <= budget:
+            return trained
+        if best.subnetwork.is_whole:
+            self.notes.append("Nothing was removed, so nothing that was distilled is kept.")
+            return best
+        before, after = best.verdict, (trained := self._distilled(best)).verdict
         # A measure that counts answers moves by chance, so within one standard error the smooth harm decides.
         is_better = after.drop < before.drop or (after.drop <= before.likely_drop and after.harm < before.harm)
         if is_better and _charged_drop(after) <= budget:
-            self.trials.remove(result.trial)
             return trained
-        self.trials.remove(trained.trial)
         self.notes.append("Distillation did not help on held-out examples, so it was left out.")
-        return result
+        return best
 
-    def fill_curve(self) -> None:
-        """Try a few other sizes, unless the target needed no study of the model."""
-        for cost in _CURVE_COSTS if "plans" in vars(self) else ():
-            plan = _nearest(self.plans, cost)
-            if all(abs(trial.plan.cost - plan.cost) > 0.15 for trial in self.trials):
-                self._made(plan)
+    def _note_no_removal(self, budget: float, failed: Candidate | None) -> None:
+        note = f"Nothing can safely be removed within a drop of {budget:g}."
+        if failed is not None:
+            note += (
+                f" The nearest that was tried, with {self._size(failed.subnetwork)}, takes held-out "
+                f"{self.judge.measure} from {self.judge.before:.2f} to {failed.verdict.quality:.2f}."
+            )
+        self.notes.append(note)
 
-    def _leave_int8(self, budget: float) -> None:
-        """Keep ever more of the weights that int8 harms most in float32, until the budget holds."""
-        whole, engine = self.whole, self.engine
-        sets, count = self.ranks.agree(most_harmed(whole.served, engine.batches)), 1
-        verdict = whole.trial.verdict
-        while verdict.drop > budget and count < 2 * len(sets):
-            engine.in_float32 = [weight for weights in sets[:count] for weight in weights]
-            engine.exempt(whole.served.model)
-            verdict, count = self.judge(whole.served), 2 * count
-            self.progress.say(f"with {len(engine.in_float32)} matrices in float32: {verdict.quality:.2f}")
-        self.trials.append(trial := Trial(whole.trial.plan, verdict, self.clock.speedup(whole.served.model)))
-        self.whole = Result(trial, whole.model, whole.served)
-        self.notes.append(
-            f"int8 alone dropped {whole.trial.verdict.drop:.3g}, so {len(engine.in_float32)} matrices stay in float32."
-        )
+    def _pruned(self, subnetwork: Subnetwork) -> Candidate:
+        model, repaired = self.pruner.pruned(subnetwork)
+        return self._judged(subnetwork, model, repaired=repaired)
 
-    def _speedup(self, plan: Plan) -> float:
-        model = frozen_copy(self.original.model)
-        reshape(model, plan)
-        speedup = self.clock.speedup(self.clock.accelerated(model))
-        self.progress.say(f"{plan.weights:.0%} of the weights run at {speedup:.2f} times the speed")
-        return speedup
+    def _distilled(self, start: Candidate) -> Candidate:
+        dropped, steps = start.subnetwork.dropped or (), self.options.distill
+        model = distilled(start.model, self.original, dropped, self.data.pieces, steps, self.ranks, self.progress)
+        return self._judged(start.subnetwork, model, distilled=True)
 
-    def _made(self, plan: Plan, speedup: float | None = None) -> Result:
-        return self._tried(plan, self.study.shrunk(plan), speedup)
+    def _judged(self, subnetwork: Subnetwork, model: nn.Module, **how: bool) -> Candidate:
+        verdict = self.judge(self.served(subnetwork, model))
+        self.curve[subnetwork] = verdict.quality
+        self.progress.say(f"{self._size(subnetwork)}: held-out {self.judge.measure} {verdict.quality:.2f}")
+        return Candidate(subnetwork, model, verdict, **how)
 
-    def _tried(self, plan: Plan, model: nn.Module, speedup: float | None) -> Result:
-        served = self.engine.serving(model)
-        self.trials.append(trial := Trial(plan, self.judge(served), speedup or self.clock.speedup(served.model)))
-        self.progress.say(
-            f"{plan.weights:.0%} of the weights: held-out {self.judge.measure} {trial.verdict.quality:.2f}, "
-            f"{trial.speedup:.2f} times the speed"
-        )
-        return Result(trial, model, served)
+    def _speedup(self, subnetwork: Subnetwork) -> float:
+        return self.timer.speedup(subnetwork).median
+
+    def _size(self, subnetwork: Subnetwork) -> str:
+        if self.options.heads_only:
+            return f"{self.heads - len(subnetwork.steps)} of {self.heads} heads"
+        return f"{subnetwork.weights:.1%} of the layers' weights"
 
 
 def _charged_drop(verdict: Verdict) -> float:
-    """Repair aims at the original model, so a gain over it is chance and must not pay for the standard error."""
+    """The drop with one standard error added. Repair imitates the original, so a gain is chance and counts as none."""
     return verdict.likely_drop - min(verdict.drop, 0.0)
 
 
-def _nearest(plans: list[Plan], cost: float) -> Plan:
-    return min(plans, key=lambda plan: abs(plan.cost - cost))
+def _nearest(subnetworks: list[Subnetwork], cost: float) -> Subnetwork:
+    return min(subnetworks, key=lambda each: abs(each.cost - cost))

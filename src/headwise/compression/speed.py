@@ -1,77 +1,76 @@
-"""How fast a model is beside the stock one, and what each head and unit costs in time."""
+"""How fast a subnetwork runs beside the stock model, and what each head and unit costs in time."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
-from typing import TypeVar
+from statistics import median
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
-from headwise.compression import costs
-from headwise.compression.plans import unit_weights, weights_of
-from headwise.compression.serving import Engine
-from headwise.models.copies import frozen_copy
-from headwise.models.heads import structure_of
-from headwise.models.patching import unpatch
-from headwise.models.removal import keep_units
+from headwise.compression.deployment import Deployment
+from headwise.compression.projection import Removal
+from headwise.compression.subnetworks import Subnetwork, unit_weights, weights_of
 from headwise.running.inputs import Batch
 from headwise.running.ranks import Ranks
 from headwise.running.runner import Runner
+from headwise.support.timing import best_times
 
 Key = TypeVar("Key")
 
-_SLOW_SECONDS = 0.5  # for a round. Calls this long vary little, so they get few rounds.
+_ROUNDS = 3
 _PRICE_STEP = 1.25  # prices are rounded to powers of this, so that the clock's noise seldom changes the choice
 
 
-class Clock:
+class Speedup(NamedTuple):
+    """From three timings. A busy spell can hide a gain or feign one, so only the middle one is trusted."""
+
+    lowest: float
+    median: float
+    highest: float
+
+
+class Timer:
     """Times copies of a model on one batch. Only the first process runs them."""
 
-    def __init__(self, model: nn.Module, runner: Runner, batch: Batch, engine: Engine, ranks: Ranks) -> None:
-        self.model, self.runner, self.engine, self.ranks = model, runner, engine, ranks
-        self.batch = runner.prepare(batch)
-        stock = frozen_copy(model)
-        with suppress(ValueError):  # torch's layers cannot do without headwise once they have lost heads
-            unpatch(stock)
-        self.whole = self.accelerated(model)
-        models = {"stock": stock, "whole": self.whole}
-        if engine.precision == "int8":
-            replace(engine, precision="float32").start(models.setdefault("float32", frozen_copy(model)))
-        times = self._seconds(models)
-        self.stock, self.whole_seconds = times["stock"], times["whole"]
-        self.float32 = times.get("float32", times["whole"])
+    def __init__(self, original: Runner, batch: Batch, deployment: Deployment, ranks: Ranks) -> None:
+        self.original, self.deployment, self.ranks = original, deployment, ranks
+        self.batch = original.prepare(batch)
+        baselines = deployment.baselines()
+        self.seconds = dict(zip(baselines, map(median, self._timings(baselines)), strict=True))
+        name, self._whole = baselines.popitem()
+        self._whole_speedup = self.seconds["stock"] / self.seconds[name]
+        self._known: dict[tuple[Subnetwork, int], Speedup] = {}
 
-    def accelerated(self, model: nn.Module) -> nn.Module:
-        twin = frozen_copy(model)
-        replace(self.engine, batches=self.engine.batches[:1]).start(twin)
-        return twin
-
-    def speedup(self, served: nn.Module) -> float:
-        """Over stock. It is timed beside the whole accelerated model, which a busy spell slows as much."""
-        times = self._seconds({"whole": self.whole, "this": served})
-        return self.stock / self.whole_seconds * times["whole"] / times["this"]
+    def speedup(self, subnetwork: Subnetwork) -> Speedup:
+        """Over stock. It is timed beside the whole model in the same precision, which a busy spell slows as much."""
+        unrounded = len(self.deployment.in_float32)
+        if subnetwork.is_whole and not unrounded:
+            return Speedup(*[self._whole_speedup] * 3)
+        if (subnetwork, unrounded) not in self._known:
+            timings = self._timings({"before": self._whole, "after": self.deployment.copy(subnetwork)})
+            ratios = (self._whole_speedup * before / after for before, after in zip(*timings, strict=True))
+            self._known[subnetwork, unrounded] = Speedup(*sorted(ratios))
+        return self._known[subnetwork, unrounded]
 
     def prices(self) -> list[float]:
         """For each sublayer, the time of one unit. A stack's last block is priced apart: a classifier skips most of it.
 
-        Each kind of sublayer is timed in a model that has no others, where it does not drown in their noise.
+        Each kind of sublayer is timed in a model that has no others, so that their noise does not hide it.
         """
-        structure = structure_of(self.model)
+        structure = self.original.structure
         groups = structure.groups
         last = {group for stack in structure.stacks for group in stack.blocks[-1].sublayers}
         kinds = [(type(group).__name__, group.stack, group in last) for group in groups]
         weights: dict[tuple[str, str, bool], int] = defaultdict(int)
         for kind, group in zip(kinds, groups, strict=True):
             weights[kind] += weights_of(group)
-        models = {}
-        for wanted in (None, *filter(weights.get, weights)):
-            twin = frozen_copy(self.model)
-            others = zip(kinds, structure_of(twin).groups, strict=True)
-            keep_units(twin, [(group, []) for kind, group in others if kind != wanted])
-            models[wanted] = self.accelerated(twin)
-        times = self._seconds(models)
+        emptying = [(at, Removal(list(range(group.count)), 0.0)) for at, group in enumerate(groups)]
+        models = {
+            wanted: self.deployment.copy(Subnetwork([step for step in emptying if kinds[step[0]] != wanted]))
+            for wanted in (None, *filter(weights.get, weights))
+        }
+        times = dict(zip(models, map(min, self._timings(models)), strict=True))
         spent = {kind: max(times.get(kind, 0) - times[None], 1e-12) for kind in weights}
         usual = sum(spent.values()) / sum(weights.values())
         prices = []
@@ -80,12 +79,11 @@ class Clock:
             prices.append(_PRICE_STEP ** round(math.log(rate, _PRICE_STEP)) * unit_weights(group))
         return prices
 
-    def _seconds(self, models: Mapping[Key, nn.Module]) -> dict[Key, float]:
-        times: dict[str, float] = {}
-        if self.ranks.is_first:
-            calls = {repr(key): self.runner.bound(model, self.batch) for key, model in models.items()}
-            times = costs.best_times(calls, rounds=2, device=self.runner.device)
-            if sum(times.values()) < _SLOW_SECONDS:
-                more = costs.best_times(calls, rounds=7, device=self.runner.device)
-                times = {name: min(times[name], more[name]) for name in times}
-        return dict(zip(models, self.ranks.agree(times).values(), strict=True))
+    def _timings(self, models: Mapping[Key, nn.Module]) -> list[list[float]]:
+        """For each model, the seconds that a pass took in each of three timings."""
+        calls = {str(key): self.original.bound(model, self.batch) for key, model in models.items()}
+        count = 3 if self.ranks.is_first else 0
+        timings = self.ranks.agree(
+            [best_times(calls, rounds=_ROUNDS, device=self.original.device) for _ in range(count)]
+        )
+        return [[timing[name] for timing in timings] for name in calls]

@@ -22,7 +22,7 @@ _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
 
 
 class Tokens(NamedTuple):
-    """Of every call of a projection in one pass: layers may share their weights."""
+    """The rows of every call of a projection in one pass. There are several calls if layers share their weights."""
 
     inputs: Tensor  # [N, units * size]
     outputs: Tensor  # [N, width]
@@ -35,7 +35,7 @@ class Trace(NamedTuple):
 
 
 def token_weights(gradient: Tensor) -> Tensor:
-    """The gradient's length. Its square is what theory gives, but that rests the fit on too few tokens."""
+    """The gradient's length. Theory gives its square, but then a few tokens would decide the fit."""
     return gradient.norm(dim=-1)
 
 
@@ -148,7 +148,7 @@ class _Position:
 
 
 class Replay:
-    """Skips what is already repaired, so that a model is swept in linear time and not quadratic."""
+    """Caches the outputs of layers that are already repaired, so that a repair takes time linear in the depth."""
 
     def __init__(self, predictor: Predictor, groups: Sequence[UnitGroup]) -> None:
         self.stacks: dict[nn.ModuleList, set[nn.Module]] = defaultdict(set)  # each with its projections

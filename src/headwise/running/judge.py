@@ -6,13 +6,13 @@ from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from headwise.data.batching import Batch
 from headwise.running import formulas
 from headwise.running.answers import Answer, Reference, answers_of
 from headwise.running.figures import Figure
+from headwise.running.labels import label_mismatch
 from headwise.running.measures import Measure, Measures
 from headwise.running.metrics import Metric, check_metric, measure_named
 from headwise.running.predictions import Kind, Predictor
@@ -28,13 +28,14 @@ class Verdict(NamedTuple):
     likely_drop: float  # with one standard error added
     harm: float  # smooth, and lower is better: it tells apart models whose accuracy is the same
     figures: tuple[Figure, ...]  # the measure above, and then the task's usual ones
+    tallies: list[Tensor]  # for each named measure, a row an example
 
 
 class Judge:
     """Holds this process's share of some batches, and what the original model made of them.
 
-    With no `metric`, it takes the task's `usual` measure, or else the one that the kind of output suggests. Either is
-    against the labels, or where there are none against the original's own answers. Call it under `measuring`.
+    With no `metric`, it takes the task's usual measure. That is against the labels, or where there are none against the
+    original's own answers. Call it under `measuring`.
     """
 
     def __init__(
@@ -44,8 +45,6 @@ class Judge:
         ranks: Ranks,
         progress: Progress,
         metric: Metric | None = None,
-        *,
-        usual: bool = False,
     ) -> None:
         check_metric(metric)
         self.ranks, self.progress = ranks, progress
@@ -58,9 +57,10 @@ class Judge:
         if not math.isfinite(sum(answer.harms.sum() for answer in originals)):
             raise ValueError("the model's output is not finite: look for NaN in the batches, and try float32")
         measures = Measures(original, ranks.agree(self._kind), originals)
-        self._by_loss = measures.plain() == "perplexity"
+        self._by_loss = measures.usual()[0] == "perplexity"
+        self.label_mismatch = label_mismatch(measures)
         self._function = None if metric is None or isinstance(metric, str) else metric
-        asked = measure_named(metric) if isinstance(metric, str) else measures.usual()[0] if usual else measures.plain()
+        asked = measure_named(metric) if isinstance(metric, str) else measures.usual()[0]
         wanted = [measures[name] for name in ([] if self._function else [asked]) + measures.usual()]
         scales = [_Scale(measure, originals) for measure in {measure.name: measure for measure in wanted}.values()]
         self._scales = [scale for scale in scales if scale.examples]
@@ -77,16 +77,18 @@ class Judge:
 
     def __call__(self, predictor: Predictor) -> Verdict:
         answers = self._answers(predictor)
-        found = [scale.compare(answers) for scale in self._scales]
+        tallies = [scale.measure.tallies(answers) for scale in self._scales]
+        found = [scale.compare(rows) for scale, rows in zip(self._scales, tallies, strict=True)]
         if self._function is not None:
             after = self._called(self._function, predictor.model)
             found.insert(0, (Figure(self.measure, self.before, after, self.before - after), self.before - after))
         harms = np.concatenate([answer.losses if self._by_loss else answer.harms for answer in answers])
         first, likely = found[0]
-        return Verdict(first.after, first.drop, likely, harms.mean(dtype=float).item(), tuple(f for f, _ in found))
+        figures = tuple(figure for figure, _ in found)
+        return Verdict(first.after, first.drop, likely, harms.mean(dtype=float).item(), figures, tallies)
 
     def _answers(self, predictor: Predictor) -> list[Answer]:
-        """Those of every process. The first model to be asked is the original."""
+        """The answers of every process. The first model to be asked is the original."""
         answers = []
         for place, batch in enumerate(self.progress.track(self.batches, "measuring: batch")):
             prediction = predictor(batch)
@@ -106,26 +108,26 @@ class Judge:
 
 
 class _Scale:
-    """One measure, and the original's standing on it."""
+    """One measure, and the original's score on it."""
 
     def __init__(self, measure: Measure, originals: list[Answer]) -> None:
         self.measure, self.is_loss = measure, measure.name == "perplexity"
-        tallies = self._tallies(originals)
+        tallies = measure.tallies(originals)
         self.examples = len(tallies)
         if self.examples:
             self.value, self.influences = formulas.with_influences(measure.formula, tallies)
             self.before = self._shown(self.value)
             self.step = 100 / (measure.predictions(tallies) + 2) if measure.predictions else 0.0
 
-    def compare(self, answers: list[Answer]) -> tuple[Figure, float]:
+    def compare(self, tallies: Tensor) -> tuple[Figure, float]:
         """The figure, and its drop with one standard error added."""
-        value, influences = formulas.with_influences(self.measure.formula, self._tallies(answers))
+        value, influences = formulas.with_influences(self.measure.formula, tallies)
         error = formulas.standard_error(influences - self.influences)
         interval = None
         if self.examples > 1:
             margin = formulas.margin(error, self.examples, self.step)
             low, high = self._drop(value, -margin), self._drop(value, margin)
-            # Nothing is closer to the original's answers than they are themselves.
+            # Against the original's own answers, no model can gain.
             interval = (low if self.measure.has_labels else max(low, min(0.0, self._drop(value))), high)
             if self.measure.formula in (formulas.share, formulas.mean_share) and self.step:
                 interval = (max(interval[0], -100.0), min(high, 100.0))
@@ -139,9 +141,6 @@ class _Scale:
             "labels" if self.measure.has_labels else "original",
         )
         return figure, self._drop(value, error)
-
-    def _tallies(self, answers: list[Answer]) -> Tensor:
-        return torch.from_numpy(np.array(list(self.measure.tally(answers)), dtype=float))
 
     def _shown(self, value: float) -> float:
         return math.exp(min(value, 700)) if self.is_loss else value

@@ -24,6 +24,9 @@ class Measure(NamedTuple):
     has_labels: bool
     predictions: Callable[[torch.Tensor], float] | None = None  # how many the original's rows count, if it counts any
 
+    def tallies(self, answers: Answers) -> torch.Tensor:
+        return torch.from_numpy(np.array(list(self.tally(answers)), dtype=float))
+
 
 class Measures:
     """Those that can be taken on some examples, given the original model's answers to them."""
@@ -49,12 +52,6 @@ class Measures:
         )
         has_own = hasattr(predictor.model, "similarity_fn_name") and kind == "embedding"
         self.similarity: retrieval.Similarity = predictor.model.similarity if has_own else retrieval.cosines
-
-    def plain(self) -> str:
-        """The measure that the output's kind alone suggests, unless only the task's own can read the labels."""
-        if self.roles - {"candidate"} or self.originals[0].source.answers is not None:
-            return self.usual()[0]
-        return self._of_kind()
 
     def usual(self) -> list[str]:
         """What people report for this task. The first is the one that a budget is for."""
@@ -117,7 +114,7 @@ class Measures:
             return Measure(name, tally, formulas.share, labelled, len)
         return None
 
-    def _choices(self, answers: Answers, labelled: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def choices(self, answers: Answers, labelled: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each example's chosen classes and the right ones, for the predictions that count."""
         for answer, original in zip(answers, self.originals, strict=True):
             right = answer.targets if labelled else original.chosen
@@ -127,10 +124,10 @@ class Measures:
                 yield answer.chosen[counted], right[counted]
 
     def _right_classes(self, answers: Answers, labelled: bool) -> Iterator[Row]:
-        return (((chosen == right).sum(), len(right)) for chosen, right in self._choices(answers, labelled))
+        return (((chosen == right).sum(), len(right)) for chosen, right in self.choices(answers, labelled))
 
     def _entities(self, answers: Answers) -> Iterator[Row]:
-        for classes in self._choices(answers, self.has_targets):
+        for classes in self.choices(answers, self.has_targets):
             found, right = (entities([self.tags.get(each, "O") for each in part.tolist()]) for part in classes)
             yield 2 * len(found & right), len(found) + len(right)
 
@@ -143,7 +140,7 @@ class Measures:
                 if counted.any():
                     yield np.concatenate([2 * (chosen & right), chosen.astype(int) + right])
             return
-        choices = list(self._choices(answers, self.has_targets))
+        choices = list(self.choices(answers, self.has_targets))
         size = 1 + max((part.max() for pair in choices for part in pair), default=0)
         for chosen, right in choices:
             hits, seen = right[chosen == right], np.concatenate([chosen[chosen >= 0], right])

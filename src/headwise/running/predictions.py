@@ -103,7 +103,7 @@ class Predictor(Runner):
             return self._counted(batch)
         # The hook that counts would take an accelerated model off its shortcuts, so it gets a pass of its own.
         if (shape := main_input(batch).shape) not in self._sizes:
-            self._sizes[shape] = self._counted(batch)[1] if self.sites else shape[0]
+            self._sizes[shape] = self._counted(batch)[1] if self.sites else shape[not self.batch_first]
         return self.run(batch), self._sizes[shape]
 
     def _counted(self, batch: Batch) -> tuple[Any, int]:

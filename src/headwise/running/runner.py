@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from headwise.masks import Mask
 from headwise.models.adapters.sentence import is_pipeline, network_of, run_pipeline
 from headwise.models.adapters.tokens import decoder_start, longest_input, prompt_length
 from headwise.models.copies import private_copy
-from headwise.models.heads import attention_sites, unwrapped
+from headwise.models.heads import structure_of, unwrapped
+from headwise.models.structure import Structure
 from headwise.models.tasks import task_of
 from headwise.running.inputs import FIRST_ARGUMENT, LABELS, by_position, real_positions
 
@@ -40,15 +41,16 @@ class Runner:
     def __init__(self, model: nn.Module, *, needs_heads: bool = True, served: bool = False) -> None:
         self.served = served
         self.model: Any = private_copy(unwrapped(model), shortcuts=served)  # with whatever attributes its library adds
-        self.sites = attention_sites(self.model) if needs_heads else []
+        every = self.structure.sites if needs_heads else ()
+        self.sites = [site for site in every if site.heads]
         self.task = task_of(self.model)
         self.config = getattr(self.model, "config", None)
         self.is_transformers = hasattr(self.config, "model_type")
         self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
         self.writes = self.has_decoder and self.task in ("seq2seq", "speech-seq2seq")
         self.is_language_model = self.writes or self.task in ("causal-lm", "masked-lm")
-        self.is_decoder = self.task == "causal-lm" or all(site.causal for site in self.sites)  # whatever its task head
-        self.batch_first = all(getattr(site.module, "batch_first", True) for site in self.sites[:1])
+        self.is_decoder = self.task == "causal-lm" or all(site.causal for site in every)  # whatever its task head
+        self.batch_first = all(getattr(site.module, "batch_first", True) for site in every[:1])
         self.prompt_length = prompt_length(self.model)
         # Offloaded weights are on the meta device, and their hooks fetch the inputs from any real one.
         weights = list(self.model.parameters())
@@ -57,6 +59,10 @@ class Runner:
         self._parameters = inspect.signature(inner.forward).parameters
         if self.has_decoder and getattr(self.config, "decoder_start_token_id", None) is None:
             inner.config.decoder_start_token_id = decoder_start(self.model)  # where its forward looks for it
+
+    @cached_property
+    def structure(self) -> Structure:
+        return structure_of(self.model)
 
     def prepare(self, batch: Batch) -> Batch:
         """Ready to run. A decoder that has nothing to read gets the model's own greedy output."""

@@ -20,12 +20,12 @@ MOVED = {
     "headwise.models.quirks._switch_back": "headwise.models.patching._stay_patched",
     "headwise.models.stub.PrunedModel": "headwise.checkpoints.stub.PrunedModel",
     "headwise.pruning.compress.compress": "headwise.compression.compress.compress",
-    "headwise.pruning.compression.Compression": "headwise.compression.compression_report.Compression",
-    "headwise.pruning.compression.Point": "headwise.compression.compression_report.Point",
-    "headwise.pruning.compression.Sublayer": "headwise.compression.compression_report.Sublayer",
+    "headwise.pruning.compression.Compression": "headwise.compression.report.CompressionReport",
+    "headwise.pruning.compression.Point": "headwise.compression.report.Point",
+    "headwise.pruning.compression.Sublayer": "headwise.compression.report.Sublayer",
     "headwise.pruning.prune.prune": "headwise.compression.prune.prune",
     "headwise.pruning.report.Change": "headwise.compression.report.Change",
-    "headwise.pruning.report.Report": "headwise.compression.report.Report",
+    "headwise.pruning.report.Report": "headwise.compression.report.PruningReport",
 }
 
 _OLD_MODULES = {name.rpartition(".")[0] for name in MOVED}

@@ -1,31 +1,47 @@
-"""The shapes that a model could be given, from the largest to the smallest, each the least harmful for its cost."""
+"""The shapes that a model could be cut to, from the largest to the smallest, each the least harmful for its cost."""
 
+import heapq
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, product
-from typing import NamedTuple
-
-from torch import nn
+from dataclasses import dataclass
+from itertools import accumulate, product, repeat
 
 from headwise.compression.projection import Removal
-from headwise.compression.selection import Step, cheapest_first
 from headwise.models.adapters import stock
 from headwise.models.heads import structure_of
 from headwise.models.removal import keep_units
 from headwise.models.structure import Site, Structure, UnitGroup
 
-Orders = Sequence[Sequence[Removal]]  # for each of `Structure.groups`
+Orders = Sequence[Sequence[Removal]]  # for each sublayer, its removals from first to last
+Step = tuple[int, Removal]  # with its sublayer's index in `Structure.groups`
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Subnetwork:
     steps: Sequence[Step] = ()
     weights: float = 1.0  # the share that is left of the attention and feed-forward matrices
-    cost: float = 1.0  # and of what the prices measure
-    harm: float = 0.0  # as foreseen
-    dropped: frozenset[int] | None = None  # for a portable model, the numbers of the blocks that it loses
+    cost: float = 1.0  # the share that is left of the units' total price
+    harm: float = 0.0  # the sum of the steps' estimates
+    dropped: frozenset[int] | None = None  # for a portable model, the indices of the blocks that it loses
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.steps or self.dropped)
+
+    def kept(self, groups: Sequence[UnitGroup]) -> list[list[int]]:
+        """The positions of the units that each sublayer keeps."""
+        gone = {(at, unit) for at, removal in self.steps for unit in removal.units}
+        return [[unit for unit in range(group.count) if (at, unit) not in gone] for at, group in enumerate(groups)]
+
+    def cut(self, structure: Structure) -> None:
+        """Give that model this shape, in place and with no repair."""
+        keep_units(structure.model, zip(structure.groups, self.kept(structure.groups), strict=True))
+        if self.dropped is not None:
+            smaller = structure_of(structure.model)
+            stock.restate(smaller, [smaller.blocks[number] for number in self.dropped])
 
 
 def weights_of(group: UnitGroup, kept: Sequence[int] | None = None) -> int:
-    """In its matrices, with just these units."""
+    """How many its matrices hold with just these units."""
     kept = range(group.count) if kept is None else kept
     total = len(group.output.weight) * group.size * len(kept)
     for role, linear in group.inputs.items():
@@ -38,37 +54,28 @@ def unit_weights(group: UnitGroup) -> float:
     return max(1.0, weights_of(group) / max(1, group.count))
 
 
-def reshape(model: nn.Module, plan: Plan) -> None:
-    """Cut `model` to the plan, and repair nothing."""
-    groups = structure_of(model).groups
-    gone = {(at, unit) for at, removal in plan.steps for unit in removal.units}
-    keep_units(model, [(g, [unit for unit in range(g.count) if (at, unit) not in gone]) for at, g in enumerate(groups)])
-    if plan.dropped is not None:
-        structure = structure_of(model)
-        stock.restate(structure, [structure.blocks[number] for number in plan.dropped])
-
-
-def uneven_plans(structure: Structure, orders: Orders, prices: Sequence[float]) -> list[Plan]:
-    """One for each removal, short of the model's last head. `prices` are of one unit of each sublayer."""
-    groups = structure.groups
+def uneven_subnetworks(
+    groups: Sequence[UnitGroup], orders: Orders, prices: Sequence[float], *, fewest_heads: int
+) -> list[Subnetwork]:
+    """One for each removal, taken by harm for what is saved. `prices` are of one unit of each sublayer."""
     sizes = [_sizes(group, order) for group, order in zip(groups, orders, strict=True)]
     weights = whole = sum(each[0] for each in sizes)
     cost = full = sum(price * group.count for price, group in zip(prices, groups, strict=True))
-    heads, taken = sum(site.count for site in structure.sites), [0] * len(groups)
-    plans = [Plan()]
-    for at, removal in cheapest_first(orders, prices):
-        if isinstance(groups[at], Site) and (heads := heads - 1) < 1:
+    heads, taken = sum(group.count for group in groups if isinstance(group, Site)), [0] * len(groups)
+    steps = [zip(repeat(at), order) for at, order in enumerate(orders)]
+    found = [Subnetwork()]
+    for at, removal in heapq.merge(*steps, key=lambda step: step[1].harm / (len(step[1].units) * prices[step[0]])):
+        if isinstance(groups[at], Site) and (heads := heads - 1) < fewest_heads:
             continue
         taken[at] += 1
         weights -= sizes[at][taken[at] - 1] - sizes[at][taken[at]]
         cost -= prices[at] * len(removal.units)
-        plans.append(
-            Plan((*plans[-1].steps, (at, removal)), weights / whole, cost / full, plans[-1].harm + removal.harm)
-        )
-    return plans[1:]
+        last = found[-1]
+        found.append(Subnetwork((*last.steps, (at, removal)), weights / whole, cost / full, last.harm + removal.harm))
+    return found[1:]
 
 
-def portable_plans(structure: Structure, orders: Orders, prices: Sequence[float]) -> list[Plan]:
+def portable_subnetworks(structure: Structure, orders: Orders, prices: Sequence[float]) -> list[Subnetwork]:
     """Every layer has one width and one number of heads, or goes whole. The orders must have been made `evenly`."""
     groups, blocks = structure.groups, structure.blocks
     sizes = [_sizes(group, order) for group, order in zip(groups, orders, strict=True)]
@@ -88,14 +95,14 @@ def portable_plans(structure: Structure, orders: Orders, prices: Sequence[float]
             cost = sum(prices[at] * lefts[at][taken[at]] for at in left) / full
             weights = sum(sizes[at][taken[at]] for at in left) / whole
             found.append((cost, harm + sum(map(losses.__getitem__, dropped)), weights, taken, dropped))
-    plans: list[Plan] = []
+    best: list[Subnetwork] = []
     least = float("inf")
     for cost, harm, weights, taken, dropped in sorted(found):
-        if weights < 1 and (harm < least or not plans):
+        if weights < 1 and (harm < least or not best):
             steps = [(at, removal) for at, count in enumerate(taken) for removal in orders[at][:count]]
-            plans.append(Plan(steps, weights, cost, harm, frozenset(dropped)))
+            best.append(Subnetwork(steps, weights, cost, harm, frozenset(dropped)))
             least = harm
-    return plans[::-1]
+    return best[::-1]
 
 
 def _even_cuts(structure: Structure, lefts: Sequence[list[int]]) -> Iterator[list[int]]:
@@ -114,7 +121,7 @@ def _lefts(group: UnitGroup, order: Sequence[Removal]) -> list[int]:
 
 
 def _sizes(group: UnitGroup, order: Sequence[Removal]) -> list[int]:
-    """Its weights, before any removal and after each."""
+    """How many weights it has before any removal and after each."""
     if not isinstance(group, Site):
         whole = weights_of(group)
         return [whole * left // max(1, group.count) for left in _lefts(group, order)]

@@ -1,0 +1,111 @@
+"""What `prune` and `compress` both do: sample, search, judge the result, and only then change the user's model."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from headwise.compression.calibration import evaluation_batches, split
+from headwise.compression.deployment import Deployment
+from headwise.compression.options import Options
+from headwise.compression.report import Change
+from headwise.compression.search import Search
+from headwise.compression.speed import Timer
+from headwise.models.adapters.stock import check_stock
+from headwise.models.edits import all_or_nothing
+from headwise.models.heads import structure_of
+from headwise.models.removal import check_cuttable, check_removable
+from headwise.running.inputs import AnyBatch, checked_batches, main_input
+from headwise.running.judge import Judge
+from headwise.running.predictions import Predictor
+from headwise.running.ranks import Ranks
+from headwise.running.runner import measuring
+from headwise.support.progress import Progress
+
+_INT8_BATCHES = 4
+
+
+@contextmanager
+def job_for(model: nn.Module, batches: Iterable[AnyBatch], options: Options) -> Iterator["Job"]:
+    with measuring(), torch.autocast("cpu", enabled=False):  # the result is judged as it will be saved
+        yield Job(model, batches, options)
+
+
+class Job:
+    """A finished search. It worked on copies, so the user's model is whole until `committed`."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[AnyBatch], options: Options) -> None:
+        self.structure = structure = structure_of(model)
+        if options.keep != 1:
+            check_removable(structure.model)
+            check_cuttable(structure.model, [] if options.heads_only else structure.feed_forwards)
+        if options.portable:
+            check_stock(structure)
+        evaluation = evaluation_batches(options.eval_batches)
+        timed = None if options.timing_batch is None else next(checked_batches([options.timing_batch]), None)
+        original = Predictor(model, options.output)
+        ranks = Ranks(options.group, original.device)
+        progress = Progress(options.progress and ranks.is_first)
+
+        # Examples that choose the result would flatter it, so others are then held out for the report.
+        budget = options.max_drop
+        chooses = budget is not None or options.distill > 0
+        shares = [1 / 6 if budget is None else 1 / 3] + [1 / 6] * (chooses and evaluation is None)
+        self.data = data = split(original, batches, options.tokens, shares, heads_only=options.heads_only)
+        progress.say(f"calibrating on {data.examples:,} examples, and holding out {data.held_out_examples:,}")
+        judge = final = Judge(original, data.held_out[0], ranks, progress, options.metric)
+        if evaluation is not None or chooses:
+            final = Judge(original, evaluation or data.held_out[1], ranks, progress, options.metric)
+        mismatch = judge.label_mismatch or final.label_mismatch
+        if mismatch and chooses:
+            raise ValueError(mismatch)
+
+        spread = data.fitted[:: math.ceil(len(data.fitted) / _INT8_BATCHES)]
+        deployment = Deployment(structure.model, options.precision, spread, options.saved_dtype)
+        timer = Timer(original, timed or data.typical, deployment, ranks)
+        self.search = search = Search(original, data, options, deployment, timer, judge, progress)
+        self.result = result = search.run()
+        self.verdict = result.verdict if final is judge else final(search.served(result.subnetwork, result.model))
+        self.speedup = timer.speedup(result.subnetwork).median
+        kind = "evaluation" if evaluation is not None else "held-out" if data.held_out_examples else "calibration"
+        self.judged_on = f"{final.examples:,} {kind} examples"
+
+        self.notes = [*search.notes, *filter(None, [mismatch])]
+        if not data.held_out_examples:
+            self.notes.append("Nothing was held out, so quality is flattered: give more data.")
+        if deployment.obstacle:
+            self.notes.append(f"The model is patched but not accelerated, as {deployment.obstacle}.")
+        if budget is not None and self.verdict.drop > budget:
+            self.notes.append("The budget held only on the examples that chose the result: give more, or lower it.")
+        if budget is not None and (caution := self.verdict.figures[0].caution(budget)):
+            self.notes.append(caution)
+
+    @contextmanager
+    def committed(self) -> Iterator[dict[str, Any]]:
+        """Change the user's model, and give the fields of every report. If the block raises, the change is undone.
+
+        The search's copies share weights with that model, so they are of no more use.
+        """
+        model, timer, result = self.structure.model, self.search.timer, self.result
+        heads, parameters = sum(site.count for site in self.structure.sites), parameter_count(model)
+        with all_or_nothing(model) as edit:
+            self.search.deployment.apply(self.structure, result.subnetwork, result.model, edit.write)
+            self.smaller = structure_of(model)
+            yield {
+                "heads": Change(heads, sum(site.count for site in self.smaller.sites)),
+                "parameters": Change(parameters, parameter_count(model)),
+                "seconds": Change(timer.seconds["stock"], timer.seconds["stock"] / self.speedup),
+                "timed_shape": tuple(main_input(timer.batch).shape),
+                "figures": self.verdict.figures,
+                "judged_on": self.judged_on,
+                "calibration_examples": self.data.examples,
+                "curve_measure": self.search.judge.measure,
+                "notes": self.notes,
+            }
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
