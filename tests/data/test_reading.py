@@ -14,6 +14,8 @@ from xopen import xopen
 from headwise.data.examples import read_examples, spread
 from headwise.data.labels import LabelIds
 from headwise.data.samples import PASSAGES
+from headwise.data.tables import _start
+from headwise.data.text import TextFile
 from headwise.data.treebank import read_treebank
 from tests.data.samples import ROWS, TREEBANK, glue, json_lines, records, table, workbook, write
 
@@ -454,6 +456,11 @@ def test_a_big_file_is_not_held(tmp_path, name):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()
+
+
+def test_only_a_few_long_lines_are_searched_for_a_header(tmp_path):
+    file = TextFile(write(tmp_path, "a.txt", ("words, " * 200_000 + "\n") * 20))
+    assert len(_start(file)) == 4
 
 
 def test_a_bad_file_is_reported_before_torch_loads(tmp_path):

@@ -14,6 +14,7 @@ from headwise.acceleration.storage import settings_of
 from headwise.models.adapters.encoders import is_encoder
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear
+from headwise.support.terminal import aligned
 
 
 class Part(NamedTuple):
@@ -29,8 +30,7 @@ class Parts(list[Part]):
     def __repr__(self) -> str:
         rows = [("part", "path", "precision", "why")]
         rows += dict.fromkeys((re.sub(r"\b\d+\b", "*", part[0]) or "(the model)", *part[1:]) for part in self)
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return aligned(rows, ["left"] * 4)
 
 
 def explain_model(model: nn.Module) -> Parts:

@@ -47,7 +47,8 @@ def open_conll(file: TextFile) -> Conll | None:
     if not rows:
         return None
     width = Counter(map(len, rows)).most_common(1)[0][0]
-    tags = [cells[-1] for cells in rows if len(cells) == width > 1 and _is_word(cells) and _TAG.fullmatch(cells[-1])]
+    words = (cells for cells in rows if len(cells) == width > 1 and cells[0].count(" ") < 2)  # and not sentences
+    tags = [cells[-1] for cells in words if _TAG.fullmatch(cells[-1])]
     is_tagged = len(tags) >= 0.75 * len(rows) and ("O" in tags or any("-" in tag for tag in tags))
     if not is_tagged and (file.path.suffix.lower() not in _SUFFIXES or width < 2):
         return None
@@ -57,10 +58,6 @@ def open_conll(file: TextFile) -> Conll | None:
     if len(lengths) > 3 and max(lengths) == 1:
         raise mistake(file.path, start[0][0], "a blank line follows every word: leave them only after sentences")
     return conll
-
-
-def _is_word(cells: list[str]) -> bool:
-    return cells[0].count(" ") < 2  # and not a sentence beside its class
 
 
 def _lines(file: TextFile) -> Iterator[tuple[int, list[str]]]:

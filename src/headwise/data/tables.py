@@ -110,9 +110,13 @@ def looks_like_table(file: TextFile, asked: Columns) -> bool:
 
 def _start(file: TextFile) -> dict[int, str]:
     """The first lines that are not blank, by their numbers."""
-    lines = enumerate(without_fences(file.lines()), 1)
-    filled = ((number, line[:_LONGEST_HEADER]) for number, line in lines if line.strip(_SEPARATORS + ' "\n'))
-    return dict(islice(filled, _LOOK_AHEAD))
+    start: dict[int, str] = {}
+    for number, line in enumerate(without_fences(file.lines()), 1):
+        if line.strip(_SEPARATORS + ' "\n'):
+            start[number] = line[:_LONGEST_HEADER]
+            if len(start) == _LOOK_AHEAD or sum(map(len, start.values())) > 3 * _LONGEST_HEADER:
+                break
+    return start
 
 
 def _headers(file: TextFile, start: dict[int, str]) -> list[_Header]:

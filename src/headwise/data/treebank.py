@@ -36,15 +36,12 @@ class Treebank:
 
     def __iter__(self) -> Iterator[Sentence]:
         words: list[Word] = []
-        for line, text in enumerate(self.file.lines(), 1):
-            text = text.strip()
-            if not text or text.startswith("#"):
-                continue
+        for line, text in enumerate(map(str.strip, self.file.lines()), 1):
             cells = [cell.strip() for cell in text.split("\t")] if "\t" in text else text.split()
+            if not text or text.startswith("#") or _NOT_A_WORD.fullmatch(cells[0]):
+                continue
             if len(cells) != _COLUMNS:
                 raise self._mistake(line, f"CoNLL-U has {_COLUMNS} columns between tabs, and this has {len(cells)}")
-            if _NOT_A_WORD.fullmatch(cells[0]):
-                continue
             # The numbers mark sentences more surely than blank lines, which editors add and drop.
             if cells[0] == "1" and words:
                 yield self._checked(words)
