@@ -5,10 +5,15 @@ import os
 import re
 import subprocess
 import sys
+from collections import OrderedDict
+from dataclasses import replace
 
 import pytest
+import torch
 from rich.table import Table
+from torch import nn
 
+import headwise as hw
 from headwise.support import terminal
 from headwise.support.progress import Progress
 
@@ -32,6 +37,13 @@ def test_lines_titles_and_cells(capsys):
 def test_a_plain_table_is_aligned_and_never_cut():
     rows = [("語\x1b", "1", "x" * 500), ("a", "22", "")]
     assert terminal.aligned(rows, ["left", "right", "left"]) == f"語\\x1b   1  {'x' * 500}\na       22"
+
+
+def test_a_printed_report_with_a_users_names():
+    model = nn.Sequential(OrderedDict({f"block{RED}": nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)})).eval()
+    report = hw.compress(model, [torch.randn(16, 5, 16)], keep=0.75, curves=False, progress=False)
+    assert_is_text(str(replace(report, notes=[RED])))
+    assert_is_text(repr(hw.explain_model(model)))
 
 
 def test_a_terminal_gets_a_bar_and_every_item(monkeypatch):

@@ -9,7 +9,8 @@ from rich.table import Table
 
 from headwise.bench import limits
 from headwise.cli.columns import Encoding, PairColumn, TextColumn
-from headwise.cli.options import Device, Dtype, Json, print_json, progress, results
+from headwise.cli.options import Device, Dtype, Json, print_json
+from headwise.support.terminal import progress, results
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from headwise.cli.options import Device, Dtype, Json, Model, print_json, progress, results
+from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.support.files import check_output_file
+from headwise.support.terminal import progress, results
 
 
 def export(

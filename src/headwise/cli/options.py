@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from headwise.support.terminal import progress as progress
 from headwise.support.terminal import results
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model name, or a folder.")]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from headwise.cli.options import progress
 from headwise.running.metrics import NAMES
+from headwise.support.terminal import progress
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headwise.cli.options import print_json, results
+from headwise.cli.options import print_json
 from headwise.cli.scoring import Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.support.terminal import results
 
 if TYPE_CHECKING:
     from headwise.compression.report import CompressionReport, PruningReport

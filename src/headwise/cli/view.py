@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headwise.cli.options import Device, Dtype, HeadNames, Model, progress, results
+from headwise.cli.options import Device, Dtype, HeadNames, Model
 from headwise.support.extras import require
 from headwise.support.files import check_output_file
+from headwise.support.terminal import progress, results
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -52,7 +52,7 @@ def distilled(
         optimiser, lambda step: min((step + 1) / warm, (steps - step) / max(1, steps - warm))
     )
     batches = _batches(teacher, pieces, random.Random(0 if ranks.group is None else ranks.group.rank()))
-    for _ in progress.bar(steps, "distilling"):
+    for _ in progress.track(range(steps), "distilling: step"):
         batch = teacher.prepare(next(batches))
         wanted = _with_states(teacher, taught, batch)
         with torch.enable_grad():

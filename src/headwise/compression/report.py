@@ -1,6 +1,5 @@
 """What `prune` and `compress` did, and what it cost."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from headwise.models.names import Head
 from headwise.running.figures import Figure
 from headwise.support.extras import require
+from headwise.support.terminal import aligned, printable
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -80,15 +80,14 @@ class Report:
         panel.grid(color="0.9")
         return panel
 
-    def _table(self, sizes: list[Row], speed: str) -> Iterator[str]:
+    def _text(self, sizes: list[Row], speed: str, *more: str) -> str:
         timing = f"ms a pass of {' x '.join(map(str, self.timed_shape))}", *_cells(self.seconds, 1000), speed
         rows = [("", "before", "after", ""), *sizes, timing]
         for figure in self.figures or [Figure(self.measure, *self.quality, self.drop)]:
             where = "" if figure.examples is None else f", on {figure.examples:,} {self.judged_on.partition(' ')[2]}"
             against = ", against the original's answers" if figure.against == "original" else ""
             rows.append((figure.measure, *_cells(Change(figure.before, figure.after)), figure.change + where + against))
-        name, before, after = (max(len(row[column]) for row in rows) for column in range(3))
-        return (f"{row[0]:<{name}}  {row[1]:>{before}}  {row[2]:>{after}}  {row[3]}".rstrip() for row in rows)
+        return "\n".join([aligned(rows, ["left", "right", "right", "left"]), *map(printable, [*more, *self.notes])])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +113,7 @@ class PruningReport(Report):
         sizes = [_count_row("heads", self.heads), _count_row("parameters", self.parameters)]
         if self.kv_cache_bytes:
             sizes.append(_count_row("KV cache, bytes a token", self.kv_cache_bytes))
-        return "\n".join([*self._table(sizes, f"{self.speedup:.2f} times the speed"), *self.notes])
+        return self._text(sizes, f"{self.speedup:.2f} times the speed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +155,7 @@ class CompressionReport(Report):
             name = f"{sublayer.layer.rpartition('.')[0]} {sublayer.kind}".strip()
             left.setdefault(name, []).append(str(sublayer.after))
         layers = [f"{name} left in each layer: {' '.join(counts)}" for name, counts in left.items()]
-        return "\n".join([*self._table(sizes, f"{self.speedup:.2f} times stock = {gains}"), *layers, *self.notes])
+        return self._text(sizes, f"{self.speedup:.2f} times stock = {gains}", *layers)
 
 
 def _count_row(name: str, change: Change[int]) -> Row:

@@ -25,9 +25,6 @@ class Progress:
             minutes, seconds = divmod(int(self.last - self.start), 60)
             terminal.progress.print(f"[{minutes}:{seconds:02}] {text}", soft_wrap=True)
 
-    def bar(self, steps: int, name: str) -> Iterator[int]:
-        return self.track(range(1, steps + 1), f"{name}: step")
-
     def track(self, items: Iterable[Item], name: str, total: int | None = None) -> Iterator[Item]:
         total = total or length_hint(items) or None
         if self.shown and terminal.progress.is_interactive:
