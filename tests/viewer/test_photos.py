@@ -81,6 +81,19 @@ def test_the_picture_the_tooltip_and_the_grid_share_one_query(show):
     assert_seen_from(page, 2, 4)
 
 
+def test_a_tap_on_the_heat_map_chooses_its_query_and_a_drag_does_not(show, browser):
+    page = show(looking_at_themselves(), size=PHONE)
+    heat_map = page.locator("#heatmap")
+    heat_map.scroll_into_view_if_needed()
+    (heat_map.tap if browser.browser_type.name == "chromium" else heat_map.click)(position={"x": 150, "y": 150})
+    patch = divmod(pointed(page)[0] - 1, 16)
+    assert_seen_from(page, *patch)
+    page.click("#zoom-in")
+    heat_map.drag_to(heat_map, source_position={"x": 200, "y": 250}, target_position={"x": 150, "y": 200})
+    page.mouse.move(0, 0)
+    assert_seen_from(page, *patch)
+
+
 def test_a_link_holds_the_patch_and_back_undoes_it(show):
     view = looking_at_themselves()
     page = show(view)

@@ -1,6 +1,7 @@
 // The chosen head's heat map on the page: pointing, zooming and panning. Pairs here are [row, column].
 
 const LONGEST_LABEL = 130;
+const LONGEST_CLICK = 10; // pixels that the pointer may move
 const MOST_LABELLED = 64; // the page makes room for this many words on an axis
 
 class HeatMap extends Plot {
@@ -14,7 +15,7 @@ class HeatMap extends Plot {
     const spot = (event) => [event.offsetY - this.corner[0], event.offsetX - this.corner[1]];
 
     on("pointerdown", (event) => {
-      this.held = spot(event);
+      this.held = this.pressed = spot(event);
       this.canvas.setPointerCapture(event.pointerId);
       this.point(this.cellAt(spot(event)));
     });
@@ -27,7 +28,10 @@ class HeatMap extends Plot {
       this.point(this.cellAt(spot(event)));
     });
     on("lostpointercapture", () => (this.held = null));
-    on("click", (event) => this.pin(this.cellAt(spot(event))));
+    on("click", (event) => {
+      const isDrag = this.pressed?.some((at, axis) => Math.abs(at - spot(event)[axis]) > LONGEST_CLICK);
+      if (!isDrag) this.pin(this.cellAt(spot(event)));
+    });
     on("pointerleave", () => {
       this.point(this.pinned);
       tooltip.hide();
