@@ -61,6 +61,7 @@ TABLES = {
     "one-line.json": json.dumps(records()),
     "columns.json": json.dumps({"text": [text for text, _ in ROWS], "label": [int(label) for _, label in ROWS]}),
     "last-comma.json": json.dumps(records(), indent=1).replace("}\n]", "},\n]"),
+    "by-hand.json": '{"about": {"year": 2024},\n "data": ' + json.dumps(records(), indent=1) + "}",
     "jq.json": "".join(json.dumps(record, indent=2) + "\n" for record in records()),
     "commas.jsonl": json_lines().replace("\n", ",\n"),
     "totals.csv": table([*ROWS, ("Total", 2), ("Average:", "0.4")]),

@@ -22,12 +22,10 @@ _VALUE = re.compile(r"[^\s,]")
 
 def open_json(file: TextFile) -> tuple[Callable[[], Rows], str]:
     """Its rows, and what a row is called. JSON Lines is read as a stream, and any other JSON whole."""
-    path, first = file.path, next(filter(None, map(str.strip, without_fences(file.lines()))), "")
-    values: Callable[[], Iterator[tuple[int, Any]]]
-    if not first.startswith("[") and first.rstrip(",").endswith(("}", '"')):
-        values, unit = partial(_lines, file), "line"
-    else:
-        values, unit = partial(enumerate, _items(file), 1), "item"
+    path, unit = file.path, "item"
+    with suppress(ValueError, StopIteration):  # the first line may be only the start of a value
+        unit = "item" if isinstance(next(_lines(file))[1], list) else "line"
+    values = partial(_lines, file) if unit == "line" else partial(enumerate, _items(file), 1)
     match [value for _, value in islice(values(), 2)]:
         case [value, *_] if _is_squad(value):
             return lambda: _questions(path, (value for _, value in values())), "question"

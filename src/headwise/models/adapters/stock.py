@@ -36,11 +36,13 @@ def states_heads(structure: Structure, heads: int, kv_heads: int) -> bool:
     """For every layer alike."""
     if structure.sites[0].family not in _WITH_HEAD_SIZE or not heads:
         return False
+    from huggingface_hub.errors import StrictDataclassError
+
     config = copy.deepcopy(_config(structure))
     vars(config).update(_head_entries(heads, kv_heads, structure.sites[0].size))
     try:
         config.validate()  # Llama's wants the heads to divide the width, whatever their size
-    except Exception:  # its kind depends on the version of huggingface_hub
+    except StrictDataclassError:
         return False
     return True
 
