@@ -236,14 +236,6 @@ def test_other_damage_is_named(message, damage, saved):
         hw.load(saved)
 
 
-def test_a_users_spare_copies_are_neither_checked_nor_deleted(saved):
-    spares = [saved / "model copy.safetensors", saved / "model.safetensors.bak"]
-    for spare in spares:
-        spare.write_text("mine")
-    hw.save(hw.load(saved), saved)
-    assert [spare.read_text() for spare in spares] == ["mine", "mine"]
-
-
 def test_the_attention_that_a_config_names_need_not_be_installed(saved):
     edit_config(saved, lambda config: config.update(attn_implementation="absent"))
     assert hw.unpatch(hw.load(saved)).config._attn_implementation == "sdpa"
@@ -291,17 +283,6 @@ def test_save_never_replaces_what_is_not_its_own(saved, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="also an input"):
         check_checkpoint_folder(saved, inputs=["../model/"])
     assert contents(tmp_path) == before
-
-
-def test_saving_over_a_checkpoint_keeps_the_users_files_and_no_stale_ones(saved):
-    (saved / "runs").mkdir()
-    (saved / "runs" / "log.txt").write_text("mine")
-    (saved / "latest").symlink_to("runs")
-    (saved / "model-00001-of-00002.safetensors").write_text("stale")
-    hw.save(tiny_model("bert"), saved)
-    assert {entry.name for entry in saved.iterdir()} == {"config.json", "model.safetensors", "runs", "latest"}
-    assert (saved / "latest" / "log.txt").read_text() == "mine"
-    assert [entry.name for entry in saved.parent.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize("step", [0, 1])

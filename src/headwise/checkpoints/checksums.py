@@ -6,17 +6,26 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO
 
-from headwise.models.manifest import Manifest
+from headwise.checkpoints.sources import read_json
+from headwise.models.manifest import INT8_FILE, Manifest
 
 _KEY = "headwise_sha256"
-WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
-INT8_FILE = "model-int8.safetensors"  # not the usual name, so that no other tool takes its integers for weights
+INDEX_FILE = "model.safetensors.index.json"
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
+def float_weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would read: the one file, or else the shards that the index names."""
+    if (folder / "model.safetensors").exists() or not (folder / INDEX_FILE).exists():
+        return [folder / "model.safetensors"]
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict):
+        raise ValueError(f'{INDEX_FILE} is damaged: it has no "weight_map"')
+    return [folder / name for name in sorted({Path(str(shard)).name for shard in shards.values()})]
+
+
 def _weight_files(folder: Path, manifest: Manifest) -> list[Path]:
-    patterns = (INT8_FILE,) if manifest.acceleration else WEIGHT_FILES
-    return sorted(file for pattern in patterns for file in folder.glob(pattern))
+    return list(filter(Path.exists, [folder / INT8_FILE] if manifest.acceleration else float_weight_files(folder)))
 
 
 def add_checksums(folder: Path, manifest: Manifest) -> None:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from headwise.acceleration import storage
 from headwise.acceleration.accelerate import obstacle_of
-from headwise.checkpoints.checksums import INT8_FILE
-from headwise.models.manifest import read_manifest
+from headwise.models.manifest import INT8_FILE, read_manifest
 from headwise.models.saved_code import update_config
 from headwise.support.files import PathLike
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from headwise.checkpoints.checksums import INT8_FILE
+from headwise.models.manifest import INT8_FILE
 
 MOST_LAYERS = 1_000
 MOST_HEADS = 1_024

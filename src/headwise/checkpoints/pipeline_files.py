@@ -17,7 +17,7 @@ POOLING_FOLDER = "1_Pooling"  # all that `headwise prune` kept of a pipeline in 
 _SETTINGS_FILE = "config_sentence_transformers.json"
 # The library still reads the names that each family's settings once had.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-_FILES = (MODULES_FILE, _SETTINGS_FILE, *(f"sentence_{family}_config.json" for family in _FAMILIES))
+PIPELINE_FILES = (MODULES_FILE, _SETTINGS_FILE, *(f"sentence_{family}_config.json" for family in _FAMILIES))
 _POOLINGS: dict[str, Literal["first", "last"]] = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
 _TASKS = {"CrossEncoder": ("sequence-classification", "causal-lm"), "SparseEncoder": ("masked-lm", "embedding")}
 
@@ -57,9 +57,9 @@ def name_t5_encoder(folder: Path) -> None:
         file.write_text(json.dumps([first | {"type": T5_ENCODER}, *others], indent=2) + "\n", encoding="utf-8")
 
 
-def pipeline_entries(name: str) -> list[str]:
-    """The files and folders that a pipeline may have beside its transformers model."""
-    return [*_FILES, *dict.fromkeys([POOLING_FOLDER, *(path for _, path in listed_modules(name) if Path(path).parts)])]
+def module_folders(name: str) -> list[str]:
+    """The folders that a pipeline may have beside its transformers model."""
+    return list(dict.fromkeys([POOLING_FOLDER, *(path for _, path in listed_modules(name) if Path(path).parts)]))
 
 
 def pooling_of(model: "PreTrainedModel") -> Literal["mean", "first", "last"] | None:
@@ -83,8 +83,9 @@ def copy_pipeline(model: "PreTrainedModel", draft: Path) -> None:
     modules = listed_modules(name)
     if modules and Path(modules[0][1]).parts:  # the model is saved in the root, where this pipeline would not seek it
         return
-    for entry in pipeline_entries(name):
-        if entry in _FILES and (file := file_of(name, entry)) is not None:
+    for entry in PIPELINE_FILES:
+        if (file := file_of(name, entry)) is not None:
             shutil.copyfile(file, draft / entry)
-        elif entry not in _FILES and (folder := folder_of(name, entry)).is_dir():
+    for entry in module_folders(name):
+        if (folder := folder_of(name, entry)).is_dir():
             shutil.copytree(folder, draft / entry, copy_function=shutil.copyfile, dirs_exist_ok=True)

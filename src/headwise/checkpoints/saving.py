@@ -2,11 +2,9 @@
 
 import copy
 import json
-import shutil
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +12,12 @@ import torch
 from torch import nn
 
 from headwise.acceleration.storage import int8_weights, settings_of
-from headwise.checkpoints.checksums import INT8_FILE, WEIGHT_FILES, add_checksums
+from headwise.checkpoints.checksums import add_checksums
 from headwise.checkpoints.int8 import write_int8
+from headwise.checkpoints.listing import finish_draft
 from headwise.checkpoints.loading import Device, Dtype, Processor, load_processor, quiet_transformers
 from headwise.checkpoints.opening import PIPELINES, Library, load_as
-from headwise.checkpoints.pipeline_files import MODULES_FILE, copy_pipeline, name_t5_encoder, pipeline_entries
+from headwise.checkpoints.pipeline_files import copy_pipeline, name_t5_encoder
 from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.adapters.sentence import is_pipeline, network_of, reads_encoder_alone
@@ -26,7 +25,7 @@ from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites, unwrapped
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
-from headwise.models.saved_code import CODE_FILE, update_config, write_code
+from headwise.models.saved_code import update_config, write_code
 from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
@@ -34,37 +33,13 @@ if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder, SentenceTransformer
     from transformers import PreTrainedModel
 
-# What a save may write. Anything else in a folder that is saved over is the user's, and stays.
-_MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    *WEIGHT_FILES,
-    INT8_FILE,
-    "model.safetensors.index.json",
-    CODE_FILE,
-)
-_PROCESSOR_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "spiece.model",
-    "normalizer.json",
-    "chat_template.jinja",
-    "*processor_config.json",
-)
-
 
 def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = None) -> None:
     """Write a transformers model, a SentenceTransformer or a CrossEncoder to `folder`.
 
-    The folder must be new, empty or an earlier checkpoint of headwise's. `tokenizer`, which may be a processor,
-    defaults to the one in the place that the model came from. An int8 model is stored as int8. If this raises, the
-    folder is as it was.
+    The folder must be new, empty or an earlier checkpoint of headwise's, whose own files are replaced. `tokenizer`,
+    which may be a processor, defaults to the one in the place that the model came from. An int8 model is stored as
+    int8. If this raises, the folder is as it was.
     """
     model = unwrapped(model)
     check_savable(model)  # before any folder is made
@@ -104,11 +79,7 @@ def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iter
     target = check_checkpoint_folder(folder, inputs)
     with atomic_folder(target) as draft:
         yield draft
-        has_processor = any(_matches(entry, _PROCESSOR_FILES) for entry in draft.iterdir())
-        outdated = _MODEL_FILES + _PROCESSOR_FILES * has_processor + _pipeline_in(target)
-        for entry in check_checkpoint_folder(target).iterdir() if target.exists() else ():
-            if not (draft / entry.name).exists() and not _matches(entry, outdated):
-                _carry_over(entry, draft / entry.name)
+        finish_draft(draft, check_checkpoint_folder(target))
 
 
 def check_savable(model: nn.Module) -> dict[str, object]:
@@ -194,13 +165,6 @@ def _write_around_network(pipeline: Any, draft: Path) -> None:
     twin.save(str(draft), create_model_card=False)
 
 
-def _pipeline_in(folder: Path) -> tuple[str, ...]:
-    try:
-        return tuple(pipeline_entries(str(folder))) if folder.is_dir() else ()
-    except ValueError:  # a damaged checkpoint can be saved over
-        return (MODULES_FILE,)
-
-
 def _original_processor(model: "PreTrainedModel") -> "Processor | None":
     try:
         return load_processor(model)
@@ -215,20 +179,3 @@ def _is_checkpoint(folder: Path) -> bool:
     except (OSError, ValueError):
         return False
     return isinstance(config, dict) and isinstance(config.get("headwise"), dict) and "format" in config["headwise"]
-
-
-def _matches(entry: Path, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(entry.name, pattern) for pattern in patterns)
-
-
-def _carry_over(source: Path, target: Path) -> None:
-    if source.is_dir() and not source.is_symlink():
-        shutil.copytree(source, target, symlinks=True, copy_function=lambda old, new: _carry_over(Path(old), Path(new)))
-        return
-    try:
-        if source.is_symlink():
-            target.symlink_to(source.readlink())
-        else:
-            target.hardlink_to(source)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)

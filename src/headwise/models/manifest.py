@@ -9,6 +9,7 @@ from headwise.models.heads import structure_of
 from headwise.models.structure import UnitGroup
 
 NEWEST_FORMAT = 2  # for int8 models and those that lost feed-forward units. Others keep format 1
+INT8_FILE = "model-int8.safetensors"  # not the usual name, so that no other tool takes its integers for weights
 
 
 class Manifest(NamedTuple):
