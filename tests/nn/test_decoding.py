@@ -141,6 +141,26 @@ def test_a_fixed_memory_is_projected_once(fixed):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("fixed", [None, True])
+@pytest.mark.parametrize(
+    ("settings", "mask"),
+    [
+        ({"rotary": hw.Rotary()}, None),
+        ({"alibi": [0.5, 0.25]}, None),
+        ({}, masks.lengths([6, 5]) & masks.window(1)),
+        ({}, masks.documents([[0, 0, 1, 1, 2, 2]] * 2)),
+    ],
+)
+def test_steps_over_a_fixed_memory_must_say_where_they_stand(settings, mask, fixed):
+    layer, x, memory = hw.MultiHeadAttention(8, 2, **settings), torch.randn(2, 4, 8), torch.randn(2, 6, 8)
+    cache = hw.KVCache(fixed=fixed)
+    steps = [layer(x[:, step, None], memory, mask=mask, offset=step, cache=cache) for step in range(4)]
+    assert_close(torch.cat(steps, 1), layer(x, memory, mask=mask, offset=0))
+    with pytest.raises(ValueError, match="pass offset"):
+        layer(x[:, :1], mask=mask, cache=cache)
+
+
+@torch.no_grad()
 def test_separate_keys_can_be_appended():
     layer, cache = hw.MultiHeadAttention(8, 2), hw.KVCache(fixed=False)
     q, k, v = torch.randn(3, 2, 5, 8)

@@ -10,6 +10,7 @@ from headwise.backends import jagged
 from headwise.backends.call import TorchFramework
 from headwise.backends.dropout import dropped
 from headwise.masks import Mask, shapes
+from headwise.masks.kinds import Both, Documents, Either, Window
 from headwise.masks.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
 from headwise.masks.shapes import Numbers, Offset, Selection
 from headwise.nn.cache import KVCache
@@ -177,6 +178,8 @@ class MultiHeadAttention(nn.Module):
             if cache is not None:
                 contents = cache._extended(k, v, query, key, value)
         else:
+            if offset is None:
+                self._check_needs_no_offset(mask, positions)
             q = self._placed_queries(q, contents.keys.held.shape[-2], offset, positions)
         if contents is not None:
             k, v = contents.keys.held, contents.values.held
@@ -280,6 +283,14 @@ class MultiHeadAttention(nn.Module):
             return q
         return self.rotary(q, _query_positions(q, keys, offset) if positions is None else positions)
 
+    def _check_needs_no_offset(self, mask: Mask | None, positions: Numbers | None) -> None:
+        """The default puts the last query at the last key, so every step over a fixed cache would be at one place."""
+        if self.alibi is not None or _depends_on_position(mask) or (self.rotary is not None and positions is None):
+            raise ValueError(
+                "a fixed cache does not count steps, and rotary, alibi and masks by position need to know where the "
+                "queries stand: pass offset, the number of earlier queries, in every call (0 in the first)"
+            )
+
     def _for_query_heads(self, tensor: Tensor) -> Tensor:
         return tensor.index_select(-3, torch.tensor(self.kv_index, dtype=torch.int64, device=tensor.device))
 
@@ -309,6 +320,12 @@ def _query_positions(q: Tensor, keys: int, offset: Offset) -> Tensor:
     sizes = shapes.Sizes(tuple(leading[:1]), heads, heads, queries, keys, head_dim)
     start = shapes.check_offset(offset, sizes, TorchFramework(q))
     return torch.arange(queries, device=q.device) + (start[:, None] if isinstance(start, Tensor) else start)
+
+
+def _depends_on_position(mask: Mask | None) -> bool:
+    if isinstance(mask, Both | Either):
+        return _depends_on_position(mask.left) or _depends_on_position(mask.right)
+    return isinstance(mask, Window | Documents)
 
 
 def _slopes(alibi: Numbers, heads: int) -> nn.Parameter | tuple[float, ...]:
