@@ -218,3 +218,17 @@ def test_compiled_generation_with_a_static_cache():
     expected = model.generate(**inputs, **options).logits
     model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
     close(model.generate(**inputs, **options, cache_implementation="static").logits, expected)
+
+
+@pytest.mark.parametrize("change", [hw.patch, hw.accelerate])
+@pytest.mark.parametrize("padding", [slice(0), slice(2), slice(-2, None)], ids=["none", "left", "right"])
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_a_chunked_prefill_gives_stocks_tokens(family, padding, change):
+    ids = tiny_inputs(family, padded=False)["input_ids"]
+    keep = torch.ones_like(ids)
+    keep[1, padding] = 0
+    options = {"max_new_tokens": 3, "prefill_chunk_size": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected = tiny_model(family).generate(ids, attention_mask=keep, **options)
+    found = change(tiny_model(family)).generate(ids, attention_mask=keep, **options)
+    assert torch.equal(found.sequences, expected.sequences)
+    close(torch.stack(found.logits), torch.stack(expected.logits))

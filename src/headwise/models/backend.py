@@ -47,6 +47,9 @@ def attend(
     weights_wanted = kwargs.get("output_attentions") or _model_collects_weights()
     offset: int | Tensor | None = None
     first_key = 0
+    if isinstance(attention_mask, ModelMask) and attention_mask.has_one_key and key.shape[2] > 1:
+        # A chunked prefill cuts an encoder's mask to one column. Stock broadcasts it, and adds it to any position bias.
+        attention_mask = attention_mask.additive() == 0 if position_bias is None else attention_mask.additive()
     if isinstance(attention_mask, ModelMask):
         mask, offset, first_key = attention_mask.mask, attention_mask.offset, attention_mask.first_key
         if weights_wanted:  # activation checkpointing repeats this call after the model has stopped collecting

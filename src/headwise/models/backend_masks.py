@@ -35,6 +35,10 @@ class ModelMask:
     def shape(self) -> tuple[int, ...]:
         return self.request["batch_size"], 1, self.request["q_length"], self.request["kv_length"]
 
+    @property
+    def has_one_key(self) -> bool:
+        return type(self.shape[-1]) is int and self.shape[-1] == 1
+
     def additive(self) -> Tensor:
         return stock.eager_mask(**self.request)
 
