@@ -106,6 +106,29 @@ def test_generation_is_stitched(family, options):
             close(weights, eager_map(expected, head) * keep[..., None])
 
 
+@pytest.mark.parametrize("drafts", ["assistant", "lookup", "early exit"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "t5"])
+def test_assisted_generation_keeps_only_the_finished_sequence(family, drafts):
+    if (family, drafts) == ("t5", "early exit"):
+        pytest.skip("transformers has no early exit for encoder-decoders")
+    model, assistant = eager_and_patched(family)[1], tiny_model(family, seed=1)
+    assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0.0)
+    inputs = {name: tensor[:1].repeat(1, 2) for name, tensor in prompts(family).items()}
+    options = {
+        "assistant": {"assistant_model": assistant},
+        "lookup": {"prompt_lookup_num_tokens": 4},
+        "early exit": {"assistant_early_exit": 1},
+    }[drafts]
+    # Each token in turn ends the text, so that some last passes hold drafts beyond the end.
+    for stop in dict.fromkeys(model.generate(**inputs, max_new_tokens=8, min_new_tokens=8)[0, -8:].tolist()):
+        with hw.record(model) as maps, hw.record(model, what="outputs") as outputs:
+            sequences = model.generate(**inputs, **options, max_new_tokens=12, eos_token_id=stop)
+        expected = one_full_pass(family, inputs, sequences)[0]
+        for head, weights in maps.items():
+            close(weights, eager_map(expected, head))
+            assert outputs[head].shape == (*weights.shape[:2], 8)
+
+
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_a_beam_that_ends_early_has_zeros_after_its_end(use_cache):
     model, inputs = eager_and_patched("gpt2")[1], prompts("gpt2")

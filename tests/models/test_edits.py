@@ -1,9 +1,9 @@
 """Changes to a model end cleanly: under threads, in copies, in any order, and after an interrupt at any point."""
 
 import copy
-import copyreg
 import gc
 import io
+import linecache
 import pickle
 import sys
 import threading
@@ -11,11 +11,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import permutations
+from operator import methodcaller
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from transformers import CLIPConfig, CLIPModel
 
 import headwise as hw
 from headwise.models.copies import private_copy
@@ -153,7 +155,7 @@ def test_two_threads_record_batches_of_different_lengths_from_torchs_encoder():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_copy_has_lasting_edits_and_no_temporary_ones(kind, patched, duplicate):
     model, run = subject(kind)
-    stock, expected, reducers = state(model), run(model), dict(copyreg.dispatch_table)
+    stock, expected = state(model), run(model)
     before = state(hw.patch(model) if patched else model)
     with hw.gate_heads(model, {"0.1": 0.0}), hw.record(model) as maps:
         twin = duplicate(model)
@@ -162,7 +164,6 @@ def test_a_copy_has_lasting_edits_and_no_temporary_ones(kind, patched, duplicate
     assert state(twin) == before
     assert state(hw.unpatch(twin)) == stock
     assert state(model) == before
-    assert copyreg.dispatch_table == reducers
 
 
 def test_a_copy_of_a_parametrized_layer_is_not_gated():
@@ -204,6 +205,8 @@ def interrupted_at(step):
     package, lines = str(Path(hw.__file__).parent), []
 
     def trace(frame, event, _):
+        if linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip() == "with _lock:":
+            return trace  # an error from the tracer here would skip the lock's release
         if event == "line" and (lines or frame.f_code.co_filename.endswith("edits.py")):
             lines.append(frame.f_code.co_name)
             if len(lines) == step:
@@ -286,12 +289,119 @@ def test_a_patched_model_is_freed_at_once(kind):
         gc.enable()
 
 
-@pytest.mark.slow
-def test_a_model_that_was_compiled_before_the_block_is_recorded():
-    model, run = subject("ours")
+def compiled_whole(model):
+    return torch.compile(model, backend="eager")
+
+
+def compiled_by_layer(model):
+    for layer in (layer for part in model.modules() if isinstance(part, nn.ModuleList) for layer in part):
+        layer.compile(backend="eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "prepare", "compile_"),
+    [
+        ("ours", hw.patch, compiled_whole),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("torch", hw.unpatch, compiled_whole),
+                ("bert", hw.unpatch, compiled_whole),
+                ("bert", hw.accelerate, compiled_whole),
+                ("gpt2", hw.patch, compiled_by_layer),
+            ]
+        ),
+    ],
+)
+def test_a_model_that_was_compiled_earlier_obeys_each_block(kind, prepare, compile_):
+    (stock, run), model = subject(kind), prepare(subject(kind)[0])
     torch.compiler.reset()
-    expected = run(compiled := torch.compile(hw.patch(model), backend="eager"))
-    for layer in "01":
-        with hw.record(compiled, f"{layer}.*") as maps:
-            close(run(compiled), expected)
-        assert len(maps) == 4
+    if kind == "torch":  # with no padding, as its uncompiled encoder alone gives zeros there
+        run = methodcaller("__call__", vectors(1, 2)[0]["x"])
+    plain, before = run(compiled := compile_(model)), state(model)
+    by_position = torch.linspace(0, 2, 5 if kind in ("torch", "ours") else 7)[None]
+    for block, given in [
+        (hw.gate_heads, {"0.1": 0.0}),
+        (hw.gate_heads, {"0.1": 3.0}),
+        (hw.gate_heads, {"1.2": by_position}),
+        (hw.replace_heads, {"0.1": 2.0}),
+    ]:
+        with block(stock, given), block(compiled, given):
+            close(run(compiled), expected := run(stock))
+        assert not torch.allclose(expected, plain, atol=1e-4)
+    for heads, what in [("0.*", "weights"), ("1.*", "weights"), ("1.*", "outputs")]:
+        with hw.record(stock, heads, what=what) as expected, hw.record(compiled, heads, what=what) as maps:
+            close(run(compiled), run(stock))
+        assert list(maps) == list(expected)
+        for head in expected:
+            close(maps[head], expected[head])
+    assert state(model) == before
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(run(compiled), plain)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet", "t5"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        hw.patch,
+        hw.accelerate,
+        lambda model: hw.remove_heads(model, hw.list_heads(model)[:5]),
+        lambda model: hw.remove_heads(hw.patch(model), hw.list_heads(model)[1]),
+    ],
+    ids=["patch", "accelerate", "remove_heads", "both"],
+)
+def test_a_model_that_shares_its_config_is_left_alone(family, change, tmp_path):
+    model = tiny_model(family)
+    other = type(model)(model.config).eval()
+    before, settings = state(other), copy.deepcopy(vars(other.config))
+    with hw.record(model):
+        assert state(other) == before
+    assert model.config is other.config
+    change(model)
+    assert (state(other), vars(other.config)) == (before, settings)
+    other.save_pretrained(tmp_path)
+    assert "headwise" not in (tmp_path / "config.json").read_text()
+    assert (model.config is model.base_model.config) and type(model.config) is type(other.config)
+
+
+def test_unpatching_one_of_two_models_with_one_config_leaves_the_other_patched():
+    model = hw.patch(tiny_model("bert"))
+    other = hw.unpatch(type(model)(model.config))
+    assert (model.config._attn_implementation, other.config._attn_implementation) == ("headwise", "sdpa")
+
+
+def test_a_setting_that_is_changed_inside_a_block_outlasts_it(tmp_path):
+    model = tiny_model("bert")
+    with hw.record(model):
+        model.config.problem_type = "regression"
+        model.save_pretrained(tmp_path)
+        assert type(pickle.loads(pickle.dumps(model.config))) is model.config_class
+    assert model.config.problem_type == model.config_class.from_pretrained(tmp_path).problem_type == "regression"
+
+
+def test_each_tower_is_recorded_and_a_private_copy_made_meanwhile_is_plain():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 16, "patch_size": 8})
+    model, inputs = CLIPModel(config).eval(), tiny_inputs("bert") | tiny_inputs("vit")
+    saved, expected = config.to_json_string(), model(**inputs).logits_per_image
+    with hw.record(model) as maps:
+        assert model.config.text_config is model.text_model.config
+        assert model.config.to_json_string() == saved
+        close(model(**inputs).logits_per_image, expected)
+        twin = private_copy(model)
+    assert len(maps) == 4
+    assert type(twin.config) is CLIPConfig and twin.config.text_config is twin.text_model.config
+    close(hw.patch(twin)(**inputs).logits_per_image, expected)
+    assert config.text_config._attn_implementation == "sdpa"
+
+
+def test_a_local_block_leaves_other_threads_on_the_fast_path():
+    model, run = subject("bert")
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # from now on, blocks must reach compiled code too
+    expected = run(hw.accelerate(model, precision="int8"))
+    with hw.gate_heads(model, {"0.1": 0.0}, local=True), hw.record(model, local=True):
+        assert torch.equal(elsewhere(run, model), expected)
+    torch.compiler.reset()

@@ -353,9 +353,14 @@ def test_an_interrupt_halfway_changes_nothing(monkeypatch):
 
 @pytest.mark.parametrize("block", [hw.gate_heads, hw.record])
 def test_heads_cannot_go_while_their_layer_is_gated_or_recorded(block):
-    model = tiny_model("bert")
+    model = hw.patch(tiny_model("bert"))
     with block(model, {"0.1": 0.0}):
         with pytest.raises(ValueError, match="leave the block first"):
             hw.remove_heads(model, ["0.0"])
         hw.remove_heads(model, ["1.0"])
     assert len(hw.list_heads(hw.remove_heads(model, ["0.0"]))) == 6
+
+
+def test_no_heads_can_go_while_a_block_has_patched_the_model():
+    with hw.record(model := tiny_model("bert"), "0.1"), pytest.raises(ValueError, match="leave the block first"):
+        hw.remove_heads(model, ["1.0"])

@@ -11,6 +11,7 @@ from torch import nn
 from headwise.acceleration.packing import Packer, Unfit, check_weights
 from headwise.acceleration.watch import Watch, context_obstacle
 from headwise.backends.cpu import core
+from headwise.models.edits import lasting_attribute
 
 Engine = TypeVar("Engine")
 
@@ -118,7 +119,7 @@ class Shortcut(StandIn, Generic[Engine]):
                 packer = Packer(self._packer)
                 try:
                     check_weights(plan.watch.tensors)
-                    if any("forward" in vars(module) for module in self.passed_over()):
+                    if any(lasting_attribute(module, "forward") for module in self.passed_over()):
                         raise Unfit("the forward of a module in it has been replaced")
                     plan.engine = self.build(packer)
                 except Unfit as reason:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.analysis.sorted_batches import follow_batches
-from headwise.analysis.stitching import History, SampleOrder, follow_beams
+from headwise.analysis.stitching import History, SampleOrder, follow_generation
 from headwise.functional import attention_scores, attention_weights
 from headwise.models.cursor import Cursor
 from headwise.models.edits import Edit
@@ -19,7 +19,7 @@ from headwise.models.heads import attention_sites, removed_heads, resolve_heads
 from headwise.models.names import Head, HeadLike, Heads
 from headwise.models.patching import patch_with
 from headwise.models.structure import Site
-from headwise.models.torch_layers import keep_padded_length
+from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel
 from headwise.nn.observers import Pass
 
 What = Literal["weights", "scores", "outputs"]
@@ -76,17 +76,18 @@ def record(
     with Edit(local=local) as edit:
         patch_with(edit, model)
         keep_padded_length(edit, model)
+        leave_fused_kernel(edit, model)
         chosen = resolve_heads(model, heads)
         wanted = set(chosen)
         places = {}
-        histories = []
+        histories = {}
         sites = attention_sites(model, emptied=True)
         for site in sites:
             if columns := [column for column, head in enumerate(site.heads) if head in wanted]:
-                histories.append(history := _Recorder(edit, site, sites, columns, what).history)
+                histories[site.module] = history = _Recorder(edit, site, sites, columns, what).history
                 places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
-        follow_beams(edit, model, histories)
-        follow_batches(edit, model, histories)
+        follow_generation(edit, model, histories)
+        follow_batches(edit, model, list(histories.values()))
         yield Maps({head: places[head] for head in chosen}, removed_heads(sites) if heads is None else [])
 
 
@@ -130,9 +131,13 @@ class _Recorder:
 
     def __init__(self, edit: Edit, site: Site, sites: list[Site], columns: list[int], what: What) -> None:
         self.heads = None if len(columns) == len(site.heads) else columns
-        self.history = History(-math.inf if what == "scores" else 0.0)
         self.is_preallocated = site.causal  # perhaps: transformers' static cache has slots that were never written
         self.cursor = Cursor(site, sites).follow(edit)
+        self.history = History(
+            -math.inf if what == "scores" else 0.0,
+            is_decoder=self.cursor.leader.causal,
+            keys_are_queries=site.causal and what != "outputs",
+        )
         self.order = SampleOrder()
         self.row, self.reordered, self.is_due = 0, False, False
         edit.observe(self.cursor.leader.module, self.follow)

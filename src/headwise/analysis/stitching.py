@@ -1,7 +1,8 @@
 """Join the pieces of attention maps that generation makes, step by step."""
 
 import copy
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -37,8 +38,9 @@ class History:
 
     blank = 0.0  # what stands for a key that a query could not see
 
-    def __init__(self, blank: float = 0.0) -> None:
+    def __init__(self, blank: float = 0.0, *, is_decoder: bool = False, keys_are_queries: bool = False) -> None:
         self.blank = blank
+        self.is_decoder, self.keys_are_queries = is_decoder, keys_are_queries
         self.pieces: list[Piece] = []
         self.step: int | None = None  # set while a beam search runs
         self.is_mixed = False  # a sample's pieces come from different sequences
@@ -71,6 +73,14 @@ class History:
             if self.step is None:  # keep one copy
                 self.pieces = [Piece(self._whole, self.pieces[0].row, 0, None)]
         return self._whole
+
+    def crop(self, length: int) -> None:
+        """Forget a decoder's tokens from `length` on."""
+        if self.is_decoder and self.end > length:
+            self.pieces, self._whole = [piece.before(length) for piece in self.pieces if piece.row < length], None
+            if self.pieces and self.keys_are_queries:
+                last = self.pieces[-1]
+                self.pieces[-1] = last._replace(weights=last.weights[..., : length - last.column])
 
     def choose_beams(self, beams: Tensor | None) -> None:
         """Keep the sequences that a search returned. `beams` [sequences, steps] has each one's beams, then -1."""
@@ -129,16 +139,16 @@ def _join(pieces: list[Piece], blank: float) -> Tensor:
     return whole
 
 
-def follow_beams(edit: Edit, model: nn.Module, histories: list[History]) -> None:
-    """Have a beam search leave in `histories` those of the sequences that it returns.
+def follow_generation(edit: Edit, model: nn.Module, histories: Mapping[nn.Module, History]) -> None:
+    """Have beam search and assisted generation leave in `histories` only the sequences that they return.
 
-    The search shuffles its batch at each step, and tells no hook. `generate` looks it up on the model's class, so the
-    model gets a subclass. The method is private: should it go, SampleOrder notices the shuffling.
+    They reorder and crop the cache, and tell no hook. `generate` looks them up on the model's class, so the model gets
+    a subclass. The methods are private: should beam search go, SampleOrder still notices the reordering.
     """
     for module in model.modules():
         if hasattr(type(module), "_beam_search"):
             edit.set(module, "__class__", _following(lasting_attribute(module, "__class__")))
-            follow(edit, module, histories)
+            follow(edit, module, [histories[part] for part in module.modules() if part in histories])
 
 
 def follow(edit: Edit, module: nn.Module, histories: list[History]) -> None:
@@ -178,4 +188,12 @@ def _following(kind: type["GenerationMixin"]) -> type:
             history.choose_beams(getattr(result, "beam_indices", None))
         return result if asked.return_dict_in_generate else result.sequences
 
-    return type(kind.__name__, (kind,), {"_beam_search": search, "__module__": kind.__module__})
+    @wraps(kind._assisted_decoding)  # `generate` reads its signature
+    def assisted(model: Any, *args: Any, **kwargs: Any) -> object:
+        result = kind._assisted_decoding(model, *args, **kwargs)
+        for history in followers_of(model):
+            history.crop(kwargs["cache"].get_seq_length())
+        return result
+
+    methods = {"_beam_search": search, "_assisted_decoding": assisted}
+    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})

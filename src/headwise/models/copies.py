@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from headwise.models.edits import current_attributes
 from headwise.models.torch_layers import swap_in
 from headwise.support.substitution import substituted
 
@@ -46,10 +47,13 @@ def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
         if id(value) not in twins:
             if isinstance(value, Tensor):
                 twins[id(value)] = _frozen(value)
-            elif hasattr(type(value), "is_shortcut"):
-                twins[id(value)] = twin = copy.copy(value)  # without what it has packed
-                vars(twin).update(substituted(vars(twin), twin_of))
-            elif hasattr(type(value), "_attn_implementation") or id(value) in wrappers:  # patching changes a config
+            elif hasattr(type(value), "is_shortcut") or hasattr(type(value), "_attn_implementation"):
+                # A config and a view of it have one `__dict__`, and get one copy. A fast path's copy is not packed.
+                if id(vars(value)) not in twins:
+                    twins[id(vars(value))] = twin = copy.copy(value)
+                    vars(twin).update(substituted(vars(twin), twin_of))
+                return twins[id(vars(value))]
+            elif id(value) in wrappers:
                 twins[id(value)] = twin = object.__new__(type(value))
                 vars(twin).update(substituted(vars(value), twin_of))
         return twins.get(id(value), value)
@@ -57,7 +61,7 @@ def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
     with torch.inference_mode(False):
         for module in model.modules():
             # Compiled and packed code would run the original.
-            state = vars(module).copy()
+            state = current_attributes(module)
             state = {name: part for name, part in state.items() if shortcuts or not hasattr(type(part), "is_shortcut")}
             state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:

@@ -1,9 +1,13 @@
-"""The one way to change a model, for a while or until it is undone."""
+"""The one way to change a model, for a while or until it is undone.
 
-import copyreg
+A module keeps the record of its own changes in one attribute, so any part of a model can be copied or restored alone.
+"""
+
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,29 +18,28 @@ from torch.nn.utils import parametrize
 from headwise.compat import insist_on_being_called
 from headwise.nn.observers import Observer, Pass, observed
 
-_NOTES = "_headwise_edits"
+_RECORD = "_headwise_edits"
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
-_ABSENT = ...  # pickles as itself
+_ABSENT = ...  # unlike a plain sentinel, this is still the same object after pickling
 
-Place = tuple[str | None, str | int]  # an attribute (None, name), or an entry (table, key) in a module's hooks
+Slot = tuple[str | None, str | int]  # an attribute (None, name), or an entry (table, key) in a module's hooks
 
 
 class Change(NamedTuple):
-    """A lasting change. It is noted on a module, and so goes wherever that is copied."""
+    """One entry in a module's record. Stored pickles hold the first four fields."""
 
-    target: object  # None for that module itself, which a cycle would keep in memory
-    place: Place
+    config: object  # the config that was changed, or None for the module itself
+    slot: Slot
     before: object
     after: object
+    edit: "Edit | None" = None  # the open edit, if the change is temporary
 
 
-# What temporary edits have changed, by id: at each place the lasting value (under None), then each edit's own.
-_layers: dict[int, dict[Place, dict["Edit | None", object]]] = {}
 _lock = threading.RLock()
 
 
 class Edit:
-    """Changes to modules and configs, made inside a `with` block.
+    """Changes to a model, made inside a `with` block.
 
     They end with the block, in whatever order blocks close, and no copy or pickle has them. The hooks of a `local`
     edit act in its own thread alone. A `lasting` edit stays until `undo`, unless its block raises.
@@ -61,9 +64,9 @@ class Edit:
         """Whether this edit acts on the pass that is running now."""
         return self._is_open and (self._thread is None or self._thread is threading.current_thread())
 
-    def set(self, target: object, name: str, value: object, *, owners: Iterable[nn.Module] = ()) -> None:
-        """Set a plain attribute, or "__class__". A target that is no module needs `owners` to note a lasting change."""
-        self._change(target, (None, name), value, owners)
+    def set(self, module: nn.Module, name: str, value: object) -> None:
+        """Set a plain attribute, or "__class__"."""
+        self._change(module, (None, name), value)
 
     def before(self, module: nn.Module, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False) -> None:
         self._hook(module, "_forward_pre_hooks", hook, prepend, with_kwargs=with_kwargs)
@@ -78,13 +81,27 @@ class Edit:
         observed.append(id(module._forward_pre_hooks))
         self._undo.callback(observed.remove, id(module._forward_pre_hooks))
 
+    def reach_compiled_code(self, module: nn.Module) -> None:
+        """Have torch.compile trace its calls of `module` again. It checks for these attributes, but not for hooks."""
+        if not self.lasting and _is_anything_compiled():
+            method = "_call_impl" if lasting_attribute(module, "forward") else "forward"
+            self.set(module, method, getattr(module, method))
+
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Write into a tensor. Only a failure of the block takes this back."""
         self._undo.callback(_overwrite, tensor, tensor.detach().clone())
         _overwrite(tensor, values)
 
+    def back_up(self, model: nn.Module) -> None:
+        """If the block fails, also take back every plain assignment to the model's modules and configs."""
+        configs = (vars(module).get("config") for module in model.modules())
+        for thing in {id(each): each for each in (*model.modules(), *configs) if hasattr(each, "__dict__")}.values():
+            self._undo.callback(object.__setattr__, thing, "__class__", type(thing))
+            for table in (vars(thing), *(value for value in vars(thing).values() if isinstance(value, dict))):
+                self._undo.callback(_refill, table, dict(table))
+
     def _hook(self, module: nn.Module, table: str, hook: Callable, prepend: bool, **flags: bool) -> None:
-        # A lasting hook goes by its name, which no handle in another process can share, and so is added only once.
+        # A lasting hook's key is its name, so it is added only once and cannot clash with a handle after unpickling.
         added = hook if self.lasting else _TemporaryHook(hook, self.applies, prepend)
         key = getattr(added, "__qualname__", id(added))
         for flag in filter(flags.get, flags):
@@ -96,35 +113,30 @@ class Edit:
                 ours = [other for other, value in tuple(hooks.items()) if getattr(value, "leads", False)]
                 for other in reversed(dict.fromkeys([*ours, key])):
                     hooks.move_to_end(other, last=False)
+        self.reach_compiled_code(module)
 
-    def _change(self, target: object, place: Place, value: object, owners: Iterable[nn.Module] = ()) -> None:
-        # The way back is laid first, so that an interrupt may come between any two steps.
+    def _change(self, module: nn.Module, slot: Slot, value: object) -> None:
+        # Each step's undo is registered before the step, as Ctrl-C may come between any two lines.
         with _lock:
-            before = _lasting_value(target, place)
             if not self.lasting:
-                self._undo.callback(self._withdraw, target, place)
-                _layers.setdefault(id(target), {}).setdefault(place, {None: before})[self] = value
-                _put(target, place, value)
-                copyreg.dispatch_table.setdefault(type(target), _without_temporary_edits)
-            elif not _is_same(before, value):
-                self._undo.callback(_put_lasting, target, place, before)
-                for owner in [target] if isinstance(target, nn.Module) else owners:
-                    self._undo.callback(_put, owner, (None, _NOTES), _get(owner, (None, _NOTES)))
-                    note(owner, Change(None if owner is target else target, place, before, value))
-                _put_lasting(target, place, value)
+                self._undo.callback(self._withdraw, module)
+                for each, after in {**_copy_methods(module), slot: value}.items():
+                    note(module, Change(None, each, _lasting_value(module, each), after, self))
+                    _put(module, each, after)
+            elif not _is_same(before := _lasting_value(module, slot), value):
+                change = Change(None, slot, before, value)
+                self._undo.callback(_put_lasting, module, slot, before)
+                self._undo.callback(_forget, module, lambda other: other is change)
+                note(module, change)
+                _put_lasting(module, slot, value)
 
-    def _withdraw(self, target: object, place: Place) -> None:
-        places = _layers.get(id(target), {})
-        if values := places.get(place):
-            values.pop(self, None)
-            _put(target, place, next(reversed(values.values())))
-            if len(values) == 1:
-                del places[place]
-        if not places:
-            _layers.pop(id(target), None)
-        for kind, reducer in () if _layers else tuple(copyreg.dispatch_table.items()):
-            if reducer is _without_temporary_edits:
-                del copyreg.dispatch_table[kind]
+    def _withdraw(self, module: nn.Module) -> None:
+        """A slot gets the value of the latest edit that is still open, or else its lasting one."""
+        others = [change for change in changes(module) if change.edit not in (None, self)]
+        for _, slot, before, after, edit in reversed(changes(module)):
+            if edit is self and _is_same(_get(module, slot), after):
+                _put(module, slot, [before, *(other.after for other in others if other.slot == slot)][-1])
+        _forget(module, lambda change: change.edit is self)
 
 
 class _TemporaryHook(NamedTuple):
@@ -135,57 +147,65 @@ class _TemporaryHook(NamedTuple):
     def __call__(self, *args: object) -> object:
         return self.hook(*args) if self.applies() else None
 
-    def __deepcopy__(self, _: object) -> Callable:
-        """A parametrized module copies itself without asking `copyreg`."""
-        return lambda *_: None
-
 
 @contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[Edit]:
-    """If the block raises, take back all that it assigned in the model's modules and their configs."""
-    things = [*model.modules(), *(vars(module)["config"] for module in model.modules() if "config" in vars(module))]
+    """A lasting edit for changes, such as cuts, that `undo` is not to take back: only a failure of the block does."""
     with Edit(lasting=True) as edit:
-        for thing in {id(thing): thing for thing in things if hasattr(thing, "__dict__")}.values():
-            edit._undo.callback(object.__setattr__, thing, "__class__", type(thing))
-            for table in (vars(thing), *(value for value in vars(thing).values() if isinstance(value, dict))):
-                edit._undo.callback(_refill, table, dict(table))
+        edit.back_up(model)
         yield edit
 
 
+def changes(module: object) -> tuple[Change, ...]:
+    return vars(module).get(_RECORD, ())
+
+
 def note(module: nn.Module, change: Change) -> None:
-    vars(module)[_NOTES] = (*notes(module), change)
-
-
-def notes(module: nn.Module) -> tuple[Change, ...]:
-    return vars(module).get(_NOTES, ())
+    _keep(module, [*changes(module), change])
 
 
 def set_for_good(module: nn.Module, name: str, value: object) -> None:
     """Set a plain attribute, or "__class__", so that `undo` leaves it."""
-    if notes(module):
-        vars(module)[_NOTES] = tuple(change for change in notes(module) if change.place != (None, name))
+    _forget(module, lambda change: change.edit is None and change.slot == (None, name))
     _put_lasting(module, (None, name), value)
+
+
+def replace_config(module: nn.Module, replacement: Callable[[Any], object]) -> None:
+    """Put `replacement(config)` in the place of the module's config, and of each config in its record."""
+    with _lock:
+        _keep(module, [c if c.config is None else c._replace(config=replacement(c.config)) for c in changes(module)])
+        _put_lasting(module, (None, "config"), replacement(lasting_attribute(module, "config")))
 
 
 def undo(model: nn.Module) -> None:
     """Take back every lasting edit in `model`. A value that the user has since put in the place of ours stays."""
     with _lock:
         for module in model.modules():
-            for other, place, before, after in reversed(vars(module).pop(_NOTES, ())):
-                target = module if other is None else other
-                if before is _ABSENT or _is_same(_lasting_value(target, place), after):
-                    _put_lasting(target, place, before)
+            for config, slot, before, after, edit in reversed(changes(module)):
+                target = module if config is None else config
+                if edit is None and (before is _ABSENT or _is_same(_lasting_value(target, slot), after)):
+                    _put_lasting(target, slot, before)
+            _forget(module, lambda change: change.edit is None)
 
 
-def lasting_attribute(target: object, name: str) -> Any:
-    """What `target` itself has under this name apart from temporary edits, or None."""
-    value = _lasting_value(target, (None, name))
+def lasting_attribute(module: nn.Module, name: str) -> Any:
+    """What `module` itself has under this name apart from temporary edits, or None."""
+    value = _lasting_value(module, (None, name))
     return None if value is _ABSENT else value
 
 
+def current_attributes(module: nn.Module) -> dict[str, Any]:
+    """For a copy that keeps the temporary changes as they are now, and belongs to no open edit."""
+    attributes = vars(module).copy()
+    for _, name in _copy_methods(module):
+        attributes.pop(str(name), None)
+    lasting = tuple(change for change in attributes.pop(_RECORD, ()) if change.edit is None)
+    return attributes | {_RECORD: lasting} if lasting else attributes
+
+
 def is_in_use(module: nn.Module) -> bool:
-    """Whether a temporary edit has a hook on the module."""
-    return any(table for table, _ in tuple(_layers.get(id(module), ())))
+    """Whether a temporary edit has changed the module."""
+    return any(change.edit for change in changes(module))
 
 
 def is_hooked(modules: Iterable[nn.Module]) -> bool:
@@ -201,51 +221,69 @@ def is_hooked(modules: Iterable[nn.Module]) -> bool:
 def _acts(hook: Callable) -> bool:
     if isinstance(hook, _TemporaryHook | Observer):
         return hook.applies()
-    # transformers leaves its own on for good, and they act only in a pass that asks for their outputs.
+    # transformers never removes its own hooks, and they act only in a pass that asks for their outputs.
     return hook is not insist_on_being_called and getattr(hook, "__module__", None) != _OUTPUT_CAPTURING
 
 
-def _without_temporary_edits(thing: object) -> str | tuple:
-    """How `copy` and `pickle` take apart an object of a class that has been edited."""
+def _is_anything_compiled() -> bool:
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and bool(compiler.input_codes.seen)
+
+
+def _copy_methods(module: nn.Module) -> dict[Slot, object]:
+    """`copy` and `pickle` look these up on the instance. A parametrized module's own would copy everything."""
+    methods: dict[Slot, object] = {(None, "__reduce_ex__"): partial(_reduce, module)}
+    return methods | {(None, "__deepcopy__"): None} if _is_parametrized(module) else methods
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple:
+    """Take a module apart for `copy` and `pickle`, without its temporary changes."""
+    plain = object.__new__(type(module))
     with _lock:
-        if id(thing) not in _layers:
-            return thing.__reduce_ex__(2)
-        plain = object.__new__(type(thing))
-        vars(plain).update(vars(thing))
-        for (table, key), values in _layers[id(thing)].items():
-            if table is not None:
-                vars(plain)[table] = vars(plain)[table].copy()
-            _put(plain, (table, key), values[None])
-    return object.__new__, (type(plain),), plain.__reduce_ex__(2)[2]
+        vars(plain).update(current_attributes(module))
+        for _, (table, key), before, _, edit in changes(module):
+            if edit is not None:
+                if table is not None:
+                    vars(plain)[table] = vars(plain)[table].copy()
+                _put(plain, (table, key), before)
+    return object.__new__, (type(plain),), vars(plain) if _is_parametrized(plain) else plain.__getstate__()
 
 
-def _lasting_value(target: object, place: Place) -> object:
-    values = _layers.get(id(target), {}).get(place)
-    return values[None] if values else _get(target, place)
+def _keep(module: object, record: list[Change]) -> None:
+    _put(module, (None, _RECORD), tuple(record) or _ABSENT)
 
 
-def _put_lasting(target: object, place: Place, value: object) -> None:
-    if values := _layers.get(id(target), {}).get(place):
-        values[None] = value
+def _forget(module: nn.Module, is_over: Callable[[Change], bool]) -> None:
+    _keep(module, [change for change in changes(module) if not is_over(change)])
+
+
+def _lasting_value(target: object, slot: Slot) -> object:
+    hidden = [change.before for change in changes(target) if change.edit and change.slot == slot]
+    return hidden[0] if hidden else _get(target, slot)
+
+
+def _put_lasting(target: object, slot: Slot, value: object) -> None:
+    """Under a temporary change, the value waits in the record until that ends."""
+    record = changes(target)
+    if any(change.edit and change.slot == slot for change in record):
+        _keep(target, [each._replace(before=value) if each.edit and each.slot == slot else each for each in record])
     else:
-        _put(target, place, value)
-        if id(target) in _layers:  # its class may be new
-            copyreg.dispatch_table.setdefault(type(target), _without_temporary_edits)
+        _put(target, slot, value)
 
 
 def _entries(target: object, table: str | None) -> dict:
     return vars(target) if table is None else vars(target)[table]
 
 
-def _get(target: object, place: Place) -> object:
-    table, key = place
+def _get(target: object, slot: Slot) -> object:
+    table, key = slot
     if key == "__class__":
         return type(target).__bases__[0] if _is_parametrized(target) else type(target)
     return _entries(target, table).get(key, _ABSENT)
 
 
-def _put(target: object, place: Place, value: Any) -> None:
-    table, key = place
+def _put(target: object, slot: Slot, value: Any) -> None:
+    table, key = slot
     entries = _entries(target, table)
     if key == "__class__":
         if _is_parametrized(target):
@@ -258,7 +296,7 @@ def _put(target: object, place: Place, value: Any) -> None:
 
 
 def _is_parametrized(target: object) -> bool:
-    """Then its class is a subclass made for it, which holds the properties."""
+    """torch gives such a module a subclass of its own, which holds the parametrized weights as properties."""
     return isinstance(target, nn.Module) and parametrize.is_parametrized(target)
 
 

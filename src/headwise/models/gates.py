@@ -16,7 +16,7 @@ from headwise.models.heads import attention_sites, list_heads
 from headwise.models.names import Head, HeadLike, choose_heads
 from headwise.models.patching import patch_with
 from headwise.models.structure import Site
-from headwise.models.torch_layers import keep_padded_length, lend_forward
+from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel, lend_forward
 
 Value = TypeVar("Value")
 Replacement = float | Tensor | Callable[[Tensor], Tensor]
@@ -119,6 +119,7 @@ def _change_heads(edit: Edit, model: nn.Module, changes: Mapping[Head, Change], 
         keep_padded_length(edit, model)
     if by_position or any(shape[0] > 1 for shape in shapes):
         notice_generation(edit, model)
+    leave_fused_kernel(edit, model)
     sites = attention_sites(model, emptied=True)
     for site in sites:
         if any(head in changes for head in site.heads):

@@ -10,7 +10,8 @@ from torch import nn
 from headwise import compat
 from headwise.models.adapters.layouts import Place
 from headwise.models.adapters.transformers import NAME, stand_in_attributes, uses_attention_interface
-from headwise.models.edits import Change, Edit, all_or_nothing, lasting_attribute, note, notes, undo
+from headwise.models.configs import ATTENTION, config_tree, configs_in, override_attention, unshare_configs
+from headwise.models.edits import Change, Edit, all_or_nothing, changes, lasting_attribute, note, undo
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import patch_torch_layers
 
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_IMPLEMENTATION = "_attn_implementation_internal"
 
 # Per-token sinks and block selection change the answer. Any other module that asks for them is refused as it runs.
 _UNSUPPORTED = {"sinks": r"Inkling2\w*(Sliding|Full)Attention", "block_indices": "MiniMaxM3VLAttention"}
@@ -40,19 +39,17 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
     """Patch `model` for as long as `edit` lasts."""
     _check_patchable(model)
     patch_torch_layers(edit, model)
-    users: dict[int, tuple[PreTrainedConfig, list[nn.Module]]] = {}
-    for holder in _config_holders(model):
+    if configs := configs_in(model):
         from headwise.models.backend import attend
 
-        edit.set(holder, "_headwise_attention", attend)  # unpickling this imports, and so registers, the backend
-        for config in _config_tree(holder.config):
-            users.setdefault(id(config), (config, []))[1].append(holder)
-        if holder.config.model_type == "whisper" and hasattr(holder, "layers"):
+        _choose_attention(edit, model)
+    for holder, config in configs.items():
+        if edit.lasting:
+            edit.set(holder, "_headwise_attention", attend)  # unpickling this imports, and so registers, the backend
+        if config.model_type == "whisper" and hasattr(holder, "layers"):
             edit.before(holder, _stay_patched, with_kwargs=True)
-        if hasattr(holder, "save_pretrained") and any(part.output_attentions for part in _config_tree(holder.config)):
+        if hasattr(holder, "save_pretrained") and any(part.output_attentions for part in config_tree(config)):
             edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
-    for config, holders in users.values():
-        edit.set(config, _IMPLEMENTATION, NAME, owners=holders)
     modules = dict(model.named_modules())
     for path in [path for path, module in modules.items() if lasting_attribute(module, "config") is None]:
         for name, value in stand_in_attributes(Place(modules, path)).items():
@@ -64,31 +61,48 @@ def unpatch(model: Model) -> Model:
     with all_or_nothing(unwrapped(model)):
         for name, module in model.named_modules():
             _read_first_release(module)
-            swapped = any(change.after is compat.MultiheadAttention for change in notes(module))
+            swapped = any(change.after is compat.MultiheadAttention for change in changes(module))
             if swapped and module.num_heads * module.head_dim != module.embed_dim:
                 raise ValueError(
                     f"cannot unpatch {name or 'the layer'}: it has lost heads, "
                     "and torch's layer cannot run without them"
                 )
+        if any(config._attn_implementation == NAME for _, config in _every_config(model)):
+            unshare_configs(model)
         undo(model)
-        # What is left was built from a patched config, so it gets what transformers would have chosen.
-        for holder in _config_holders(model):
-            for config in _config_tree(holder.config):
-                if lasting_attribute(config, _IMPLEMENTATION) == NAME:
-                    usual = "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager"
-                    note(holder, Change(config, (None, _IMPLEMENTATION), usual, NAME))
-        undo(model)
+        # A model that was built from a patched config has no record, so it gets what transformers would have chosen.
+        for holder, config in _every_config(model):
+            if config._attn_implementation == NAME:
+                setattr(config, ATTENTION, "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager")
     return model
 
 
+def _choose_attention(edit: Edit, model: nn.Module) -> None:
+    if not edit.lasting:
+        override_attention(edit, model, NAME)
+    elif any(config._attn_implementation != NAME for _, config in _every_config(model)):
+        edit.back_up(model)
+        unshare_configs(model)
+        # Each holder notes the change, so that any part of the model can be copied and then unpatched.
+        earlier = [(holder, config, config._attn_implementation) for holder, config in _every_config(model)]
+        for holder, config, name in earlier:
+            if name != NAME:
+                note(holder, Change(config, (None, ATTENTION), name, NAME))
+                setattr(config, ATTENTION, NAME)
+
+
+def _every_config(model: nn.Module) -> list[tuple[nn.Module, "PreTrainedConfig"]]:
+    return [(holder, part) for holder, config in configs_in(model).items() for part in config_tree(config)]
+
+
 def _read_first_release(module: Any) -> None:
-    """Turn the marks on a model that the first release patched and pickled into notes."""
+    """A model that the first release patched and pickled has two attributes in place of a record of changes."""
     if vars(module).pop("_headwise_swapped", False):
         note(module, Change(None, (None, "__class__"), nn.MultiheadAttention, compat.MultiheadAttention))
         ours = compat.insist_on_being_called
     elif (replaced := vars(module).pop("_headwise_replaced", None)) is not None:
-        for config, earlier in zip(_config_tree(module.config), replaced.implementations, strict=False):
-            note(module, Change(config, (None, _IMPLEMENTATION), earlier, NAME))
+        for config, earlier in zip(config_tree(module.config), replaced.implementations, strict=False):
+            note(module, Change(config, (None, ATTENTION), earlier, NAME))
         ours = _stay_patched  # type: ignore[assignment]
     else:
         return
@@ -100,20 +114,19 @@ def _read_first_release(module: Any) -> None:
 def _stay_patched(module: Any, args: object, kwargs: dict[str, object]) -> None:
     """Whisper's `generate` switches the model to eager attention for good when asked for token timestamps."""
     if kwargs.get("output_attentions") and module.config._attn_implementation == "eager":
-        setattr(module.config, _IMPLEMENTATION, NAME)
+        setattr(module.config, ATTENTION, NAME)
 
 
 def _save_as_eager(model: Any, *args: object, **kwargs: object) -> None:
     """transformers will not save a config that has `output_attentions` set unless its attention is eager."""
     with Edit() as edit:
-        for config in _config_tree(model.config):
-            edit.set(config, _IMPLEMENTATION, "eager")
+        override_attention(edit, model, "eager")
         type(model).save_pretrained(model, *args, **kwargs)
 
 
 def _check_patchable(model: nn.Module) -> None:
     model = unwrapped(model)
-    holders = _config_holders(model)
+    holders = configs_in(model)
     if holders and (version := sys.modules["transformers"].__version__).partition(".")[0] != "5":
         raise ImportError(f'headwise needs transformers 5; got {version}: pip install "headwise[transformers]"')
     for owner in holders:
@@ -140,20 +153,3 @@ def _obstacle(module: nn.Module) -> str | None:
     elif kind.__name__.endswith("Attention") and not any(map(is_known_attention, module.modules())):
         return "computes attention itself, and not through transformers' AttentionInterface"
     return None
-
-
-def _config_holders(model: nn.Module) -> list[Any]:
-    """The modules with a transformers config, outermost first. Each reads its attention's name from there."""
-    configuration = sys.modules.get("transformers.configuration_utils")
-    if configuration is None:
-        return []
-    kind = configuration.PretrainedConfig
-    return [module for module in model.modules() if isinstance(module.__dict__.get("config"), kind)]
-
-
-def _config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
-    children = [getattr(config, name, None) for name in config.sub_configs]
-    return [
-        config,
-        *(below for child in filter(None, children) if hasattr(child, "sub_configs") for below in _config_tree(child)),
-    ]

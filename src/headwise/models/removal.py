@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache, trial_inputs
+from headwise.models.configs import unshare_configs
 from headwise.models.copies import frozen_copy
-from headwise.models.edits import all_or_nothing, is_in_use, lasting_attribute
+from headwise.models.edits import all_or_nothing, is_in_use
 from headwise.models.heads import attention_sites, structure_of
 from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
@@ -47,6 +48,7 @@ def keep_units(model: nn.Module, cuts: Iterable[tuple[UnitGroup, Sequence[int]]]
     changed = {group: kept for group, kept in cuts if len(kept) < group.count}
     sites = [group for group in changed if isinstance(group, Site)]
     doomed = {head for site in sites for position, head in enumerate(site.heads) if position not in changed[site]}
+    unshare_configs(model)
     for group, kept in changed.items():
         cut(group, kept)
     for owner in models_in(model):
@@ -71,8 +73,7 @@ def check_cuttable(model: nn.Module, groups: Sequence[UnitGroup]) -> None:
     for group in groups:
         problem = f"cannot remove {'heads' if isinstance(group, Site) else 'units'} from "
         problem += group.path or type(model).__name__
-        is_lent = lasting_attribute(group.module, "config") is not vars(group.module).get("config")
-        if isinstance(group, Site) and (is_lent or is_in_use(group.module) or is_in_use(group.output.module)):
+        if isinstance(group, Site) and (is_in_use(group.module) or is_in_use(group.output.module)):
             raise ValueError(
                 f"{problem} inside a `gate_heads` or `record` block, which counts on the heads that it started with: "
                 "leave the block first"

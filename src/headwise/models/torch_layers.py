@@ -81,6 +81,13 @@ def _drop_in_for(kind: type) -> type[compat.MultiheadAttention]:
     return type(kind.__name__, (compat.MultiheadAttention, kind), {})
 
 
+def leave_fused_kernel(edit: Edit, model: nn.Module) -> None:
+    """Once compiled, torch's encoder layer may be one kernel, which calls none of the modules that get hooks."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            edit.reach_compiled_code(module)
+
+
 def keep_padded_length(edit: Edit, model: nn.Module) -> None:
     """Give maps the length of an nn.TransformerEncoder's input, which is lost when it nests a padded batch."""
 

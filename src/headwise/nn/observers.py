@@ -40,9 +40,6 @@ class Observer:
     def __call__(self, *_: object) -> None:
         pass
 
-    def __deepcopy__(self, _: object) -> "Observer":
-        return Observer(self.see, lambda: False)
-
 
 def is_observed(module: nn.Module) -> bool:
     return len(observed) > 0 and id(module._forward_pre_hooks) in observed and len(_observers(module)) > 0

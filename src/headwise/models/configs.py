@@ -1,0 +1,69 @@
+"""Change a model's transformers configs without touching the config objects, which other models may share."""
+
+import copy
+import sys
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from headwise.models.edits import Edit, lasting_attribute, replace_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+ATTENTION = "_attn_implementation_internal"  # where a config keeps the name of its attention function
+
+
+def configs_in(model: nn.Module) -> dict[nn.Module, "PreTrainedConfig"]:
+    """The modules that have a transformers config, outermost first, apart from temporary edits."""
+    library = sys.modules.get("transformers.configuration_utils")
+    found = {module: lasting_attribute(module, "config") for module in model.modules()}
+    return {module: each for module, each in found.items() if library and isinstance(each, library.PreTrainedConfig)}
+
+
+def config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
+    children = [getattr(config, name, None) for name in config.sub_configs]
+    return [config, *(below for child in children if hasattr(child, "sub_configs") for below in config_tree(child))]
+
+
+def unshare_configs(model: nn.Module) -> None:
+    """Give `model` copies of its configs. Call this before any lasting change to one."""
+    own_copy = partial(copy.deepcopy, memo={})
+    for module in _config_users(model):
+        replace_config(module, own_copy)
+
+
+def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
+    """For as long as a temporary edit lasts, `model` reads `name` as its attention. All other settings stay shared."""
+    trees = {id(part): part for config in configs_in(model).values() for part in config_tree(config)}
+    if all(config._attn_implementation == name for config in trees.values()):
+        return
+    views = {key: object.__new__(_view_class(type(config))) for key, config in trees.items()}
+    for key, config in trees.items():
+        views[key].__dict__ = vars(config)
+        setattr(views[key], ATTENTION, name)
+        for role in config.sub_configs:
+            child = getattr(config, role, None)
+            setattr(views[key], role, views.get(id(child), child))
+    for module in _config_users(model):
+        # `views` is the memo, so all that is copied is the wrapper that a pruned module has around its config.
+        edit.set(module, "config", copy.deepcopy(lasting_attribute(module, "config"), views))
+
+
+def _config_users(model: nn.Module) -> list[nn.Module]:
+    """With the pruned modules, whose config is a wrapper."""
+    kinds = {module: type(lasting_attribute(module, "config")) for module in model.modules()}
+    return [module for module, kind in kinds.items() if hasattr(kind, "_attn_implementation")]
+
+
+@cache
+def _view_class(kind: type["PreTrainedConfig"]) -> Any:
+    """Each instance shares a config's `__dict__`, and has slots for an attention and sub-configs of its own."""
+    members = {
+        "__slots__": (ATTENTION, *kind.sub_configs),
+        # Any other instance, whether new or a copy, is a plain config.
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+        "__reduce_ex__": lambda view, _: (object.__new__, (kind,), vars(view)),
+    }
+    return type(kind.__name__, (kind,), members)
