@@ -31,9 +31,9 @@ endif()
 # nanobind optimises its target for size, so everything but the bindings is in a library of its own.
 add_library(core STATIC
   csrc/attention/mask.cpp
-  csrc/linear/attend.cpp csrc/linear/batch.cpp csrc/linear/part.cpp csrc/linear/projection.cpp csrc/linear/stack.cpp
-  csrc/linear/sublayers.cpp
-  csrc/runtime/memory.cpp csrc/runtime/request.cpp csrc/runtime/threads.cpp)
+  csrc/linear/dispatch.cpp csrc/linear/projection.cpp
+  csrc/model/attend.cpp csrc/model/batch.cpp csrc/model/stack.cpp csrc/model/sublayers.cpp
+  csrc/runtime/digest.cpp csrc/runtime/fields.cpp csrc/runtime/memory.cpp csrc/runtime/request.cpp csrc/runtime/threads.cpp)
 target_compile_options(core PRIVATE ${optimise} -Wall -Wextra)
 
 function(add_kernels folder name)
@@ -81,6 +81,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core csrc/runtime/bindings.cpp)
+nanobind_add_module(_core csrc/runtime/bindings.cpp csrc/runtime/tensors.cpp)
 target_link_libraries(_core PRIVATE core)
 install(TARGETS _core LIBRARY DESTINATION headwise)

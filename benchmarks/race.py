@@ -1,6 +1,7 @@
 """What the whole-model benchmarks share: their flags, the check and timing of a row, and the figures."""
 
 import argparse
+import copy
 import json
 import math
 from collections import defaultdict
@@ -14,7 +15,6 @@ import transformers
 import headwise as hw
 from benchmarks.tables import PAUSE, PEAK_ROUNDS, header, machine, row
 from headwise.backends.cpu import core
-from headwise.models.copies import weight_sharing_copy
 from headwise.support.timing import best_times
 
 PRECISIONS = ("float32", "int8")
@@ -55,10 +55,10 @@ class Race:
         transformers.logging.disable_progress_bar()
         print(f"{machine()}; " + ", ".join(map(" ".join, self.setting["versions"].items())))
 
-    def accelerated(self, model, precision, calibration=None):
-        """An accelerated copy."""
+    def accelerated(self, model, precision, calibration=None, **options):
+        """An accelerated copy. Its weights are its own, as the peers' converters keep views of the original's."""
         batches = calibration if precision == "int8" and not self.options.uncalibrated else None
-        return hw.accelerate(weight_sharing_copy(model), precision=precision, batches=batches)
+        return hw.accelerate(copy.deepcopy(model), precision=precision, batches=batches, **options)
 
     def time(self, model, work, makers, flops, error=relative_error, batches=1):
         """`makers[runner](precision)` gives a call, or a list of them of which the fastest counts.

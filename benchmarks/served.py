@@ -35,7 +35,9 @@ class Served:
         self.name, self.corpus, self.race = name, corpus, race
         self.encoder = encoder = Encoder(name, corpus, race.options.cache)
         self.count = race.options.batches or _BATCHES[name]
-        self.ours = cache(partial(race.accelerated, encoder.stock, calibration=encoder.calibration))
+        # A classifier skips its padding by default. Nothing tells headwise how a module of our own pools.
+        options = {} if encoder.classifies else {"skip_padding": True}
+        self.ours = cache(partial(race.accelerated, encoder.stock, calibration=encoder.calibration, **options))
         conversions = encoder.conversions
         self.peers = {"ONNX Runtime": cache(conversions.onnx_runtime), "OpenVINO": cache(conversions.openvino)}
 
@@ -65,8 +67,8 @@ class Served:
             return results
 
         makers = {runner: partial(peer, runner) for runner in PEERS}
-        makers["stock"] = lambda _: entry(encoder, encoder.stock.model, texts)
-        makers["headwise"] = lambda precision: entry(encoder, self.ours(precision).model, texts)
+        makers["stock"] = lambda _: entry(encoder, texts, lambda model: model)
+        makers["headwise"] = lambda precision: entry(encoder, texts, partial(self._with_defaults, precision))
         lengths = encoder.tokenize(texts)["attention_mask"].sum(1).tolist()
         label = f"{'pipeline' if encoder.classifies else 'SentenceTransformer.encode'}, from text: {len(texts)} texts"
         self.race.time(self.name, label, makers, forward_flops(encoder.stock.model, lengths))
@@ -89,6 +91,9 @@ class Served:
                 cosines = torch.cosine_similarity(found, expected)
                 figures |= {"Mean cosine": round(float(cosines.mean()), 5), "Least": round(float(cosines.min()), 5)}
             self.race.add(f"{self.name} in int8 against float32", figures, {k: str(v) for k, v in figures.items()})
+
+    def _with_defaults(self, precision, model):
+        return self.race.accelerated(model, precision, self.encoder.calibration)
 
     def _batches(self, work):
         sentences, most = self.corpus.sentences(), _SENTENCES[self.name]
@@ -121,14 +126,13 @@ def _softmax(logits):
     return logits.softmax(-1)
 
 
-def _encode(encoder, model, texts):
-    embedder = SentenceTransformer(MODELS[encoder.name], device="cpu")
-    embedder[0].model = model
-    assert embedder.transformers_model is model
+def _encode(encoder, texts, prepare):
+    embedder = prepare(SentenceTransformer(MODELS[encoder.name], device="cpu"))
     return partial(embedder.encode, texts, batch_size=32)
 
 
-def _pipeline(encoder, model, texts):
+def _pipeline(encoder, texts, prepare):
+    model = prepare(encoder.stock.model)
     classify = pipeline("text-classification", model=model, tokenizer=encoder.tokenizer, device="cpu", top_k=None)
 
     def scores():

@@ -2,11 +2,11 @@
 // each instruction set. Axis letters: M rows of input, K inputs, N outputs.
 #pragma once
 
-#include "runtime/problem.h"
+#include "runtime/fields.h"
 
 namespace headwise {
 
-enum class Activation { none, gelu, gelu_tanh, relu, silu, tanh };
+HW_ENUM(Activation, none, gelu, gelu_tanh, relu, silu, tanh)
 
 struct FloatRows {
     float* data = nullptr;
@@ -42,7 +42,7 @@ struct Matrix {
 // out = activation(in @ matrix + bias), plus or times `other`, which may be `out` itself.
 struct Product {
     const Matrix* matrix;
-    Index rows;
+    Index rows, columns;  // whole panels are computed, until they cover these columns
     FloatRows in, out;
     Activation activation = Activation::none;
     FloatRows other{};
@@ -66,5 +66,8 @@ struct LinearKernels {
     void (*add_row)(const float* from, Index step, Index width, bool rounds_to_int8, float* to);
     void (*rotate)(float* head, Index size, const float* cos, const float* sin);
 };
+
+// Those of the selected instruction set, with its dot instruction where that is wanted and present.
+const LinearKernels& selected_linear_kernels(bool wants_dot = true);
 
 }  // namespace headwise

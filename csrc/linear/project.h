@@ -119,10 +119,12 @@ private:
 
 inline void project(const Product& product) {
     const Matrix& matrix = *product.matrix;
-    if (product.rows == 0 || matrix.outputs == 0) return;
+    if (product.rows == 0 || product.columns == 0) return;
     // Reading a cell from memory takes about as long as multiplying by it eight times.
-    const Index threads = threads_for(double(greater(product.rows, 8)) * double(matrix.steps) * double(matrix.outputs));
-    const ProjectPlan plan{product, panels_of(matrix), ceil_div(product.rows, kMostBlockRows), threads};
+    const Index threads =
+        threads_for(double(greater(product.rows, 8)) * double(matrix.steps) * double(product.columns));
+    const ProjectPlan plan{product, ceil_div(product.columns, kPanelWidth), ceil_div(product.rows, kMostBlockRows),
+                           threads};
     const auto run = matrix.is_int8 ? for_each_in_shares<ProjectWorker<Words>, ProjectPlan>
                                     : for_each_in_shares<ProjectWorker<Vec>, ProjectPlan>;
     run(plan, plan.blocks * plan.panels, threads);

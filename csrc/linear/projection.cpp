@@ -15,11 +15,6 @@ constexpr int kLargestPair = 128;         // and 255 times this in 16
 
 }  // namespace
 
-Activation checked_activation(double number) {
-    require(number >= 0 && number <= int(Activation::tanh), "unknown activation");
-    return Activation(int(number));
-}
-
 std::vector<float> padded_copy(const View& array, const char* name, Index size, float usual) {
     if (array.given) expect(array, name, Type::float32, {size});
     std::vector<float> copy(ceil_div(size, kWidestVector) * kWidestVector);
@@ -43,10 +38,8 @@ FlatRows::FlatRows(const View& array, const char* name, Index width) {
     if (width == 0) stride = 0;
 }
 
-Projection::Projection(const Recipe& recipe)
-    : kernels_(selected_linear_kernels(recipe.numbers.empty() || recipe.numbers[0])) {
-    recipe.expect_counts(1, 4, 0);
-    const View& weight = recipe.arrays[0];
+Projection::Projection(const ProjectionSpec& spec) : kernels_(selected_linear_kernels(spec.uses_dot_instructions)) {
+    const View& weight = spec.weight;
     const Index outputs = weight.shape[0], inputs = weight.shape[1];
     const bool is_int8 = weight.type == Type::int8;
     expect(weight, "weight", is_int8 ? Type::int8 : Type::float32, {outputs, inputs});
@@ -55,15 +48,15 @@ Projection::Projection(const Recipe& recipe)
     matrix_.steps = is_int8 ? ceil_div(inputs, sizeof(Cell)) : inputs;
     padded_outputs_ = ceil_div(outputs, kernels_.lanes) * kernels_.lanes;
 
-    matrix_.bias = (bias_ = padded_copy(recipe.arrays[1], "bias", outputs, 0)).data();
+    matrix_.bias = (bias_ = padded_copy(spec.bias, "bias", outputs, 0)).data();
     cells_ = Memory::on_huge_pages(padded_outputs_ * matrix_.steps * sizeof(Cell));
     matrix_.cells = cells_.as<Cell>();
     if (!is_int8) {
         pack<float>(weight);
         return;
     }
-    matrix_.scales = (scales_ = padded_copy(recipe.arrays[2], "scale", outputs, 1)).data();
-    matrix_.input_scales = (input_scales_ = padded_copy(recipe.arrays[3], "input_scale", inputs, 1)).data();
+    matrix_.scales = (scales_ = padded_copy(spec.scale, "scale", outputs, 1)).data();
+    matrix_.input_scales = (input_scales_ = padded_copy(spec.input_scale, "input_scale", inputs, 1)).data();
     pack<std::int8_t>(weight);
     sum_weights(weight);
     if (kernels_.saturates) spill_large_pairs();
@@ -75,9 +68,9 @@ Cell* Projection::vector_at(Index step, Index column) const {
     return cells_.as<Cell>() + first * matrix_.steps + step * width + column - first;
 }
 
-template <class Weight>
+template <class Value>
 void Projection::pack(const View& weight) {
-    constexpr Index kInCell = sizeof(Cell) / sizeof(Weight), kSquare = 16;
+    constexpr Index kInCell = sizeof(Cell) / sizeof(Value), kSquare = 16;
     const Index steps = matrix_.steps, panel_width = kernels_.panel_width;
     const Index panels = ceil_div(padded_outputs_, panel_width);
     for_each_index(panels, threads_for(16 * work()), [&](Index panel) {
@@ -86,9 +79,9 @@ void Projection::pack(const View& weight) {
         for (Index top = 0; top < steps; top += kSquare)
             for (Index column = 0; column < width; ++column)
                 for (Index step = top; step < lesser(top + kSquare, steps); ++step) {
-                    Weight cell[kInCell] = {};
+                    Value cell[kInCell] = {};
                     const Index count = first + column < outputs() ? lesser(kInCell, inputs() - step * kInCell) : 0;
-                    for (Index i = 0; i < count; ++i) cell[i] = *weight.at<Weight>(first + column, step * kInCell + i);
+                    for (Index i = 0; i < count; ++i) cell[i] = *weight.at<Value>(first + column, step * kInCell + i);
                     std::memcpy(cells + step * width + column, cell, sizeof cell);
                 }
     });
@@ -133,13 +126,11 @@ Index Projection::bytes() const {
     return cells_.bytes() + Index(words * sizeof(Cell));
 }
 
-void Projection::run(const Call& call) const {
-    require(call.numbers.size() == 1 && call.inputs.size() == 2 && call.outputs.size() == 1, "a call is malformed");
-    const FlatRows in(call.inputs[0], "x", inputs()), out(call.outputs[0], "out", outputs());
-    const FlatRows residual = call.inputs[1].given ? FlatRows(call.inputs[1], "residual", outputs()) : out;
+void Projection::run(const ProjectionCall& call) const {
+    const FlatRows in(call.x, "x", inputs()), out(call.out, "out", outputs());
+    const FlatRows residual = call.residual.given ? FlatRows(call.residual, "residual", outputs()) : out;
     require(in.count == out.count && residual.count == out.count, "x, residual and out differ in their rows");
-    apply(in.count, in, out, nullptr, call.inputs[1].given ? FloatRows(residual) : FloatRows{},
-          checked_activation(double(call.numbers[0])));
+    apply(in.count, in, out, nullptr, call.residual.given ? FloatRows(residual) : FloatRows{}, call.activation);
 }
 
 }  // namespace headwise

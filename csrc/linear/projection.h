@@ -1,18 +1,35 @@
 // A matrix, packed for the instruction set that was selected when it was built.
 #pragma once
 
-#include "linear/part.h"
+#include "linear/matrix.h"
+#include "runtime/checks.h"
 #include "runtime/memory.h"
 
 namespace headwise {
 
-// Recipe: numbers {may use a dot instruction}; arrays {weight [N, K], bias, and for int8 scales [N], input scales [K]}.
-// Call: numbers {activation}; inputs {x [..., K], residual [..., N]}; outputs {[..., N]}.
-class Projection : public Part {
+template <class T>
+using Shared = std::shared_ptr<const T>;
+
+// backends/cpu/specs.py has the same two structs, and explains them.
+struct ProjectionSpec {
+    Weight weight, bias, scale, input_scale;
+    bool uses_dot_instructions;
+    HW_FIELDS(weight, bias, scale, input_scale, uses_dot_instructions)
+};
+
+struct ProjectionCall {
+    View x, out;
+    Activation activation;
+    View residual;
+    HW_FIELDS(x, out, activation, residual)
+};
+
+// It never changes once it is built, so any number of threads may run it.
+class Projection {
 public:
-    explicit Projection(const Recipe& recipe);
-    void run(const Call& call) const override;
-    Index bytes() const override;
+    explicit Projection(const ProjectionSpec& spec);
+    void run(const ProjectionCall& call) const;
+    Index bytes() const;
 
     Index inputs() const { return matrix_.inputs; }
     Index outputs() const { return matrix_.outputs; }
@@ -21,11 +38,15 @@ public:
 
     void apply(Index rows, FloatRows in, FloatRows out, const Matrix* following = nullptr, FloatRows other = {},
                Activation activation = Activation::none, bool multiplies = false) const {
-        kernels_.project({&matrix_, rows, in, out, activation, other, multiplies, following});
+        kernels_.project({&matrix_, rows, outputs(), in, out, activation, other, multiplies, following});
+    }
+    // At least the first `columns` outputs. `out` has room for all.
+    void apply_first(Index columns, Index rows, FloatRows in, FloatRows out, const Matrix* following) const {
+        kernels_.project({&matrix_, rows, columns, in, out, Activation::none, {}, false, following});
     }
 
 private:
-    template <class Weight>
+    template <class Value>
     void pack(const View& weight);
     void sum_weights(const View& weight);
     void spill_large_pairs();
@@ -41,7 +62,6 @@ private:
     std::vector<Cell> spill_cells_;
 };
 
-Activation checked_activation(double number);
 // A copy that any kernel can read in whole vectors. An array that is not given is all `usual`.
 std::vector<float> padded_copy(const View& array, const char* name, Index size, float usual);
 

@@ -16,6 +16,10 @@ using Index = std::int64_t;
 
 enum class Type { float32, bfloat16, float16, int64, boolean, int8 };
 
+HW_INLINE Index bytes_of(Type type) {
+    return type == Type::int64 ? 8 : type == Type::float32 ? 4 : type <= Type::float16 ? 2 : 1;
+}
+
 // A strided array of up to four axes. Strides count elements, and are 0 along an axis of size 1, so that it broadcasts.
 struct View {
     void* data = nullptr;

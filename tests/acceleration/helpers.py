@@ -50,6 +50,10 @@ def accelerated(model, precision="float32", **options):
     return hw.accelerate(copy.deepcopy(model), precision=precision, **options)
 
 
+def is_fused(model, precision="float32"):
+    return hw.explain_model(model)[0][1:3] == ("fused", precision)
+
+
 def in_float64(model, *args, **inputs):
     """What the stock model gives."""
     inputs = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}

@@ -82,7 +82,7 @@ def _step(**options):
     def step(model):
         weight = last_projection(model).weight
         weight.grad = torch.zeros_like(weight)
-        weight.grad[1, 2] = 1  # far from the values that are sampled
+        weight.grad[1, 2] = 1
         torch.optim.Adam([weight], lr=30, **options).step()
 
     return step

@@ -19,6 +19,7 @@ from tests.acceleration.helpers import (
     assert_near,
     encoder,
     in_float64,
+    is_fused,
     natively,
     texts,
 )
@@ -31,10 +32,10 @@ both_precisions = pytest.mark.parametrize("precision", PRECISIONS)
 
 @every_family
 @both_precisions
-def test_hidden_states_are_the_stock_ones_and_zero_at_padding(family, precision):
+def test_hidden_states_are_the_stock_ones_and_zero_at_skipped_padding(family, precision):
     stock, batch = encoder(family), texts()
-    model = accelerated(stock, precision)
-    assert hw.explain_model(model) == [("", "fused", precision, "")]
+    model = accelerated(stock, precision, skip_padding=True)
+    assert is_fused(model, precision)
     found = natively(model, **batch, output_hidden_states=True)
     expected = in_float64(stock, **batch, output_hidden_states=True)
     assert type(found) is type(expected)
@@ -46,12 +47,6 @@ def test_hidden_states_are_the_stock_ones_and_zero_at_padding(family, precision)
         assert not ours[batch["attention_mask"] == 0].any()
     if "pooler_output" in expected:
         assert_near(found.pooler_output, expected.pooler_output, precision)
-
-
-@every_family
-def test_padding_is_computed_on_request(family):
-    stock, batch = encoder(family, local_attention=64), texts()
-    assert_near(natively(accelerated(stock, skip_padding=False), **batch)[0], in_float64(stock, **batch)[0])
 
 
 @every_family
@@ -70,10 +65,10 @@ def test_every_way_to_give_the_input(family):
         batch | {"output_attentions": False, "output_hidden_states": None, "inputs_embeds": None},
     ]
     for call in calls:
-        assert_near(natively(model, **call)[0], in_float64(stock, **call)[0], keep=call.get("attention_mask"))
+        assert_near(natively(model, **call)[0], in_float64(stock, **call)[0])
     found, expected = natively(model, ids, keep, return_dict=False), stock(ids, keep, return_dict=False)
     assert (type(found), len(found)) == (tuple, len(expected))
-    assert_near(found[0], expected[0], keep=keep)
+    assert_near(found[0], expected[0])
 
 
 @every_family
@@ -87,29 +82,20 @@ def test_what_the_stack_cannot_do_is_left_to_the_model(family):
     for call in ({"attention_mask": causal}, {"position_ids": torch.arange(13)[None] % 5}):
         assert_near(model(ids, **call)[0], stock(ids, **call)[0])
     natively(model, **batch)
-    assert hw.explain_model(model)[0].reason == ""
+    assert "on torch" not in hw.explain_model(model)[0].reason
 
 
 @every_family
 @pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification", "MaskedLM", "MultipleChoice"])
 def test_task_heads(family, head):
     stock, batch = encoder(family, f"For{head}"), texts()
-    keep = batch["attention_mask"] if head in ("TokenClassification", "MaskedLM") else None
     if head == "MultipleChoice":
         batch = {name: value.view(2, 2, -1) for name, value in batch.items()}
     expected = in_float64(stock, **batch).logits
     for options in ({}, {"output_hidden_states": True}):
-        assert_near(natively(accelerated(stock), **batch, **options).logits, expected, keep=keep)
-    assert (
-        torch.cosine_similarity(
-            *(
-                (logits if keep is None else logits[keep.bool()]).flatten()
-                for logits in (natively(accelerated(stock, "int8"), **batch).logits, expected)
-            ),
-            dim=0,
-        )
-        > 0.98
-    )
+        assert_near(natively(accelerated(stock), **batch, **options).logits, expected)
+    rounded = natively(accelerated(stock, "int8"), **batch).logits
+    assert torch.cosine_similarity(rounded.flatten(), expected.flatten(), dim=0) > 0.98
 
 
 def test_a_classifier_that_reads_more_than_the_first_token_gets_it_all():
@@ -158,7 +144,7 @@ def test_uneven_and_emptied_sublayers(family, precision, cut_first):
     stock, batch = encoder(family), texts()
     model = accelerated(shrink(copy.deepcopy(stock)), precision) if cut_first else shrink(accelerated(stock, precision))
     assert_near(natively(model, **batch)[0], shrink(stock).double()(**batch)[0], precision, batch["attention_mask"])
-    assert hw.explain_model(model) == [("", "fused", precision, "")]
+    assert is_fused(model, precision)
 
 
 @every_family
@@ -178,7 +164,7 @@ def test_bad_ids_raise_as_in_stock(family, precision):
 
 @both_precisions
 def test_a_nan_stays_in_its_text_and_a_row_of_padding_works(precision):
-    model, batch = accelerated(encoder(), precision), texts()
+    model, batch = accelerated(encoder(), precision, skip_padding=True), texts()
     batch["attention_mask"][3] = 0
     batch["input_ids"][0, 5] = 0
     model.get_input_embeddings().weight[0, 7] = torch.nan
@@ -230,7 +216,7 @@ def test_an_altered_encoder_is_not_fused(alter):
         alter(model)
         model.eval()
     for model in (later, accelerated(stock)):
-        assert_near(model(**batch)[0], stock(**batch)[0], keep=batch["attention_mask"])
+        assert_near(model(**batch)[0], stock(**batch)[0])
         part = hw.explain_model(model)[0]
         assert part.path == "torch"
         assert part.reason
@@ -255,4 +241,4 @@ def test_through_sentence_transformers_and_pipeline(tmp_path, precision):
         batch = embedder.preprocess(sentences) if model is embedder else tokenizer(["a b c"], return_tensors="pt")
         hw.accelerate(model, precision=precision, batches=[batch])
         assert_near(natively(use), expected, precision)
-        assert hw.explain_model(model)[0][1:] == ("fused", precision, "")
+        assert is_fused(model, precision)

@@ -83,7 +83,7 @@ def test_calibration_ignores_padding_and_leaves_no_trace():
 def test_chosen_projections_stay_in_float32():
     stock, batch = encoder(), texts()
     model = accelerated(stock, "int8")
-    stored, expected = len(storage.int8_weights(model)), stock(**batch)[0] * batch["attention_mask"][..., None]
+    stored, expected = len(storage.int8_weights(model)), stock(**batch)[0]
     error = (natively(model, **batch)[0] - expected).norm()
     groups = [group for block in structure_of(model).blocks for group in block.sublayers][:-1]
     keep_in_float32(linear for group in groups for linear in (*group.inputs.values(), group.output))

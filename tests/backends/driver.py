@@ -7,7 +7,7 @@ import platform
 import shutil
 import struct
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -28,7 +28,6 @@ if platform.machine() == "x86_64":
     )
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8)
-ATTEND, BUILD, RUN_PART = range(3)
 ERRORS = (ValueError, IndexError)
 
 
@@ -51,8 +50,8 @@ def integers(values):
     return struct.pack(f"<{len(values)}q", *values)
 
 
-def counted(values):
-    return integers([len(values), *values])
+def text(value):
+    return integers([len(value)]) + value.encode()
 
 
 def extent(tensor):
@@ -61,22 +60,35 @@ def extent(tensor):
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def pack(tensors):
-    parts = [integers([len(tensors)])]
-    for t in tensors:
-        if t is None:
-            parts.append(integers([-1]))
-        else:
-            layout = [number for axis in zip(t.shape, t.stride(), strict=True) for number in axis]
-            parts.append(integers([t.ndim, TYPES.index(t.dtype), *layout, extent(t)]))
-            parts.append(ctypes.string_at(t.data_ptr(), extent(t)))
-    return b"".join(parts)
+def encoded(value, tensors):
+    """Each value starts with a tag: 0 for None, 2 for a float, and otherwise 1. Its tensors are added to the list."""
+    if value is None:
+        return integers([0])
+    if isinstance(value, float):
+        return integers([2]) + struct.pack("<d", value)
+    if isinstance(value, int):
+        body = integers([value])
+    elif isinstance(value, str):
+        body = text(value)
+    elif isinstance(value, torch.Tensor):
+        tensors.append(value)
+        layout = [number for axis in zip(value.shape, value.stride(), strict=True) for number in axis]
+        body = integers([TYPES.index(value.dtype), value.ndim, *layout, extent(value)])
+        body += ctypes.string_at(value.data_ptr(), extent(value))
+    elif isinstance(value, tuple | list):
+        body = text(",".join(value._fields)) if hasattr(value, "_fields") else integers([len(value)])
+        body += b"".join(encoded(item, tensors) for item in value)
+    else:
+        body = integers([value.native.number])
+    return integers([1]) + body
 
 
 class Driver:
     def __init__(self, command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.part_numbers = itertools.count()
+        self.numbers = itertools.count()
+        for kind in ("Projection", "FeedForward", "Stack"):
+            setattr(self, kind, partial(Built, self, kind))
         atexit.register(self.process.communicate)
 
     def read(self, count):
@@ -84,29 +96,26 @@ class Driver:
         assert len(data) == count, "the driver died: see its error output"
         return data
 
-    def ask(self, command, request, outputs=()):
-        self.process.stdin.write(integers([command, torch.get_num_threads()]) + request)
+    def ask(self, command, number, *values):
+        """Every tensor comes back, as the program left it."""
+        tensors = []
+        request = b"".join(encoded(value, tensors) for value in values)
+        self.process.stdin.write(text(command) + integers([number, torch.get_num_threads()]) + request)
         self.process.stdin.flush()
         kind, length = struct.unpack("<2q", self.read(16))
         if error := self.read(length):
             raise ERRORS[kind](error.decode())
-        for t in outputs:
-            if t is not None:
-                ctypes.memmove(t.data_ptr(), self.read(extent(t)), extent(t))
+        for tensor in tensors:
+            ctypes.memmove(tensor.data_ptr(), self.read(extent(tensor)), extent(tensor))
 
-    def run(self, task, inputs, program, operands, offset, scale, softcap, dropout, seed, arrays):
-        header = integers([task, offset, seed]) + struct.pack("<3d", scale, softcap, dropout)
-        self.ask(ATTEND, header + counted(program) + pack(inputs) + pack(operands) + pack(arrays), arrays)
-
-    def build(self, kind, numbers, arrays, parts):
-        header = integers([kind, len(numbers)]) + struct.pack(f"<{len(numbers)}d", *numbers)
-        self.ask(BUILD, header + pack(arrays) + counted([part.number if part else -1 for part in parts]))
-        return Part(self, next(self.part_numbers))
+    def run(self, *request):
+        self.ask("attend", 0, *request)
 
 
-class Part:
-    def __init__(self, driver, number):
-        self.driver, self.number = driver, number
+class Built:
+    def __init__(self, driver, kind, spec):
+        self.driver, self.number = driver, next(driver.numbers)
+        driver.ask(kind, self.number, spec)
 
-    def run(self, numbers, inputs, outputs):
-        self.driver.ask(RUN_PART, integers([self.number]) + counted(numbers) + pack(inputs) + pack(outputs), outputs)
+    def run(self, call):
+        self.driver.ask("run", self.number, call)

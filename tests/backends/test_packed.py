@@ -1,13 +1,15 @@
 """Packed projections and feed-forward blocks, against float64."""
 
+import typing
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from headwise.backends.cpu import packed
+from headwise.backends.cpu import packed, specs
 
 ACTIVATIONS = {
-    None: lambda x: x,
+    "none": lambda x: x,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
@@ -36,7 +38,7 @@ def test_float32(rows, inputs, outputs):
     assert (project(x, "gelu", residual) - F.gelu(exact) - residual).abs().max() < 5e-6
 
 
-@pytest.mark.parametrize("name", packed.ACTIVATIONS)
+@pytest.mark.parametrize("name", typing.get_args(specs.Activation))
 def test_activations(name):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -1e4, 1e4, 1e30, float("nan")])])[:, None]
     got = packed.Projection(torch.ones(1, 1))(x, name)
@@ -112,7 +114,7 @@ def test_wrong_arguments_are_refused():
     with pytest.raises(ValueError, match="at most 65536 inputs"):
         packed.Projection(quantized(torch.randn(1, 65537)))
     with pytest.raises(ValueError, match="differ in their units"):
-        packed.FeedForward(project, packed.Projection(torch.randn(8, 6)), "relu")
+        packed.FeedForward(specs.FeedForwardSpec(project, packed.Projection(torch.randn(8, 6)), "relu"))
 
 
 @pytest.mark.parametrize("rows", [3, 200])
@@ -122,11 +124,11 @@ def test_feed_forward(is_gated, rows):
     x, gain = torch.randn(rows, 36), torch.rand(36) + 0.5
     normed = F.rms_norm(x.double(), [36], gain.double(), 1e-6)
     units = F.silu(normed @ gate.double().T) * (normed @ up.double().T) if is_gated else F.silu(normed @ up.double().T)
-    feed_forward = packed.FeedForward(
+    feed_forward = specs.FeedForwardSpec(
         packed.Projection(up),
         packed.Projection(down),
         "silu",
         packed.Projection(gate) if is_gated else None,
-        norm_before=packed.Norm(gain, None, 1e-6, centred=False),
+        specs.SublayerNorms(before=specs.NormSpec("rms", gain, None, 1e-6)),
     )
-    assert (feed_forward(x) - units @ down.double().T).abs().max() < 5e-6
+    assert (packed.FeedForward(feed_forward)(x) - units @ down.double().T).abs().max() < 5e-6

@@ -1,12 +1,13 @@
-"""Whole packed encoders, against a padded float64 formula."""
+"""Whole packed stacks, against a padded float64 formula."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from headwise.backends.cpu import packed
+from headwise.backends.cpu import packed, specs
 from tests.backends.test_packed import quantized
 
 WIDTH, WORDS = 40, 50
@@ -16,6 +17,8 @@ STYLES = {
     "relative": {"is_relative": True},
     "modern": {"is_modern": True, "size": 12},
     "widened": {"embedding": 24},
+    "decoder": {"is_modern": True, "is_decoder": True, "heads": (6, 4), "kv_index": (0, 0, 0, 1, 1, 1)},
+    "unplaced": {"has_places": False},
 }
 
 pytestmark = pytest.mark.usefixtures("packing")
@@ -25,8 +28,8 @@ def linear(outputs, inputs):
     return torch.randn(outputs, inputs) / max(inputs, 1) ** 0.5, torch.randn(outputs) / 4
 
 
-def norm(width=WIDTH):
-    return packed.Norm(torch.rand(width) + 0.5, torch.randn(width) / 4, 1e-5)
+def norm(width=WIDTH, kind="layer"):
+    return specs.NormSpec(kind, torch.rand(width) + 0.5, torch.randn(width) / 4, 1e-5)
 
 
 def through(x, weights):
@@ -34,44 +37,63 @@ def through(x, weights):
 
 
 def normed(x, n):
-    return x if n is None else F.layer_norm(x, x.shape[-1:], n.weight.double(), n.bias.double(), n.eps)
+    if n is None:
+        return x
+    x = x - x.mean(-1, keepdim=True) if n.kind == "layer" else x
+    return x / (x.square().mean(-1, keepdim=True) + n.eps).sqrt() * n.weight + n.bias
 
 
-class Encoder:
-    def __init__(self, heads=(3, 3), units=(70, 64), size=8, embedding=WIDTH, is_relative=False, is_modern=False):
-        self.size, self.is_relative, self.is_modern = size, is_relative, is_modern
-        self.words, self.places = torch.randn(WORDS, embedding), torch.randn(200, embedding)
-        self.first_norm, self.last_norm = norm(embedding), norm() if is_modern else None
-        self.widen = linear(WIDTH, embedding) if embedding != WIDTH else None
-        self.distances = torch.randn(4, 399)
-        side = "norm_before" if is_modern else "norm_after"
+@dataclass
+class Model:
+    heads: tuple = (3, 3)
+    kv_index: tuple = (0, 1, 2)  # a block takes as much of it as it has heads
+    units: tuple = (70, 64)
+    size: int = 8
+    embedding: int = WIDTH
+    has_places: bool = True
+    is_relative: bool = False
+    is_modern: bool = False
+    is_decoder: bool = False
+
+    def __post_init__(self):
+        self.words, self.places = torch.randn(WORDS, self.embedding), torch.randn(200, self.embedding)
+        self.first_norm, self.last_norm = norm(self.embedding), norm() if self.is_modern else None
+        self.widen = linear(WIDTH, self.embedding) if self.embedding != WIDTH else None
+        self.distances, self.softcap = torch.randn(4, 399), 1.5 * self.is_decoder
         self.blocks = [
             SimpleNamespace(
-                heads=h,
-                window=5 if is_modern and i else None,
-                qkv=linear(3 * h * size, WIDTH),
-                out=linear(WIDTH, h * size),
+                kv_index=self.kv_index[:h],
+                window=5 if self.is_modern and i else None,
+                qkv=linear((h + 2 * len(set(self.kv_index[:h]))) * self.size, WIDTH),
+                out=linear(WIDTH, h * self.size),
                 up=linear(u, WIDTH),
-                gate=linear(u, WIDTH) if is_modern else None,
+                gate=linear(u, WIDTH) if self.is_modern else None,
                 down=linear(WIDTH, u),
-                norms=[{side: norm()}, {side: norm()}],
+                norms=[self.norms(), self.norms()],
             )
-            for i, (h, u) in enumerate(zip(heads, units, strict=True))
+            for i, (h, u) in enumerate(zip(self.heads, self.units, strict=True))
         ]
+
+    def norms(self):
+        if self.is_decoder:
+            return specs.SublayerNorms(before=norm(kind="rms"), output=norm(kind="rms"))
+        return specs.SublayerNorms(before=norm()) if self.is_modern else specs.SublayerNorms(after=norm())
 
     def rotation(self, length):
         angles = (torch.arange(length)[:, None] * 0.7 ** torch.arange(self.size // 2)).repeat(1, 2)[None]
-        return angles.double().cos().float(), angles.double().sin().float()
+        return specs.Rotation(angles.double().cos().float(), angles.double().sin().float())
 
     def attention(self, block, x, keep):
-        length = x.shape[1]
-        q, k, v = through(x, block.qkv).unflatten(-1, (3, block.heads, self.size)).permute(2, 0, 3, 1, 4)
+        length, counts = x.shape[1], [len(block.kv_index), *[len(set(block.kv_index))] * 2]
+        q, k, v = through(x, block.qkv).unflatten(-1, (sum(counts), self.size)).transpose(1, 2).split(counts, 1)
+        k, v = k[:, list(block.kv_index)], v[:, list(block.kv_index)]
         if self.is_modern:
             cos, sin = self.rotation(length)
             q, k = (t * cos + torch.cat([-t.chunk(2, -1)[1], t.chunk(2, -1)[0]], -1) * sin for t in (q, k))
         gaps = torch.arange(length) - torch.arange(length)[:, None]
         scores = q @ k.mT * 0.3 + (self.distances[[3, 0, 2]][:, 199 + gaps] if self.is_relative else 0)
-        seen = keep[:, None, None] & (gaps.abs() <= (block.window or length))
+        scores = self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
+        seen = keep[:, None, None] & (gaps.abs() <= (block.window or length)) & ((gaps <= 0) | (not self.is_decoder))
         weights = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
         return through((weights @ v).transpose(1, 2).flatten(2), block.out)
 
@@ -80,36 +102,44 @@ class Encoder:
         return through(F.gelu(through(x, block.gate)) * up if block.gate else F.gelu(up), block.down)
 
     def formula(self, ids, keep):
-        x = normed(self.words[ids].double() + self.places[: ids.shape[1]], self.first_norm)
+        x = normed(self.words[ids].double() + self.places[: ids.shape[1]] * self.has_places, self.first_norm)
         x = through(x, self.widen) if self.widen else x
         states = []
         for block in self.blocks:
             states.append(x)
             for sublayer, norms in zip((self.attention, self.feed_forward), block.norms, strict=True):
-                x = normed(x + sublayer(block, normed(x, norms.get("norm_before")), keep), norms.get("norm_after"))
+                x = normed(x + normed(sublayer(block, normed(x, norms.before), keep), norms.output), norms.after)
         return [*states, normed(x, self.last_norm)]
 
-    def packed(self, is_int8=False):
+    def spec(self, is_int8=False):
         def pack(weights):
             return weights and packed.Projection(
                 quantized(weights[0]) if is_int8 and weights[0].numel() else weights[0], weights[1]
             )
 
-        positions = {"rotation": 0 if self.is_modern else None, "bias_heads": [3, 0, 2] if self.is_relative else None}
+        options = {"softcap": self.softcap, "causal": self.is_decoder}
+        options |= {"positions": "rotary"} if self.is_modern else {}
+        options |= {"positions": "relative", "bias_rows": (3, 0, 2)} if self.is_relative else {}
         blocks = [
-            (
-                packed.SelfAttention(pack(b.qkv), pack(b.out), b.heads, 0.3, b.window, **positions, **b.norms[0]),
-                packed.FeedForward(pack(b.up), pack(b.down), "gelu", pack(b.gate), **b.norms[1]),
+            specs.BlockSpec(
+                specs.AttentionSpec(
+                    pack(b.qkv), pack(b.out), self.size, b.kv_index, 0.3, window=b.window, norms=b.norms[0], **options
+                ),
+                specs.FeedForwardSpec(pack(b.up), pack(b.down), "gelu", pack(b.gate), b.norms[1]),
             )
             for b in self.blocks
         ]
-        stack = packed.Stack(blocks, self.first_norm, pack(self.widen), self.last_norm)
+        return specs.StackSpec(tuple(blocks), self.first_norm, pack(self.widen), self.last_norm)
 
-        def run(ids, keep, **options):
+    def packed(self, is_int8=False):
+        stack = packed.Stack(self.spec(is_int8))
+
+        def run(ids, keep, padding_until=0, **options):
             length = ids.shape[1]
-            terms = [(self.words, ids, is_int8), (self.places[None, :length], None, False)]
-            bias = self.distances[:, 200 - length : 199 + length]
-            return stack(terms, keep, relative_bias=bias, rotations=[self.rotation(length)], **options)
+            terms = specs.Embedding(self.words, ids, is_int8), specs.Embedding(self.places[None, :length])
+            options |= {"relative_bias": self.distances[:, 200 - length : 199 + length]}
+            options |= {"rotations": (self.rotation(length),), "padding_until": padding_until}
+            return stack(terms[: 1 + self.has_places], keep, **options)
 
         return run
 
@@ -118,63 +148,68 @@ def awkward_batch(length):
     keep = torch.ones(7, length, dtype=torch.bool)
     keep[1, length // 2 :] = keep[2, : length // 3] = keep[3, 1:] = keep[4] = False
     keep[5, :2] = keep[5, 4::3] = keep[6, 11:] = False
-    return torch.randint(WORDS, keep.shape), keep
+    ids = torch.randint(WORDS, keep.shape)
+    ids[1:3] *= keep[1:3]  # one padding id, as is usual
+    return ids, keep
 
 
 @pytest.mark.parametrize("length", [13, 70])
 @pytest.mark.parametrize("style", STYLES)
 def test_every_state_with_and_without_padding(style, length):
-    encoder, (ids, keep) = Encoder(**STYLES[style]), awkward_batch(length)
+    encoder, (ids, keep) = Model(**STYLES[style]), awkward_batch(length)
     run, exact = encoder.packed(), torch.stack(encoder.formula(ids, keep))
-    states, first = run(ids, keep.long(), states="all")
-    assert (torch.stack(states) - exact * keep[..., None]).abs().max() < 2e-5
-    assert (torch.stack(states)[:, ~keep] == 0).all()
-    assert (first - exact[-1, :, 0]).abs().max() < 2e-5
+    states = torch.stack(run(ids, keep.long(), with_block_inputs=True))
+    assert (states - exact * keep[..., None]).abs().max() < 2e-5
+    assert (states[:, ~keep] == 0).all()
 
-    (last,), _ = run(ids, keep, skip_padding=False)
-    assert (last - exact[-1]).abs().max() < 2e-5
-    assert torch.equal(last[keep], states[-1][keep])
+    everything = torch.stack(run(ids, keep, padding_until=length, with_block_inputs=True))
+    assert (everything - exact).abs().max() < 2e-5
+    assert torch.equal(everything[:, keep], states[:, keep])
 
-    nothing, first = run(ids, keep, states="none")
-    assert nothing == [] and (first - exact[-1, :, 0]).abs().max() < 2e-5
+    for slots, until in ((range(1), 1), (range(length - 3, length), length), (range(1, 9), 3), (range(length), 1)):
+        (last,) = run(ids, keep, padding_until=until, slots=slots)
+        shown = keep | (torch.arange(length) < until)
+        assert (last - (exact[-1] * shown[..., None])[:, slots]).abs().max() < 2e-5
 
 
 @pytest.mark.parametrize("is_int8", [False, True], ids=["float32", "int8"])
-@pytest.mark.parametrize("style", ["relative", "modern"])
+@pytest.mark.parametrize("style", ["relative", "modern", "decoder"])
 def test_a_text_has_the_same_bits_alone_and_in_any_batch(style, is_int8, threads):
-    encoder, lengths = Encoder(**STYLES[style]), torch.tensor([1, 5, 16, 17, 65, 130] * 3)
+    encoder, lengths = Model(**STYLES[style]), torch.tensor([1, 5, 16, 17, 65, 130] * 3)
     ids, keep = torch.randint(WORDS, (18, 130)), torch.arange(130) < lengths[:, None]
     run = encoder.packed(is_int8)
     threads(1)  # which makes two groups
-    (together,), _ = run(ids, keep)
+    (together,) = run(ids, keep)
     error = (together - encoder.formula(ids, keep)[-1])[keep]
-    assert error.square().mean().sqrt() < (0.04 if is_int8 else 2e-6)
+    assert error.square().mean().sqrt() < ((0.06 if style == "decoder" else 0.04) if is_int8 else 2e-6)
     threads(3)
-    assert torch.equal(run(ids, keep)[0][0], together)
-    firsts = run(ids, keep, states="none")[1]
+    assert torch.equal(run(ids, keep)[0], together)
+    firsts = run(ids, keep, slots=range(1))[0]
     for i, length in enumerate(lengths[:6]):
-        assert torch.equal(run(ids[i : i + 1, :length], None)[0][0][0], together[i, :length])
-        assert torch.equal(run(ids[i : i + 1, :length], None, states="none")[1][0], firsts[i])
+        assert torch.equal(run(ids[i : i + 1, :length], None)[0][0], together[i, :length])
+        assert torch.equal(run(ids[i : i + 1, :length], None, slots=range(1))[0][0], firsts[i])
 
 
 def test_rounded_embeddings():
     table = torch.randn(6, WIDTH) * torch.tensor([0, 1e-3, 0.1, 1, 7, 1e4])[:, None]
-    nothing = packed.FeedForward(*map(packed.Projection, (torch.empty(0, WIDTH), torch.empty(WIDTH, 0))), "relu")
-    (got,), _ = packed.Stack([[nothing]])([(table, torch.arange(6)[None], True)], None)
+    none_out, none_in = map(packed.Projection, (torch.empty(0, WIDTH), torch.empty(WIDTH, 0)))
+    nothing = specs.AttentionSpec(none_out, none_in, 8, (), 1.0), specs.FeedForwardSpec(none_out, none_in, "relu")
+    stack = packed.Stack(specs.StackSpec((specs.BlockSpec(*nothing),)))
+    (got,) = stack((specs.Embedding(table, torch.arange(6)[None], True),), None, padding_until=0)
     step = (table.abs().amax(1, keepdim=True) / 127).bfloat16().float()
     assert torch.equal(got[0], (table / step).round().nan_to_num() * step)
 
 
 def test_a_nan_stays_in_its_own_text():
-    encoder, ids = Encoder(), torch.tensor([[1, 2, 3, 0], [1, 0, 3, 4], [1, 0, 3, 4]])
+    encoder, ids = Model(), torch.tensor([[1, 2, 3, 0], [1, 0, 3, 4], [1, 0, 3, 4]])
     encoder.words[0] = torch.nan
-    (got,), _ = encoder.packed(is_int8=True)(ids, torch.tensor([[1, 1, 1, 0], [1, 1, 1, 1], [1, 0, 1, 1]]))
+    (got,) = encoder.packed(is_int8=True)(ids, torch.tensor([[1, 1, 1, 0], [1, 1, 1, 1], [1, 0, 1, 1]]))
     assert got[1].isnan().all() and got[[0, 2]].isfinite().all()
 
 
 def test_wrong_calls_are_refused():
-    run, (ids, keep) = Encoder().packed(), awkward_batch(13)
-    assert run(ids[:0], keep[:0])[0][0].shape == (0, 13, WIDTH)
+    run, (ids, keep) = Model().packed(), awkward_batch(13)
+    assert run(ids[:0], keep[:0])[0].shape == (0, 13, WIDTH)
     with pytest.raises(ValueError, match="keep"):
         run(ids, keep[:, 1:])
     with pytest.raises(ValueError, match="at least one token"):
@@ -183,3 +218,23 @@ def test_wrong_calls_are_refused():
         ids[4, 7] = wrong  # under the padding
         with pytest.raises(IndexError, match=f"{wrong} in an embedding table of {WORDS} rows"):
             run(ids, keep)
+    for options in ({"slots": range(9, 14)}, {"slots": range(-1, 2)}, {"padding_until": 14}):
+        with pytest.raises(ValueError, match="outside the texts"):
+            run(ids * 0, keep, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kv_index": (0, 2, 1)}, "count up"),
+        ({"kv_index": (0, 0, 1)}, "do not fit"),
+        ({"head_size": 2**62}, "do not fit"),
+        ({"window": -2}, "negative"),
+        ({"positions": "relative"}, "bias row"),
+        ({"norms": specs.SublayerNorms(output=norm(WIDTH + 1))}, "norm's weight"),
+    ],
+)
+def test_wrong_attention_is_refused(change, message):
+    attention, feed_forward = Model().spec().blocks[0]
+    with pytest.raises(ValueError, match=message):
+        packed.Stack(specs.StackSpec((specs.BlockSpec(attention._replace(**change), feed_forward),)))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import headwise as hw
+from headwise.acceleration.packing import activation_name
 from headwise.models.heads import structure_of
 from headwise.models.removal import check_cuttable, cut
 from headwise.models.structure import Site
@@ -57,11 +58,11 @@ def run_block(block, x, maps, memory):
                 [maps[h].double() @ values[:, kv] for h, kv in zip(group.heads, group.kv_index, strict=True)], -1
             )
         elif "gate" in group.inputs:
-            units = ACTIVATIONS[group.activation_name](project(group.inputs["gate"], read)) * project(
+            units = ACTIVATIONS[activation_name(group.activation)](project(group.inputs["gate"], read)) * project(
                 group.inputs["up"], read
             )
         else:
-            units = ACTIVATIONS[group.activation_name](project(group.inputs["up"], read))
+            units = ACTIVATIONS[activation_name(group.activation)](project(group.inputs["up"], read))
         assert units.shape[-1] == group.count * group.size
         written = normalise(group.norm_output, project(group.output, units))
         x = normalise(group.norm_after, x + written * (1 if group.output_scale is None else group.output_scale))

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
+from headwise.acceleration.parts import linears_of, own_modules
 from headwise.acceleration.rounding import coarse
 from headwise.models.adapters.tokens import longest_input, token_embedding
 from headwise.models.adapters.transformers import models_in, trial_inputs
+from headwise.models.edits import Edit
 from headwise.models.linear import Linear, Rows
+from headwise.models.structure import Structure
 from headwise.running.inputs import AnyBatch, Batch, checked_batches
 from headwise.running.runner import Runner, measuring
 
@@ -26,12 +28,18 @@ _MADE_UP_TOKENS = 64
 Weight = tuple[nn.Module, str]
 
 
-def input_scales(model: nn.Module, batches: Iterable[AnyBatch] | None) -> dict[Weight, Tensor]:
+def input_scales(
+    model: nn.Module, structure: Structure | None, batches: Iterable[AnyBatch] | None
+) -> dict[Weight, Tensor]:
     """For each weight that is to run as int8, what its inputs are multiplied by."""
-    chosen = _int8_weights(model)
-    sizes = _made_up_sizes(model) if batches is None else _sizes_on(model, batches)
+    chosen = _int8_weights(model, structure)
+    sizes = (
+        _made_up_sizes(model)
+        if batches is None
+        else _sizes_on(Runner(model, needs_heads=structure is not None), model, batches)
+    )
     scales: dict[Weight, Tensor] = {}
-    for group in _sharing_a_scale(model, chosen):
+    for group in _sharing_a_scale(structure, chosen):
         seen = [sizes[weight] for weight in group if weight in sizes]
         views = [Linear(module, Rows(name)).weight.detach() for module, name in group]
         scale = _smoothing(torch.stack(seen).amax(0), views) if seen else views[0].new_ones(views[0].shape[1])
@@ -52,9 +60,8 @@ def _floored(sizes: Tensor) -> Tensor:
     return sizes.nan_to_num(typical, typical).clamp(typical / 4, typical * 1e6)
 
 
-def _int8_weights(model: nn.Module) -> list[Weight]:
-    structure = structure_if_known(model)
-    groups = [*structure.sites, *structure.feed_forwards] if structure else []
+def _int8_weights(model: nn.Module, structure: Structure | None) -> list[Weight]:
+    groups = structure.groups if structure else []
     in_blocks = {linear.base for group in groups for linear in (*group.inputs.values(), group.output)}
     tokens = {id(table.weight) for inner in models_in(model) if (table := token_embedding(inner)) is not None}
     large = _LARGE_SHARE * sum(weight.numel() for weight in model.parameters())
@@ -77,10 +84,10 @@ def _is_float32(weight: Tensor | None) -> bool:
     return type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
 
 
-def _sharing_a_scale(model: nn.Module, chosen: list[Weight]) -> Iterable[list[Weight]]:
+def _sharing_a_scale(structure: Structure | None, chosen: list[Weight]) -> Iterable[list[Weight]]:
     """Tied weights, and those of a q, k and v that may be packed as one."""
     leaders: dict[int, int] = {}
-    for site in structure.sites if (structure := structure_if_known(model)) else ():
+    for site in structure.sites if structure else ():
         linears = [site.inputs[role] for role in "qkv"]
         if site.family and not site.cross and len({linear.in_features for linear in linears}) == 1:
             ids = [id(linear.base._parameters.get(linear.weights.name)) for linear in linears]
@@ -100,7 +107,7 @@ def _made_up_sizes(model: nn.Module) -> dict[Weight, Tensor]:
         if inner not in reached:
             # A model that needs more than one kind of input is left to its parts.
             with suppress(TypeError, ValueError, AttributeError, IndexError, RuntimeError):
-                sizes |= _sizes_on(inner, [_made_up_batch(inner)])
+                sizes |= _sizes_on(Runner(inner, needs_heads=False), inner, [_made_up_batch(inner)])
                 reached.update(inner.modules())
     return sizes
 
@@ -115,9 +122,8 @@ def _made_up_batch(model: Any) -> Batch:
     return batch
 
 
-def _sizes_on(model: nn.Module, batches: Iterable[AnyBatch]) -> dict[Weight, Tensor]:
+def _sizes_on(runner: Runner, model: nn.Module, batches: Iterable[AnyBatch]) -> dict[Weight, Tensor]:
     """The greatest finite size of each input channel, over the real tokens."""
-    runner = Runner(model, needs_heads=structure_if_known(model) is not None)
     sizes: dict[Weight, Tensor] = {}
     batch: Batch = {}
 
@@ -130,10 +136,10 @@ def _sizes_on(model: nn.Module, batches: Iterable[AnyBatch]) -> dict[Weight, Ten
                     weight, found = (linear.module, linear.weights.name), rows.abs().nan_to_num_(0, 0).amax(0)
                     sizes[weight] = torch.maximum(sizes.get(weight, found), found)
 
-    for module, twin in zip(model.modules(), runner.model.modules(), strict=True):
-        if linears := [linear for linear in linears_of(module) if linear.weight.numel()]:
-            twin.register_forward_pre_hook(partial(see, linears), with_kwargs=True)
-    with measuring():
+    with measuring(), Edit() as edit:
+        for module, twin in zip(model.modules(), runner.model.modules(), strict=True):
+            if linears := [linear for linear in linears_of(module) if linear.weight.numel()]:
+                edit.before(twin, partial(see, linears), with_kwargs=True)
         for given in checked_batches(batches):
             batch = runner.prepare(given)
             runner.run(batch)

@@ -1,20 +1,29 @@
-"""Pack projections for the core, reusing those whose weights have not changed."""
+"""Turn the parts of a `Structure` into the core's, reusing the projections whose weights have not changed."""
 
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from headwise.acceleration.marks import input_scale_of, marks_of, unless_ones
+from headwise.acceleration.marks import input_scale_of, unless_ones
 from headwise.acceleration.rounding import quantize
-from headwise.acceleration.watch import Snapshot, tables_of
-from headwise.backends.cpu import packed
+from headwise.backends.cpu import core, packed, specs
 from headwise.models.linear import Linear
-from headwise.models.structure import FeedForward, Norm
+from headwise.models.stock_code import is_library_function
+from headwise.models.structure import FeedForward, Norm, Site, Stack, UnitGroup
+
+_ACTIVATIONS: dict[specs.Activation, nn.Module] = {
+    "gelu": nn.GELU(),
+    "gelu_tanh": nn.GELU("tanh"),
+    "relu": nn.ReLU(),
+    "silu": nn.SiLU(),
+    "tanh": nn.Tanh(),
+}
 
 
-class Unfit(Exception):
-    """Says why modules, as they are now, cannot run on packed weights."""
+class Unsupported(Exception):
+    """Says why the core cannot run some modules as they are now, or cannot serve one call."""
 
 
 class Packer:
@@ -22,58 +31,104 @@ class Packer:
 
     def __init__(self, earlier: "Packer | None" = None) -> None:
         self._earlier = {} if earlier is None else earlier._packed
-        self._packed: dict[Hashable, tuple[Snapshot, packed.Projection]] = {}
+        self._packed: dict[Hashable, packed.Projection] = {}
         self.precisions: set[str] = set()
 
     def close(self) -> None:
         self._earlier = {}
 
+    def stack(self, stack: Stack) -> packed.Stack:
+        assert stack.embeddings is not None
+        blocks = []
+        for block in stack.blocks:
+            site, *others = block.sublayers
+            if not isinstance(site, Site) or len(others) != 1 or not isinstance(others[0], FeedForward):
+                raise Unsupported("a layer is not self-attention and then a feed-forward sublayer")
+            feed_forward = self.feed_forward(others[0])._replace(norms=_norms_of(others[0]))
+            blocks.append(specs.BlockSpec(self.attention(site, stack), feed_forward))
+        widen = None if (linear := stack.embeddings.projection) is None else self.projection(linear)
+        return packed.Stack(specs.StackSpec(tuple(blocks), _norm(stack.first_norm), widen, _norm(stack.last_norm)))
+
+    def attention(self, site: Site, stack: Stack) -> specs.AttentionSpec:
+        spec = specs.AttentionSpec(
+            qkv=self.projection(*(site.inputs[role] for role in "qkv")),
+            output=self.projection(site.output),
+            head_size=site.head_size,
+            kv_index=site.kv_index,
+            scale=site.scale,
+            causal=site.causal,
+            window=site.window,
+            norms=_norms_of(site),
+        )
+        if site.rotation is not None:
+            return spec._replace(positions="rotary", rotation=stack.rotations.index(site.rotation))
+        if stack.embeddings is not None and stack.embeddings.relative_bias is not None:
+            return spec._replace(positions="relative", bias_rows=tuple(head.index for head in site.heads))
+        return spec
+
+    def feed_forward(self, group: FeedForward) -> specs.FeedForwardSpec:
+        """Without its norms."""
+        activation = activation_name(group.activation)
+        gate = self.projection(group.inputs["gate"]) if "gate" in group.inputs else None
+        return specs.FeedForwardSpec(
+            self.projection(group.inputs["up"]), self.projection(group.output), activation, gate
+        )
+
     def projection(self, *linears: Linear) -> packed.Projection:
         """These side by side. They must read the same input."""
-        tables: list[dict] = []
         for linear in linears:
             if not linear.is_readable:
-                raise Unfit(f"its {type(linear.module).__name__} is more than a weight and a bias")
-            tables += [linear.base._parameters, marks_of(linear.base)]
-            if linear.base is not linear.module:
-                tables += [table for part in linear.module.modules() for table in tables_of(part)]
-        snapshot = Snapshot(tables, [weight for linear in linears for weight in linear.parameters()])
-        key = snapshot.stamp, *(linear.weights for linear in linears)
+                raise Unsupported(f"its {type(linear.module).__name__} is more than a weight and a bias")
+        weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
         input_scale = input_scale_of(*linears)
-        earlier = self._earlier.get(key)
-        self._packed[key] = earlier if earlier and earlier[0].holds() else (snapshot, _pack(linears, input_scale))
-        if all(weight.numel() for weight in linears[0].parameters()):
+        key = tuple(map(_contents, (*weights, *biases, input_scale)))
+        found = self._packed[key] = self._earlier.get(key) or _pack(weights, biases, input_scale)
+        if weights[0].numel():
             self.precisions.add("float32" if input_scale is None else "int8")
-        return self._packed[key][1]
-
-    def feed_forward(self, group: FeedForward, **norms: packed.Norm | None) -> packed.FeedForward:
-        if group.activation_name is None:
-            raise Unfit(f"the core lacks its activation, {group.activation!r:.40}")
-        up, down = self.projection(group.inputs["up"]), self.projection(group.output)
-        gate = self.projection(group.inputs["gate"]) if "gate" in group.inputs else None
-        return packed.FeedForward(up, down, group.activation_name, gate, **norms)
+        return found
 
 
-def norm_of(norm: Norm | None) -> packed.Norm | None:
+def activation_name(activation: Any) -> specs.Activation:
+    """Found by its values, since a class may compute one of several. A module's code has been checked by now."""
+    if isinstance(activation, nn.Identity):
+        return "none"
+    if isinstance(activation, nn.Module) or is_library_function(activation):
+        sizes = torch.logspace(-5, 4, 64, dtype=torch.float32, device="cpu")
+        probe = torch.cat([-sizes, sizes])
+        found = getattr(activation, "forward", activation)(probe.clone())
+        for name, formula in _ACTIVATIONS.items():
+            if found.shape == probe.shape and torch.allclose(found, formula.forward(probe), rtol=1e-5, atol=1e-6):
+                return name
+    raise Unsupported(f"the core lacks its activation, {activation!r:.40}")
+
+
+def check_weights(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        if type(weight) not in (nn.Parameter, Tensor) or weight.layout != torch.strided:
+            raise Unsupported(f"its weights are of type {type(weight).__name__}")
+        if not weight.is_cpu:
+            raise Unsupported(f"its weights are on {weight.device}, not the CPU")
+        if weight.dtype != torch.float32:
+            raise Unsupported(f"its weights are {str(weight.dtype).removeprefix('torch.')}, not float32")
+
+
+def _norms_of(group: UnitGroup) -> specs.SublayerNorms:
+    return specs.SublayerNorms(*map(_norm, (group.norm_before, group.norm_output, group.norm_after)))
+
+
+def _norm(norm: Norm | None) -> specs.NormSpec | None:
     if norm is None:
         return None
-    if type(norm.module) is not nn.LayerNorm:
-        raise Unfit(f"the core lacks its {type(norm.module).__name__}")
-    return packed.Norm(norm.weight, norm.bias, norm.eps)
+    if type(norm.module) is not nn.LayerNorm or len(norm.module.normalized_shape) != 1:
+        raise Unsupported(f"the core lacks its {type(norm.module).__name__}")
+    return specs.NormSpec("layer", norm.weight, norm.bias, norm.eps)
 
 
-def check_weights(weights: Iterable[torch.Tensor]) -> None:
-    for weight in weights:
-        if type(weight) not in (nn.Parameter, torch.Tensor) or weight.layout != torch.strided:
-            raise Unfit(f"its weights are of type {type(weight).__name__}")
-        if not weight.is_cpu:
-            raise Unfit(f"its weights are on {weight.device}, not the CPU")
-        if weight.dtype != torch.float32:
-            raise Unfit(f"its weights are {str(weight.dtype).removeprefix('torch.')}, not float32")
+def _contents(tensor: Tensor | None) -> Hashable:
+    return None if tensor is None else (tensor.shape, tensor.stride(), core.native.digest(tensor))
 
 
-def _pack(linears: tuple[Linear, ...], input_scale: torch.Tensor | None) -> packed.Projection:
-    weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
+def _pack(weights: list[Tensor], biases: list[Tensor | None], input_scale: Tensor | None) -> packed.Projection:
     weight = weights[0] if len(weights) == 1 else torch.cat(weights)
     pairs = zip(weights, biases, strict=True)
     filled = [part.new_zeros(len(part)) if bias is None else bias for part, bias in pairs]

@@ -1,12 +1,21 @@
-"""Find the parts of a model that can be packed."""
+"""Find the parts of a model that can be packed, and check that an engine accounts for all that it replaces."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
 from torch import nn
 
+from headwise.acceleration.packing import Unsupported
 from headwise.models.adapters.sentence import is_pipeline
+from headwise.models.adapters.torch import input_projections
 from headwise.models.adapters.transformers import models_in
 from headwise.models.heads import structure_of
 from headwise.models.linear import Linear
-from headwise.models.structure import Structure
+from headwise.models.stock_code import classes_built_by
+from headwise.models.structure import FeedForward, Stack, Structure, UnitGroup
+
+_INERT = (nn.Dropout, nn.Identity)  # in eval mode
 
 
 def structure_if_known(model: nn.Module) -> Structure | None:
@@ -35,8 +44,45 @@ def own_modules(model: nn.Module) -> list[nn.Module]:
 
 def linears_of(module: nn.Module) -> list[Linear]:
     """The plain projections whose weights this very module holds, in the order of its arguments."""
-    if isinstance(module, nn.MultiheadAttention):
-        linears = [structure_of(module).sites[0].inputs[role] for role in "qkv"]
-    else:
-        linears = [Linear(module)]
+    linears = input_projections(module).values() if isinstance(module, nn.MultiheadAttention) else [Linear(module)]
     return [linear for linear in linears if linear.is_plain]
+
+
+def modules_of(group: UnitGroup) -> list[object]:
+    """The projections, norms and activation of a sublayer."""
+    parts: list[object] = [
+        part for linear in (*group.inputs.values(), group.output) for part in linear.module.modules()
+    ]
+    parts += [norm.module for norm in (group.norm_before, group.norm_output, group.norm_after) if norm]
+    return [*parts, group.activation] if isinstance(group, FeedForward) else parts
+
+
+def modules_around(stack: Stack) -> list[object]:
+    """The tables, norms and projections before and after a stack's blocks."""
+    embeddings, pooler = stack.embeddings, stack.pooler
+    assert embeddings is not None
+    linears = filter(None, (embeddings.projection, pooler.dense if pooler else None))
+    return [
+        *embeddings.tables,
+        embeddings.relative_bias,
+        *(part for linear in linears for part in linear.module.modules()),
+        *(norm.module for norm in (stack.first_norm, stack.last_norm) if norm),
+        pooler and pooler.activation,
+    ]
+
+
+def check_accounted_for(module: nn.Module, computed: Iterable[object]) -> None:
+    """Each module inside must be one that the engine computes, do nothing, or be of a class that its parent builds."""
+    known = set(map(id, computed))
+    parents: list[tuple[nn.Module, Any]] = [(module, type(module))]
+    built_by = cache(classes_built_by)
+    for parent, builder in parents:
+        for name, child in parent._modules.items():
+            if child is None or id(child) in known or type(child) in _INERT:
+                continue
+            if type(child) is nn.ModuleList:
+                parents.append((child, builder))
+            elif isinstance(child, built_by(builder)):
+                parents.append((child, type(child)))
+            else:
+                raise Unsupported(f"its {name} is a {type(child).__name__}, which the core does not compute there")

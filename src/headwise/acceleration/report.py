@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import nn
 
 from headwise.acceleration.accelerate import obstacle_of
-from headwise.acceleration.encoder import FusedEncoder
+from headwise.acceleration.fast_path import FastPath, fast_paths_of
+from headwise.acceleration.fused import FusedStack
+from headwise.acceleration.packing import Unsupported
+from headwise.acceleration.padding import Pooling
 from headwise.acceleration.parts import linears_of
-from headwise.acceleration.shortcut import Shortcut, stand_ins_of
 from headwise.acceleration.storage import settings_of
 from headwise.models.adapters.encoders import is_encoder
+from headwise.models.copies import frozen_copy
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear
 from headwise.support.terminal import aligned
@@ -21,7 +25,7 @@ class Part(NamedTuple):
     name: str  # as in `named_modules`
     path: str  # "fused", "packed", "rounded" or "torch"
     precision: str
-    reason: str  # why it is on PyTorch's operations, or why its last call was
+    reason: str  # why it is on PyTorch's operations, or why its last call was; and what a fused part does with padding
 
 
 class Parts(list[Part]):
@@ -36,8 +40,8 @@ class Parts(list[Part]):
 def explain_model(model: nn.Module) -> Parts:
     """The path that each part of `model` takes in inference, as a list of (name, path, precision, reason).
 
-    A "fused" encoder is one native call; "packed" is a projection or a feed-forward sublayer; "rounded" is an int8
-    embedding table; and "torch" runs as in a patched model, for the reason given.
+    A "fused" encoder is one native call, and its reason says whether it skips padded positions; "packed" is a
+    projection or a feed-forward sublayer; "rounded" is an int8 embedding table; and "torch" runs as in a patched model.
     """
     model = unwrapped(model)
     if settings_of(model) is None:
@@ -47,26 +51,58 @@ def explain_model(model: nn.Module) -> Parts:
 
 def _parts(model: nn.Module) -> Iterator[Part]:
     covered: set[nn.Module] = set()
+    pooled_by: dict[nn.Module, nn.Module] = {}
     for name, module in model.named_modules():
         if module in covered:
             continue
-        shortcut = next((each for each in stand_ins_of(module) if isinstance(each, Shortcut)), None)
-        if shortcut is not None:
-            covered.update(shortcut.passed_over())
-            if (obstacle := shortcut.obstacle()) is not None:
-                yield Part(name, "torch", _dtype(module), obstacle)
-            else:
-                detour = f"its last call ran on torch, as {shortcut.detour}" if shortcut.detour else ""
-                yield Part(name, shortcut.path, shortcut.precision(), detour)
+        fast_path = next(iter(fast_paths_of(module)), None)
+        if fast_path is not None and fast_path.kind.path:
+            covered.update(fast_path.kind.inner_modules(module))
+            yield _fast_part(name, fast_path, pooled_by.get(module))
+        elif fast_path is not None:
+            with suppress(Unsupported):
+                if isinstance(engine := fast_path.prepare(), Pooling):
+                    pooled_by |= dict.fromkeys(engine.encoders, module)
         elif is_encoder(module):
-            obstacle = FusedEncoder(module, True).prepare() or "it could not be fused when it was accelerated"
-            yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {obstacle}")
+            yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {_why_not_fused(module)}")
         elif Linear(module).in_features and Linear(module).base is module:
             is_plain = linears_of(module) and "forward" not in vars(module)
             reason = (
                 "it is an adapter, is empty, or came after accelerate" if is_plain else "it is not a plain projection"
             )
             yield Part(name, "torch", _dtype(module), reason)
+
+
+def _fast_part(name: str, fast_path: FastPath, pooled_by: nn.Module | None) -> Part:
+    try:
+        engine = fast_path.prepare()
+        if (obstacle := fast_path.guard.obstacle()) is not None:
+            raise Unsupported(obstacle)
+    except Unsupported as reason:
+        return Part(name, "torch", _dtype(fast_path.module), str(reason))
+    notes = [f"its last call ran on torch, as {fast_path.fallback_reason}"] if fast_path.fallback_reason else []
+    if isinstance(engine, FusedStack):
+        notes.append(_padding_note(engine.skip_padding, pooled_by))
+    if fast_path.guard.hashed_weights():
+        notes.append("weights that a view, an array or another process shares are read again at each call")
+    return Part(name, str(engine.path), fast_path.precision, "; ".join(notes))
+
+
+def _padding_note(skip_padding: bool | None, pooled_by: nn.Module | None) -> str:
+    if skip_padding is not None:
+        return f"it {'skips' if skip_padding else 'computes'} padded positions, as skip_padding={skip_padding}"
+    if pooled_by is not None:
+        return f"it skips padded positions, which {type(pooled_by).__name__} does not read"
+    return "it computes padded positions: if nothing reads them, pass skip_padding=True"
+
+
+def _why_not_fused(encoder: nn.Module) -> str:
+    """It is tried on a copy without fast paths, since those of its projections would count against it."""
+    try:
+        FastPath(frozen_copy(encoder)).prepare()
+    except Unsupported as reason:
+        return str(reason)
+    return "it could not be fused when it was accelerated"
 
 
 def _dtype(module: nn.Module) -> str:

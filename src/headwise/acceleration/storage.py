@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.accelerate import SETTINGS, begin, finish, obstacle_of
+from headwise.acceleration.accelerate import attach_to_pipeline, install, obstacle_of, reset
+from headwise.acceleration.engine import SETTINGS
 from headwise.acceleration.marks import input_scale_of, marks_of
+from headwise.acceleration.parts import structure_if_known
 from headwise.acceleration.rounding import dequantize, quantize
+from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import Quantized
+from headwise.models.adapters.sentence import pipeline_being_opened
 from headwise.models.edits import all_or_nothing
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear, Rows
@@ -61,7 +65,9 @@ def resume(model: nn.Module, settings: Mapping[str, Any], weights: Mapping[str, 
     by_weight = {id(model.get_parameter(name)): pieces["input_scale"].clone() for name, pieces in weights.items()}
     held = [(module, name, weight) for module in model.modules() for name, weight in module._parameters.items()]
     scales = {(module, name): by_weight[id(weight)] for module, name, weight in held if id(weight) in by_weight}
-    with all_or_nothing(model) as edit:
-        begin(edit, model)
+    with core.safe_to_fork_afterwards(), all_or_nothing(model) as edit:
+        reset(edit, model)
         if obstacle_of(model) is None:
-            finish(edit, model, settings["precision"], scales, settings["skip_padding"])
+            install(edit, model, structure_if_known(model), scales, settings)
+            if (pipeline := pipeline_being_opened()) is not None:
+                attach_to_pipeline(edit, pipeline)

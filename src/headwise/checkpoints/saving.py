@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from headwise.acceleration.storage import int8_weights, settings_of
+from headwise.backends.cpu import core
 from headwise.checkpoints.checksums import add_checksums
 from headwise.checkpoints.int8 import write_int8
 from headwise.checkpoints.listing import finish_draft
@@ -62,7 +63,8 @@ def load(
         library: "sentence-transformers" gives the whole pipeline that the folder describes, and "transformers" the
             model inside it. The default is the pipeline only if `save` was given one.
     """
-    return load_as(library, folder, device, dtype)
+    with core.safe_to_fork_afterwards():
+        return load_as(library, folder, device, dtype)
 
 
 def check_checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Path:

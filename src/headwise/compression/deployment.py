@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class Deployment:
         if self.obstacle:
             patch(model)
         elif self.precision is not None:
-            settings = (settings_of(self.model) or {}) | {"precision": self.precision}
+            settings: dict[str, Any] = (settings_of(self.model) or {}) | {"precision": self.precision}
             accelerate(model, batches=self.batches, **settings)
             keep_in_float32(Linear(model.get_submodule(path), Rows(name)) for path, name in self.in_float32)
 

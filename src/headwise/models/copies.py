@@ -5,6 +5,7 @@ from collections import OrderedDict
 from itertools import chain
 from types import FunctionType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from headwise.support.substitution import substituted
 Model = TypeVar("Model", bound=nn.Module)
 
 _MUTABLE = (dict, OrderedDict, list, set)
+_frozen_modules: WeakSet[nn.Module] = WeakSet()
 
 
 def weight_sharing_copy(model: nn.Module) -> nn.Module:
@@ -70,7 +72,12 @@ def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
             vars(twins[id(module)]).update(substituted(state, twin_of))
     twin = twins[id(model)]
     twins.clear()  # `twin_of` is in a cycle, which would hold the weights until the next collection
+    _frozen_modules.update(twin.modules())
     return twin.eval()
+
+
+def is_frozen_copy(module: nn.Module) -> bool:
+    return module in _frozen_modules
 
 
 def _frozen(tensor: Tensor) -> Tensor:

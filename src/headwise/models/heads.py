@@ -8,7 +8,8 @@ from torch import nn
 
 from headwise.models.adapters import torch as torch_adapter
 from headwise.models.adapters import transformers as transformers_adapter
-from headwise.models.adapters.layouts import Place, Plan, norm_at, read_block
+from headwise.models.adapters.encoders import with_embeddings
+from headwise.models.adapters.layouts import BlockLayout, Location, norm_at, read_block
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.structure import Block, Site, Stack, Structure
 
@@ -74,7 +75,7 @@ def structure_of(model: nn.Module) -> Structure:
     for stack in set(names.values()):
         layers |= _layer_numbers([path for path in paths if names[path] == stack], modules)
     found = [
-        _adapter(modules[path]).describe(Place(modules, path), names[path], layers[path], _is_cross(path, modules))
+        _adapter(modules[path]).describe(Location(modules, path), names[path], layers[path], _is_cross(path, modules))
         for path in paths
     ]
     stacks = tuple(_stacks(found, modules))
@@ -98,13 +99,13 @@ def _is_attention(module: nn.Module) -> bool:
 
 
 def _stacks(sites: Sequence[Site], modules: dict[str, nn.Module]) -> Iterator[Stack]:
-    members: dict[str, tuple[Plan | None, list[Site]]] = {}
+    members: dict[str, tuple[BlockLayout | None, list[Site]]] = {}
     for site in sites:
         path, plan = _block_of(site, modules)
         members.setdefault(path, (plan, []))[1].append(site)
-    stacks: dict[str, tuple[Plan | None, list[Block]]] = {}
+    stacks: dict[str, tuple[BlockLayout | None, list[Block]]] = {}
     for path, (plan, inside) in members.items():
-        place = Place(modules, path)
+        place = Location(modules, path)
         block = plan and read_block(place, plan, inside, _adapter(inside[0].module).after_units_cut)
         is_listed = path.rpartition(".")[2].isdigit()
         holder = place.up(plan.depth if plan else 2) if is_listed else None
@@ -112,17 +113,19 @@ def _stacks(sites: Sequence[Site], modules: dict[str, nn.Module]) -> Iterator[St
             block or Block(path, place.module, tuple(inside), described=False)
         )
     for path, (plan, blocks) in stacks.items():
-        place = Place(modules, path)
-        norms = [norm_at(place, norm, plan) for norm in (plan.first_norm, plan.last_norm)] if plan else []
-        yield Stack(path, place.module, place.nearest("base_model_prefix"), tuple(blocks), *norms)
+        place = Location(modules, path)
+        first, last = (
+            (norm_at(place, norm, plan) for norm in (plan.first_norm, plan.last_norm)) if plan else (None, None)
+        )
+        yield with_embeddings(Stack(path, place.module, place.nearest("base_model_prefix"), tuple(blocks), first, last))
 
 
-def _block_of(site: Site, modules: dict[str, nn.Module]) -> tuple[str, Plan | None]:
+def _block_of(site: Site, modules: dict[str, nn.Module]) -> tuple[str, BlockLayout | None]:
     """The block that a plan names. Failing that, the numbered module that holds this one, or this one itself."""
     parts = site.path.split(".")
     for depth in reversed(range(len(parts))):
         path, within = ".".join(parts[:depth]), ".".join(parts[depth:])
-        for plan in _adapter(site.module).plans(site, modules[path]):
+        for plan in _adapter(site.module).block_layouts(site, modules[path]):
             if within and within in plan.sublayers and plan.when(modules[path]):
                 return path, plan
     numbered = next((depth for depth, part in enumerate(parts) if part.isdigit() and depth), len(parts))

@@ -55,7 +55,7 @@ def read_manifest(entry: object) -> Manifest:
     if (settings is not None or not widths) and (
         not isinstance(settings, dict)
         or settings.get("precision") != "int8"
-        or type(settings.get("skip_padding")) is not bool
+        or not isinstance(settings.get("skip_padding", ""), bool | None)
     ):
         raise ValueError('config.json is damaged: "acceleration" must give "precision": "int8", and "skip_padding"')
     return Manifest(kept, biases, settings, widths)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import nn
 
 from headwise import compat
-from headwise.models.adapters.layouts import Place
+from headwise.models.adapters.layouts import Location
 from headwise.models.adapters.transformers import NAME, stand_in_attributes, uses_attention_interface
 from headwise.models.configs import ATTENTION, config_tree, configs_in, override_attention, unshare_configs
 from headwise.models.edits import Change, Edit, all_or_nothing, changes, lasting_attribute, note, undo
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import patch_torch_layers
+from headwise.models.writes import clear_flags
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -52,7 +53,7 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
             edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
     modules = dict(model.named_modules())
     for path in [path for path, module in modules.items() if lasting_attribute(module, "config") is None]:
-        for name, value in stand_in_attributes(Place(modules, path)).items():
+        for name, value in stand_in_attributes(Location(modules, path)).items():
             edit.set(modules[path], name, value)
 
 
@@ -74,6 +75,7 @@ def unpatch(model: Model) -> Model:
         for holder, config in _every_config(model):
             if config._attn_implementation == NAME:
                 setattr(config, ATTENTION, "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager")
+    clear_flags(model.parameters())
     return model
 
 

@@ -73,6 +73,7 @@ class Site(UnitGroup):
     cross: bool
     causal: bool = False  # where the module decides that, and so caches its keys
     window: int | None = None  # how many keys a query sees on each side of its own
+    rotation: str | None = None  # in a stack with `embeddings`: which of the rotary module's angles it takes
     family: str = ""  # "" outside transformers
     is_guess: bool = False  # its family is not in the table, and only its names match a known layout
     obstacle: str = ""  # why it cannot lose heads, whatever its weights
@@ -109,7 +110,6 @@ class FeedForward(UnitGroup):
     """Its units are activation(up), or activation(gate) * up."""
 
     activation: Callable[[Tensor], Tensor]
-    activation_name: str | None  # "gelu", "gelu_tanh", "relu", "silu" or "tanh"; None for any other
     alone: bool  # `module` computes just this, with no residual or norm
 
     @property
@@ -126,6 +126,30 @@ class Block:
 
 
 @dataclass(frozen=True, eq=False)
+class Embeddings:
+    """The tables whose rows add up to a stack's first state, and what tells attention where the tokens stand."""
+
+    tokens: nn.Embedding
+    token_types: nn.Embedding | None
+    positions: nn.Embedding | None
+    projection: Linear | None  # to the blocks' width, after the first norm
+    rotary: nn.Module | None
+    relative_bias: nn.Embedding | None  # by a bucket of distances, a bias for each head
+
+    @property
+    def tables(self) -> list[nn.Embedding]:
+        return [table for table in (self.tokens, self.token_types, self.positions) if table is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Pooler:
+    """Turns the last state's first slot into one vector for each text."""
+
+    dense: Linear
+    activation: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
 class Stack:
     path: str
     module: nn.Module = field(repr=False)  # what runs the blocks
@@ -133,6 +157,13 @@ class Stack:
     blocks: tuple[Block, ...]
     first_norm: Norm | None = None
     last_norm: Norm | None = None
+    embeddings: Embeddings | None = None  # where its family's row describes the whole model
+    pooler: Pooler | None = None
+
+    @property
+    def rotations(self) -> list[str]:
+        sites = [group for block in self.blocks for group in block.sublayers if isinstance(group, Site)]
+        return sorted({site.rotation for site in sites if site.rotation is not None})
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,12 @@ from types import ModuleType
 
 # The name in a pickle, and what now stands for it. Rows are never removed. Each leads straight to today's name.
 MOVED = {
+    "headwise.acceleration.encoder.FirstTokenReader": "headwise.acceleration.fast_path.FastPath",
+    "headwise.acceleration.encoder.FusedEncoder": "headwise.acceleration.fast_path.FastPath",
+    "headwise.acceleration.layers.PackedFeedForward": "headwise.acceleration.fast_path.FastPath",
+    "headwise.acceleration.layers.PackedInputs": "headwise.acceleration.fast_path.FastPath",
+    "headwise.acceleration.layers.PackedLinear": "headwise.acceleration.fast_path.FastPath",
+    "headwise.acceleration.layers.RoundedEmbedding": "headwise.acceleration.fast_path.FastPath",
     "headwise.analysis.roles.DESCRIPTIONS": "headwise.analysis.roles.detectors.DESCRIPTIONS",
     "headwise.analysis.roles.Roles": "headwise.analysis.roles.result.Roles",
     "headwise.analysis.roles.find_roles": "headwise.analysis.roles.find.find_roles",

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.layers import PackedFeedForward, PackedLinear
+from headwise.acceleration.fast_path import FastPath
 from headwise.analysis.causes.deferred import Deferred
 from headwise.models.edits import Edit, is_hooked
 from headwise.models.heads import structure_of
@@ -37,14 +37,14 @@ class Reuse:
         for block in structure.blocks:
             for group in block.sublayers:
                 if _is_row_wise(group):
-                    forwards[group.module] = self._fastest(group.module, PackedFeedForward(group.module, block.module))
+                    forwards[group.module] = self._fastest(group.module, block.module)
                 else:
                     modules = [part.module for part in (*group.inputs.values(), group.output) if _is_row_wise(part)]
-                    forwards |= {module: self._fastest(module, PackedLinear(module)) for module in modules}
+                    forwards |= {module: self._fastest(module) for module in modules}
         for module, forward in forwards.items():
             edit.set(module, "forward", partial(self._changed_rows, module, forward))
         if (last := structure.unembedding) is not None and _is_row_wise(last):
-            edit.set(last.module, "forward", _Unembedding(self._fastest(last.module, PackedLinear(last.module))))
+            edit.set(last.module, "forward", _Unembedding(self._fastest(last.module)))
 
     def next_pass(self, *, is_first: bool = False) -> None:
         """Call this before each pass. Those that follow a first one are compared with it."""
@@ -53,9 +53,10 @@ class Reuse:
         if is_first:
             self._kept.clear()
 
-    def _fastest(self, module: nn.Module, packed: Forward) -> Forward:
+    def _fastest(self, module: nn.Module, block: nn.Module | None = None) -> Forward:
         """PyTorch rearranges the weights on each call, which with a few rows is most of its time."""
-        return packed if self._packs and "forward" not in vars(module) else module.forward
+        packs = self._packs and "forward" not in vars(module)
+        return FastPath(module, block=block) if packs else module.forward
 
     def _changed_rows(self, module: nn.Module, forward: Forward, *args: Tensor, **kwargs: object) -> Tensor:
         if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or x.is_nested or x.ndim < 2:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.calibration import input_scales
 from headwise.acceleration.marks import marks_of, unless_ones
+from headwise.acceleration.parts import structure_if_known
 from headwise.acceleration.rounding import quantize
 
 # Without VNNI, ONNX Runtime adds pairs of products in 16 bits, which weights of a full 8 bits would overflow.
@@ -18,7 +19,7 @@ def trace_as_int8(model: nn.Module) -> None:
     """In place, and for tracing only. A model that already runs in int8 keeps its calibration."""
     saved = {(module, name): scale for module in model.modules() for name, scale in marks_of(module).items()}
     shared: dict[bytes, Tensor] = {}  # so that q, k and v round their input once
-    for (module, _), scale in (saved or input_scales(model, None)).items():
+    for (module, _), scale in (saved or input_scales(model, structure_if_known(model), None)).items():
         if type(module) is nn.Embedding:
             integers, scales, _ = quantize(module.weight, None)
             module.forward = partial(_look_up, integers, scales[:, None])  # type: ignore[method-assign]

@@ -1,49 +1,24 @@
-"""What the served encoders do around their blocks: embeddings, positions, the pooler and the output's class.
-
-With the blocks from the `Structure`, that is all that a fused stack needs. A new family is one row of _FAMILIES.
-"""
+"""The base models that can be fused: their embeddings and pooler, the arguments of a call, and the output's class."""
 
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from headwise.models.adapters.layouts import Place
-from headwise.models.adapters.transformers import family_of
+from headwise.models.adapters.families import FAMILIES, OTHERS, ModelLayout, TaskHead
+from headwise.models.adapters.layouts import Location
+from headwise.models.adapters.transformers import family_of_class, has_own_attention_function
 from headwise.models.linear import Linear
-from headwise.models.structure import Block
-
-
-@dataclass(frozen=True)
-class _Family:
-    prefix: str  # of its classes' names
-    output: str = "BaseModelOutput"
-    blocks: str = "encoder.layer"
-    tokens: str = "embeddings.word_embeddings"
-    counts_past_padding: bool = False  # positions start after the padding id, and pass over padding tokens
-    splits_texts: bool = False  # with no mask, a jump in the position ids starts another text
-    tuple_keeps_none: bool = False
-
-
-_BERT = _Family("Bert", "BaseModelOutputWithPoolingAndCrossAttentions", splits_texts=True)
-_FAMILIES = {
-    "bert": _BERT,
-    "distilbert": _Family("DistilBert", blocks="transformer.layer"),
-    "electra": replace(_BERT, prefix="Electra", output="BaseModelOutputWithPastAndCrossAttentions"),
-    "modernbert": _Family("ModernBert", blocks="layers", tokens="embeddings.tok_embeddings"),
-    "mpnet": _Family("MPNet", "BaseModelOutputWithPooling", counts_past_padding=True, tuple_keeps_none=True),
-    "roberta": replace(_BERT, prefix="Roberta", counts_past_padding=True),
-    "xlm_roberta": replace(_BERT, prefix="XLMRoberta", counts_past_padding=True),
-}
+from headwise.models.stock_code import class_defining, classes_built_by
+from headwise.models.structure import Embeddings, Pooler, Stack
 
 _READ = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"}
 _TAKEN = frozenset({*_READ, "output_hidden_states", "return_dict", "use_cache"})  # an encoder ignores the last
-_INERT = (nn.Dropout, nn.Identity, nn.ModuleList)
 _SET_ITEM = OrderedDict.__setitem__
 
 
@@ -60,79 +35,73 @@ class Inputs(NamedTuple):
 
 
 def is_encoder(module: nn.Module) -> bool:
-    """Whether this is the base model of a family in the table, with that class's own forward."""
-    return _runs_as(module, "Model")
+    """Whether this has the forward of a base model that can be fused."""
+    return _layout_of(module, "Model") is not None
 
 
-def reads_first_token(module: nn.Module) -> bool:
-    """Whether this is a stock model whose task head reads slot 0 of each text, even if that is padding."""
-    return _runs_as(module, "ForSequenceClassification") or _runs_as(module, "ForMultipleChoice")
+def task_head_of(module: nn.Module) -> TaskHead | None:
+    """For a module with the forward of such a family's classifier."""
+    if layout := _layout_of(module, "ForSequenceClassification"):
+        return layout.classifier
+    return layout.multiple_choice if (layout := _layout_of(module, "ForMultipleChoice")) else None
 
 
-def reads_nothing_else(model: Any, head: Iterable[nn.Module]) -> bool:
-    """For such a model, given the modules of its task head."""
-    homes = ("torch.nn.modules", "transformers.activations", type(model).forward.__module__)
-    is_stock = all(type(module).__module__.startswith(homes) for module in head)
-    pooling = getattr(model.config, "classifier_pooling", "cls")
-    return is_stock and pooling == "cls" and _runs_as(model, "ForSequenceClassification")
+def with_embeddings(stack: Stack) -> Stack:
+    """The stack with what its model has before and after the blocks, if the family's row says."""
+    if stack.model is None or (layout := _layout_of(stack.model, "Model")) is None:
+        return stack
+    find = Location({"": stack.model}, "").find
+    tables = [find(path) for path in (layout.tokens, layout.token_types, layout.positions)]
+    if tables[0] is None:
+        return stack
+    projection = None if find(layout.projection) is None else Linear(find(layout.projection))
+    embeddings = Embeddings(*tables, projection, find(layout.rotary), find(layout.relative_bias))  # type: ignore[call-arg]
+    dense, activation = (getattr(find(layout.pooler), name, None) for name in ("dense", "activation"))
+    pooler = None if dense is None or activation is None else Pooler(Linear(dense), activation)
+    return replace(stack, embeddings=embeddings, pooler=pooler)
 
 
-def _runs_as(module: nn.Module, suffix: str) -> bool:
-    forward = type(module).forward
-    package, _, name = getattr(forward, "__module__", "").removeprefix("transformers.models.").partition(".")
-    family = _FAMILIES.get(package) if name.startswith("modeling_") else None
-    return family is not None and forward.__qualname__ == f"{family.prefix}{suffix}.forward"
+def _layout_of(module: nn.Module, suffix: str) -> ModelLayout | None:
+    kind = class_defining(type(module), "forward")
+    layout = FAMILIES.get(family_of_class(kind), OTHERS).model
+    return layout if layout is not None and kind.__name__ == layout.prefix + suffix else None
 
 
 class Encoder:
-    """A snapshot of a model for which `is_encoder` holds."""
+    """Reads the calls of the model around a stack with embeddings, and makes its outputs. It is a snapshot."""
 
-    def __init__(self, model: Any) -> None:
-        forward = type(model).forward
-        self._home = forward.__module__
-        self._family = family = _FAMILIES[self._home.split(".")[2]]
-        self._model, find = model, Place({"": model}, "").find
-        self._blocks = find(family.blocks)
-        self._tokens = find(family.tokens)
-        self._types = find("embeddings.token_type_embeddings")
-        self._positions = find("embeddings.position_embeddings")
-        self._relative = find("encoder.relative_attention_bias")
-        self._rotary = find("rotary_emb")
-        self._embeddings = find("embeddings")
+    def __init__(self, stack: Stack) -> None:
+        model: Any = stack.model
+        layout = _layout_of(model, "Model")
+        assert layout is not None and stack.embeddings is not None
+        self._stack, self._layout, self._embeddings = stack, layout, stack.embeddings
+        self._find = Location({"": model}, "").find
+        self._rotations = stack.rotations
         self._defaults: dict[int, tuple[Tensor | None, Tensor | None]] = {}
-        self._tanh = find("pooler.activation")
-        self.widen, self.pooler = (
-            None if module is None else Linear(module) for module in map(find, ("embeddings_project", "pooler.dense"))
-        )
-        self.tables: list[nn.Embedding] = [
-            table for table in (self._tokens, self._types, self._positions) if table is not None
-        ]
-        self.has_relative_bias = self._relative is not None
-
-        config = model.config
-        self._kinds = sorted(set(config.layer_types)) if self._rotary is not None else []
-        self._parameters = tuple(inspect.signature(forward).parameters)[1:-1]
-        self._options = config.output_attentions, config.output_hidden_states, config.return_dict
-        self._output = getattr(sys.modules["transformers.modeling_outputs"], family.output)
+        self._parameters = tuple(inspect.signature(type(model).forward).parameters)[1:-1]
+        self._options = model.config.output_attentions, model.config.output_hidden_states, model.config.return_dict
+        self._output = getattr(sys.modules["transformers.modeling_outputs"], layout.output)
         self._empty_fields = dict.fromkeys(field.name for field in fields(self._output))
 
-    def obstacle(self, blocks: Iterable[Block], described: Iterable[object]) -> str | None:
-        """Why the model is more than its blocks and what is here. `described` are the modules known to be usual."""
-        config = self._model.config
-        if getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
+    def obstacle(self) -> str | None:
+        """Why the model does more than its stack says."""
+        model: Any = self._stack.model
+        config, layout, embeddings = model.config, self._layout, self._embeddings
+        crosses = any(getattr(module, "is_cross_attention", False) for module in model.modules())
+        if crosses or getattr(config, "is_decoder", False) or getattr(config, "is_causal", False):
             return "it is set up as a decoder"
         if getattr(config, "tie_last_hidden_states", None) is False:
             return "its config sets tie_last_hidden_states"
-        if [block.module for block in blocks] != list(self._blocks or ()):
+        if has_own_attention_function(model):
+            return f"it uses the attention function {config._attn_implementation!r}"
+        if [block.module for block in self._stack.blocks] != list(self._find(layout.blocks) or ()):
             return "a layer is repeated, or is not the family's own"
-        tables = [*self.tables, *([self._relative] if self.has_relative_bias else [])]
-        usual = [table for table in tables if type(table) is nn.Embedding and table.max_norm is None]
-        known = set(map(id, (*described, *usual, self._model, self._tanh if type(self._tanh) is nn.Tanh else None)))
-        family = self._home.split(".")[2]
-        for name, module in self._model.named_modules():
-            if id(module) not in known and type(module) not in _INERT and family_of(module) != family:
-                return f"{name} is a {type(module).__name__}, which the fused stack does not compute"
-        if self.pooler is None and getattr(self._model, "pooler", None) is not None:
+        for path in filter(None, (layout.tokens, layout.token_types, layout.positions, layout.relative_bias)):
+            if type(table := self._find(path)) is not nn.Embedding or table.max_norm is not None:
+                return f"its {path} is not a plain nn.Embedding"
+        if layout.rotary and type(embeddings.rotary) not in classes_built_by(type(model)):
+            return f"its {layout.rotary} is not the family's own"
+        if self._stack.pooler is None and self._find(layout.pooler) is not None:
             return "its pooler is not the family's own"
         return None
 
@@ -175,39 +144,38 @@ class Encoder:
         for given in (types, positions):
             if given is not None and given.shape != shape and given.shape != (1, length):
                 return "its position or token type ids are not [texts, tokens]"
-        if positions is not None and mask is None and self._family.splits_texts and (positions.diff() != 1).any():
+        if positions is not None and mask is None and self._layout.splits_texts and (positions.diff() != 1).any():
             return "its position ids mark several texts in one row"
 
         counting, zeros = self._defaults.get(length) or self._default_ids(length)
-        lookups = [] if ids is None else [(self._tokens, ids)]
-        if self._types is not None:
-            lookups.append((self._types, zeros if types is None else types))
-        if self._positions is not None:
+        embeddings = self._embeddings
+        lookups = [] if ids is None else [(embeddings.tokens, ids)]
+        if embeddings.token_types is not None:
+            lookups.append((embeddings.token_types, zeros if types is None else types))
+        if embeddings.positions is not None:
             if positions is None:
-                positions = self._past_padding(ids, length) if self._family.counts_past_padding else counting
-            lookups.append((self._positions, positions))
+                positions = self._past_padding(ids, length) if self._layout.counts_past_padding else counting
+            lookups.append((embeddings.positions, positions))
         return Inputs(length, embeds, lookups, mask, positions, states, not as_dict)
 
-    def rotation_of(self, block: Block) -> int | None:
-        """Which of the `rotations` a block uses."""
-        return self._kinds.index(block.module.attention_type) if self._kinds else None
-
     def rotations(self, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:
-        if not self._kinds:
+        """The cosines and sines for each of the stack's `rotations`."""
+        if (rotary := self._embeddings.rotary) is None:
             return []
         positions = torch.arange(inputs.length, device="cpu")[None] if inputs.positions is None else inputs.positions
-        return [self._rotary(self._tokens.weight, positions, kind) for kind in self._kinds]
+        angles = (rotary(self._embeddings.tokens.weight, positions, name) for name in self._rotations)
+        return [(cos.contiguous(), sin.contiguous()) for cos, sin in angles]
 
     def relative_bias(self, length: int) -> Tensor | None:
         """[heads, 2 length - 1], by a key's place less its query's."""
-        if self._relative is None:
+        if (table := self._embeddings.relative_bias) is None:
             return None
-        buckets = self._model.encoder.relative_position_bucket(torch.arange(1 - length, length, device="cpu"))
-        return self._relative.weight[buckets].T.contiguous()
+        buckets = self._find(self._layout.buckets)(torch.arange(1 - length, length, device="cpu"))
+        return table.weight[buckets].T.contiguous()
 
     def output(self, inputs: Inputs, last: Tensor, pooled: Tensor | None, states: list[Tensor]) -> object:
         parts: dict[str, object] = {"last_hidden_state": last}
-        if pooled is not None or (inputs.wants_tuple and self._family.tuple_keeps_none):
+        if pooled is not None or (inputs.wants_tuple and self._layout.tuple_keeps_none):
             parts["pooler_output"] = pooled
         if inputs.wants_states:
             parts["hidden_states"] = tuple(states)
@@ -221,14 +189,16 @@ class Encoder:
         return output
 
     def _default_ids(self, length: int) -> tuple[Tensor | None, Tensor | None]:
-        counting, zeros = (getattr(self._embeddings, name, None) for name in ("position_ids", "token_type_ids"))
+        counting, zeros = (
+            self._find(f"{self._layout.embeddings}.{name}") for name in ("position_ids", "token_type_ids")
+        )
         found = None if counting is None else counting[:, :length], None if zeros is None else zeros[:, :length]
         if counting is not None and length <= counting.shape[1]:
             self._defaults[length] = found
         return found
 
     def _past_padding(self, ids: Tensor | None, length: int) -> Tensor:
-        padding = self._embeddings.padding_idx
+        padding = self._find(self._layout.embeddings).padding_idx
         if ids is None:
             return torch.arange(padding + 1, padding + 1 + length, device="cpu")[None]
         real = ids != padding

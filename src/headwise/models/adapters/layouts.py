@@ -13,18 +13,9 @@ from headwise.models.linear import Linear, Rows
 from headwise.models.names import Head
 from headwise.models.structure import Block, FeedForward, Norm, Site, UnitGroup
 
-_ACTIVATIONS = {
-    "gelu": ("gelu", "GELU", "GELUActivation"),
-    "gelu_tanh": ("GELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu"),
-    "relu": ("relu", "ReLU"),
-    "silu": ("silu", "SiLU", "SiLUActivation"),
-    "tanh": ("tanh", "Tanh"),
-}
-_ACTIVATION_NAMES = {kind: name for name, kinds in _ACTIVATIONS.items() for kind in kinds}
-
 
 @dataclass(frozen=True)
-class Mlp:
+class FeedForwardLayout:
     """The attribute names of one kind of feed-forward sublayer."""
 
     inputs: Mapping[str, str]  # each input projection, and what it gives: "up", "gate", or both side by side
@@ -34,11 +25,11 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BlockLayout:
     """One kind of block. Paths start at the block, and those of the first and last norms at what runs the blocks."""
 
     sublayers: Mapping[str, str]  # in running order, each module and its norm; any that a block lacks is passed over
-    mlps: tuple[Mlp, ...]  # the first that fits is taken
+    feed_forwards: tuple[FeedForwardLayout, ...]  # the first that fits is taken
     pre_norm: bool = False
     first_norm: str | None = None
     last_norm: str | None = None
@@ -49,7 +40,7 @@ class Plan:
     when: Callable[[Any], bool] = lambda block: True
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A path among a model's modules."""
 
     modules: Mapping[str, nn.Module]
@@ -59,9 +50,9 @@ class Place(NamedTuple):
     def module(self) -> nn.Module:
         return self.modules[self.path]
 
-    def up(self, levels: int = 1) -> "Place | None":
+    def up(self, levels: int = 1) -> "Location | None":
         parts = self.path.split(".") if self.path else []
-        return Place(self.modules, ".".join(parts[: len(parts) - levels])) if levels <= len(parts) else None
+        return Location(self.modules, ".".join(parts[: len(parts) - levels])) if levels <= len(parts) else None
 
     def find(self, path: str | None) -> Any:
         """What lies at a path from here, or None."""
@@ -79,11 +70,13 @@ class Place(NamedTuple):
         return None if (above := self.up()) is None else above.nearest(attribute)
 
 
-def site_at(place: Place, stack: str, layer: int, count: int, group: int = 1, **facts: Any) -> Site:
+def site_at(location: Location, stack: str, layer: int, count: int, group: int = 1, **facts: Any) -> Site:
     """The attention module here, with `count` heads unless some were removed, `group` of them to a key-value head."""
-    heads = tuple(Head(stack, layer, index) for index in getattr(place.module, "kept_heads", range(count)))
+    heads = tuple(Head(stack, layer, index) for index in getattr(location.module, "kept_heads", range(count)))
     facts["kv_index"] = facts.get("kv_index") or tuple(position // group for position in range(len(heads)))
-    return Site(stack=stack, layer=layer, path=place.path, module=place.module, heads=heads, count=len(heads), **facts)
+    return Site(
+        stack=stack, layer=layer, path=location.path, module=location.module, heads=heads, count=len(heads), **facts
+    )
 
 
 def split(module: nn.Module, widths: Mapping[str, int], repeats: int = 1) -> dict[str, Linear]:
@@ -97,40 +90,43 @@ def split(module: nn.Module, widths: Mapping[str, int], repeats: int = 1) -> dic
     return parts
 
 
-def norm_at(place: Place, path: str | None, plan: Plan) -> Norm | None:
-    module = place.find(path)
-    return None if module is None or isinstance(module, nn.Identity) else Norm(module, plan.norm_offset)
+def norm_at(location: Location, path: str | None, layout: BlockLayout) -> Norm | None:
+    module = location.find(path)
+    return None if module is None or isinstance(module, nn.Identity) else Norm(module, layout.norm_offset)
 
 
 def read_block(
-    place: Place, plan: Plan, sites: Sequence[Site], after_cut: Callable[[FeedForward, Sequence[int]], None]
+    location: Location,
+    layout: BlockLayout,
+    sites: Sequence[Site],
+    after_cut: Callable[[FeedForward, Sequence[int]], None],
 ) -> Block | None:
-    """The block here, which holds `sites`, if the plan accounts for all of it."""
+    """The block here, which holds `sites`, if the layout accounts for all of it."""
     sublayers: list[UnitGroup] = []
-    for path, norm in plan.sublayers.items():
-        if (module := place.find(path)) is None:
+    for path, norm in layout.sublayers.items():
+        if (module := location.find(path)) is None:
             continue
         group: UnitGroup | None = next((site for site in sites if site.module is module), None)
-        if (group := group or _feed_forward(place, path, plan, sites[0], after_cut)) is None:
+        if (group := group or _feed_forward(location, path, layout, sites[0], after_cut)) is None:
             return None
-        norms: dict[str, Any] = {"norm_before" if plan.pre_norm else "norm_after": norm_at(place, norm, plan)}
-        norms["norm_output"] = norm_at(place, plan.output_norms.get(path), plan)
-        sublayers.append(replace(group, **norms, output_scale=place.find(plan.output_scales.get(path))))
-    homes = ("torch.nn.modules.normalization", type(place.module).__module__)
+        norms: dict[str, Any] = {"norm_before" if layout.pre_norm else "norm_after": norm_at(location, norm, layout)}
+        norms["norm_output"] = norm_at(location, layout.output_norms.get(path), layout)
+        sublayers.append(replace(group, **norms, output_scale=location.find(layout.output_scales.get(path))))
+    homes = ("torch.nn.modules.normalization", type(location.module).__module__)
     found = [norm.module for g in sublayers for norm in (g.norm_before, g.norm_after, g.norm_output) if norm]
     is_whole = sum(isinstance(group, Site) for group in sublayers) == len(sites)
     if not is_whole or any(type(norm).__module__ not in homes for norm in found):
         return None
-    return Block(place.path, place.module, tuple(sublayers), described=True)
+    return Block(location.path, location.module, tuple(sublayers), described=True)
 
 
 def _feed_forward(
-    block: Place, path: str, plan: Plan, site: Site, after_cut: Callable[[FeedForward, Sequence[int]], None]
+    block: Location, path: str, layout: BlockLayout, site: Site, after_cut: Callable[[FeedForward, Sequence[int]], None]
 ) -> FeedForward | None:
     whole_path = ".".join(filter(None, (block.path, path)))
-    place = Place({whole_path: block.find(path)}, whole_path)
-    for mlp in plan.mlps:
-        *projections, output, activation = map(place.find, (*mlp.inputs, mlp.output, mlp.activation))
+    location = Location({whole_path: block.find(path)}, whole_path)
+    for mlp in layout.feed_forwards:
+        *projections, output, activation = map(location.find, (*mlp.inputs, mlp.output, mlp.activation))
         if None in (*projections, output, activation):
             continue
         count = Linear(output).in_features
@@ -141,20 +137,12 @@ def _feed_forward(
             stack=site.stack,
             layer=site.layer,
             path=whole_path,
-            module=place.module,
+            module=location.module,
             inputs=inputs,
             output=Linear(output),
             count=count,
             activation=activation,
-            activation_name=_activation_name(activation),
             alone=bool(path) and not mlp.adds_residual,
             after_cut=after_cut,
         )
     return None
-
-
-def _activation_name(activation: object) -> str | None:
-    kind: Any = type(activation) if isinstance(activation, nn.Module) else activation
-    if not str(getattr(kind, "__module__", "")).startswith(("torch", "transformers")):
-        return None
-    return "gelu_tanh" if getattr(activation, "approximate", None) == "tanh" else _ACTIVATION_NAMES.get(kind.__name__)

@@ -3,6 +3,8 @@
 A module takes its subclass, and its model's config, while it is patched and once it has lost heads.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,10 +15,29 @@ from transformers.models.bloom.modeling_bloom import BloomAttention
 from transformers.models.deberta_v2.modeling_deberta_v2 import DisentangledSelfAttention
 from transformers.models.mpnet.modeling_mpnet import MPNetSelfAttention
 
+from headwise.models.stock_code import class_defining, stock_method
+
 Attended = tuple[Tensor, Tensor | None]
 
 
+def _unless_replaced(forward: Callable) -> Any:
+    """Ours does the work of the family's own forward. One that the user has put on that class runs as it is."""
+
+    @wraps(forward)
+    def choose(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        base = type(self).__mro__[1]
+        return (forward if _has_stock_forward(base, base.forward) else base.forward)(self, *args, **kwargs)  # type: ignore[attr-defined]
+
+    return choose
+
+
+@torch.compiler.assume_constant_result
+def _has_stock_forward(kind: type, forward: Callable) -> bool:
+    return stock_method(class_defining(kind, "forward"), "forward") is not None
+
+
 class MPNet(MPNetSelfAttention):
+    @_unless_replaced
     def forward(
         self,
         hidden_states: Tensor,
@@ -34,6 +55,7 @@ class MPNet(MPNetSelfAttention):
 
 
 class Deberta(DisentangledSelfAttention):
+    @_unless_replaced
     def forward(
         self,
         hidden_states: Tensor,
@@ -63,6 +85,7 @@ class Deberta(DisentangledSelfAttention):
 class Bloom(BloomAttention):
     is_causal = True
 
+    @_unless_replaced
     def forward(
         self,
         hidden_states: Tensor,

@@ -1,18 +1,31 @@
 """Pipelines: sentence-transformers' embedders and rerankers, each a transformers model among that library's modules."""
 
 import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+
+from headwise.models.stock_code import class_defining, stock_method
 
 Role = Literal["query", "passage"]
 
 KINDS = ("SentenceTransformer", "CrossEncoder")
+_ENTRIES = ("encode", "predict")  # the method that serves each kind
 PROMPT_LENGTH = "prompt_length"
 SETTINGS = (PROMPT_LENGTH, "task", "modality", "logits_to_keep")  # features that hold for a whole batch
 
 # The library's name for each role, and those under which its encode_query and encode_document seek a prompt.
 _ROLES = {"query": ("query", ("query",)), "passage": ("document", ("document", "passage", "corpus"))}
+
+# The library's modules that read the tokens' states only through the attention mask, or not at all.
+_POOLING_STEPS = ("Transformer", "Router", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
+
+is_pooled_output_wanted: ContextVar[bool] = ContextVar("is_pooled_output_wanted", default=False)
 
 
 def kind_of(model: object) -> str | None:
@@ -29,6 +42,65 @@ def network_of(model: Any) -> Any:
     """The transformers model in a pipeline. Any other model is its own."""
     network = model.transformers_model if is_pipeline(model) else None
     return model if network is None else network
+
+
+def pipeline_being_opened() -> nn.Module | None:
+    """The pipeline whose constructor is loading a model on this thread. The library gives that model no way to ask."""
+    constructors = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
+    return next(filter(is_pipeline, (frame.f_locals.get("self") for frame in constructors)), None)
+
+
+def entry_of(pipeline: nn.Module) -> str:
+    return _ENTRIES[KINDS.index(str(kind_of(pipeline)))]
+
+
+def steps_of(pipeline: nn.Module) -> list[nn.Module]:
+    """Its own modules, and those of its routes with what lists them. What is inside a step is left out."""
+    steps = list(pipeline.children())
+    for step in steps:
+        if type(step) in (nn.ModuleDict, nn.Sequential) or _step_name(step) == "Router":
+            steps += step.children()
+    return steps
+
+
+def networks_of(pipeline: nn.Module) -> list[Any]:
+    return [step.model for step in steps_of(pipeline) if _step_name(step) == "Transformer"]
+
+
+def pools_real_tokens(pipeline: nn.Module) -> bool:
+    """Whether only the library's Pooling reads the tokens' states."""
+    steps = [step for step in steps_of(pipeline) if type(step) not in (nn.ModuleDict, nn.Sequential)]
+    return all(
+        _step_name(step) in _POOLING_STEPS
+        and getattr(step, "module_input_name", "sentence_embedding") == "sentence_embedding"
+        and (_step_name(step) != "Transformer" or step.module_output_name == "token_embeddings")
+        for step in steps
+    )
+
+
+def gives_pooled_output(pipeline: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]) -> bool:
+    """Whether this call of `encode` or `predict` is the library's own, and returns no token's state."""
+    name = entry_of(pipeline)
+    if (entry := stock_method(class_defining(type(pipeline), name), name)) is None:
+        return False
+    arguments = dict(zip(entry.__code__.co_varnames[1:], args, strict=False), **kwargs)
+    return arguments.get("output_value", "sentence_embedding") == "sentence_embedding"
+
+
+@contextmanager
+def wanting_pooled_output(is_wanted: bool = True) -> Iterator[None]:
+    """Within this, whoever calls a pipeline reads no padded position of the tokens' states that it returns."""
+    token = is_pooled_output_wanted.set(is_wanted)
+    try:
+        yield
+    finally:
+        is_pooled_output_wanted.reset(token)
+
+
+def _step_name(step: nn.Module) -> str:
+    """Of the library's class whose forward it runs."""
+    kind = class_defining(type(step), "forward")
+    return kind.__name__ if kind.__module__.startswith("sentence_transformers.") else ""
 
 
 def reads_encoder_alone(config: object) -> bool:
@@ -66,7 +138,8 @@ def pipeline_row(
 
 def run_pipeline(model: nn.Module, /, **features: object) -> dict[str, Tensor]:
     """A reranker's "logits", before its activation; or an embedder's "sentence_embedding" and "last_hidden_state"."""
-    result = model(features, **{name: features[name] for name in ("task",) if name in features})
+    with nullcontext() if torch.compiler.is_compiling() else wanting_pooled_output():
+        result = model(features, **{name: features[name] for name in ("task",) if name in features})
     if kind_of(model) == "CrossEncoder":
         return {"logits": result["scores"].reshape(result["scores"].shape[0], -1)}
     if "sentence_embedding" not in result:

@@ -7,16 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from headwise.models.adapters.layouts import Mlp, Place, Plan, site_at
+from headwise.models.adapters.layouts import BlockLayout, FeedForwardLayout, Location, site_at
 from headwise.models.linear import Linear, Rows, features, keep_along
 from headwise.models.structure import FeedForward, Site
 from headwise.models.torch_layers import is_torchs, swap_in
 from headwise.nn.layer import MultiHeadAttention
 
-_ENCODER = Plan(
-    {"self_attn": "norm1", "": "norm2"}, (Mlp({"linear1": "up"}, "linear2", "activation"),), last_norm="norm"
+_ENCODER = BlockLayout(
+    {"self_attn": "norm1", "": "norm2"},
+    (FeedForwardLayout({"linear1": "up"}, "linear2", "activation"),),
+    last_norm="norm",
 )
-_PLANS: dict[type, Plan] = {
+_BLOCKS: dict[type, BlockLayout] = {
     nn.TransformerEncoderLayer: _ENCODER,
     nn.TransformerDecoderLayer: replace(
         _ENCODER, sublayers={"self_attn": "norm1", "multihead_attn": "norm2", "": "norm3"}
@@ -28,12 +30,12 @@ def is_attention(module: nn.Module) -> bool:
     return isinstance(module, MultiHeadAttention | nn.MultiheadAttention)
 
 
-def plans(site: Site, block: Any) -> tuple[Plan, ...]:
-    return (replace(_PLANS[type(block)], pre_norm=block.norm_first),) if type(block) in _PLANS else ()
+def block_layouts(site: Site, block: Any) -> tuple[BlockLayout, ...]:
+    return (replace(_BLOCKS[type(block)], pre_norm=block.norm_first),) if type(block) in _BLOCKS else ()
 
 
-def describe(place: Place, stack: str, layer: int, cross: bool) -> Site:
-    module: Any = place.module
+def describe(location: Location, stack: str, layer: int, cross: bool) -> Site:
+    module: Any = location.module
     if isinstance(module, MultiHeadAttention):
         facts: dict[str, Any] = {
             "inputs": {role: Linear(getattr(module, f"{role}_proj")) for role in "qkv"},
@@ -44,21 +46,26 @@ def describe(place: Place, stack: str, layer: int, cross: bool) -> Site:
             "after_cut": _after_ours_cut,
         }
     else:
-        inputs, width = {}, module.num_heads * module.head_dim
-        for part, role in enumerate("qkv"):
-            span = part * width, (part + 1) * width
-            weights = Rows("in_proj_weight", *span) if module._qkv_same_embed_dim else Rows(f"{role}_proj_weight")
-            inputs[role] = Linear(module, weights, Rows("in_proj_bias", *span))
-        facts = {"inputs": inputs, "size": module.head_dim, "scale": module.head_dim**-0.5}
+        facts = {"inputs": input_projections(module), "size": module.head_dim, "scale": module.head_dim**-0.5}
         facts["after_cut"] = _after_torchs_cut
         if is_torchs(module) and (
-            not place.path or type(module) is not nn.MultiheadAttention or "forward" in vars(module)
+            not location.path or type(module) is not nn.MultiheadAttention or "forward" in vars(module)
         ):
             facts["obstacle"] = (
                 "a bare or customised nn.MultiheadAttention cannot be swapped in place. Use "
                 "headwise.compat.MultiheadAttention, which loads its state dict"
             )
-    return site_at(place, stack, layer, module.num_heads, output=Linear(module.out_proj), cross=cross, **facts)
+    return site_at(location, stack, layer, module.num_heads, output=Linear(module.out_proj), cross=cross, **facts)
+
+
+def input_projections(module: Any) -> dict[str, Linear]:
+    """Of torch's attention, by role."""
+    inputs, width = {}, module.num_heads * module.head_dim
+    for part, role in enumerate("qkv"):
+        span = part * width, (part + 1) * width
+        weights = Rows("in_proj_weight", *span) if module._qkv_same_embed_dim else Rows(f"{role}_proj_weight")
+        inputs[role] = Linear(module, weights, Rows("in_proj_bias", *span))
+    return inputs
 
 
 def after_units_cut(group: FeedForward, kept: Sequence[int]) -> None:

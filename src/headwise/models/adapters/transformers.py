@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from headwise.models.adapters.families import FAMILIES, OTHERS, Layout
-from headwise.models.adapters.layouts import Place, Plan, site_at, split
+from headwise.models.adapters.families import FAMILIES, OTHERS, AttentionLayout
+from headwise.models.adapters.layouts import BlockLayout, Location, site_at, split
 from headwise.models.edits import set_for_good
 from headwise.models.linear import Linear
 from headwise.models.names import Head
+from headwise.models.stock_code import is_library_function
 from headwise.models.structure import FeedForward, Site, UnitGroup
 
 if TYPE_CHECKING:
@@ -32,7 +33,10 @@ _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
 def family_of(module: nn.Module) -> str:
     """The package in transformers.models that defines the module's class, or "other"."""
-    kind = type(module).__mro__[type(module).__module__ == _STAND_INS]
+    return family_of_class(type(module).__mro__[type(module).__module__ == _STAND_INS])
+
+
+def family_of_class(kind: type) -> str:
     package = kind.__module__.split(".")
     return package[2] if package[:2] == ["transformers", "models"] else "other"
 
@@ -53,9 +57,16 @@ def _calls_interface(forward: Callable, name: str) -> bool:
         return name.endswith("Attention")
 
 
+def has_own_attention_function(model: "PreTrainedModel") -> bool:
+    """Whether its config names an attention function that neither transformers nor headwise wrote."""
+    functions = getattr(sys.modules["transformers.modeling_utils"], _INTERFACE)
+    function = functions.get(model.config._attn_implementation)
+    return function is not None and not is_library_function(function)
+
+
 def stand_in_for(module: nn.Module) -> type[nn.Module] | None:
     """For a known module that computes attention itself, its subclass that uses the attention interface."""
-    for layout in FAMILIES.get(family_of(module), OTHERS).layouts:
+    for layout in FAMILIES.get(family_of(module), OTHERS).attention:
         if layout.stand_in and module._modules.keys() >= layout.inputs.keys():
             from headwise.models.adapters import own_attention
 
@@ -63,13 +74,13 @@ def stand_in_for(module: nn.Module) -> type[nn.Module] | None:
     return None
 
 
-def stand_in_attributes(place: Place) -> dict[str, object]:
+def stand_in_attributes(location: Location) -> dict[str, object]:
     """What to set on the module here so that it takes its stand-in, if it has one."""
-    if (stand_in := stand_in_for(place.module)) is None:
+    if (stand_in := stand_in_for(location.module)) is None:
         return {}
-    attributes = {"config": getattr(place.nearest("config"), "config", None), "__class__": stand_in}
-    if "_old_forward" in vars(place.module):  # where accelerate keeps it
-        attributes["_old_forward"] = partial(stand_in.forward, place.module)
+    attributes = {"config": getattr(location.nearest("config"), "config", None), "__class__": stand_in}
+    if "_old_forward" in vars(location.module):  # where accelerate keeps it
+        attributes["_old_forward"] = partial(stand_in.forward, location.module)
     return attributes
 
 
@@ -77,14 +88,14 @@ def is_attention(module: nn.Module) -> bool:
     return uses_attention_interface(module) or stand_in_for(module) is not None
 
 
-def plans(site: Site, block: nn.Module) -> tuple[Plan, ...]:
-    return FAMILIES.get(site.family, OTHERS).plans if family_of(block) == site.family else ()
+def block_layouts(site: Site, block: nn.Module) -> tuple[BlockLayout, ...]:
+    return FAMILIES.get(site.family, OTHERS).blocks if family_of(block) == site.family else ()
 
 
-def describe(place: Place, stack: str, layer: int, cross: bool) -> Site:
-    module, family = place.module, family_of(place.module)
-    layout = _layout_of(place) if is_attention(module) else None
-    width = Linear(place.find(layout.output)).in_features if layout else 0
+def describe(location: Location, stack: str, layer: int, cross: bool) -> Site:
+    module, family = location.module, family_of(location.module)
+    layout = _layout_of(location) if is_attention(module) else None
+    width = Linear(location.find(layout.output)).in_features if layout else 0
     size = next((size for name in _HEAD_SIZES if isinstance(size := getattr(module, name, None), int)), 0)
     if not (layout and width and size) or width % size or getattr(module, "v_head_dim", size) != size:
         raise ValueError(
@@ -95,46 +106,47 @@ def describe(place: Place, stack: str, layer: int, cross: bool) -> Site:
     group = getattr(module, "num_key_value_groups", 1)
     kv_index = vars(getattr(module, "config", module)).get("kv_index")
     kv_count = len(set(kv_index)) if kv_index else count // group
-    inputs = {name: Linear(place.find(name)) for name in layout.extras if hasattr(module, name)}
+    inputs = {name: Linear(location.find(name)) for name in layout.extras if hasattr(module, name)}
     for name, roles in layout.inputs.items():
         widths = {role: size * (count if role == "q" else kv_count) for role in roles.split()}
-        inputs |= split(place.find(name), widths, max(1, count * layout.interleaved))
+        inputs |= split(location.find(name), widths, max(1, count * layout.interleaved))
     return site_at(
-        place,
+        location,
         stack,
         layer,
         count,
         group,
         inputs=inputs,
-        output=Linear(place.find(layout.output)),
+        output=Linear(location.find(layout.output)),
         size=size,
         kv_index=kv_index,
         scale=getattr(module, "scaling", size**-0.5) if layout.scale is None else layout.scale(module),
         cross=cross,
         causal=getattr(stand_in_for(module) or module, "is_causal", False),
-        window=None if (span := layout.span(module)) is None else span - 1,
+        window=layout.window(location),
+        rotation=location.find(layout.rotation),
         family=family,
         is_guess=family not in FAMILIES,
-        after_cut=partial(_after_heads_cut, layout, place),
+        after_cut=partial(_after_heads_cut, layout, location),
     )
 
 
-def _layout_of(place: Place) -> Layout | None:
+def _layout_of(location: Location) -> AttentionLayout | None:
     """The layout that accounts for every part of an attention module, if there is one."""
-    children = dict(place.module.named_children())
+    children = dict(location.module.named_children())
     weighted = {name for name, child in children.items() if next(child.parameters(), None) is not None}
-    for layout in FAMILIES.get(family_of(place.module), OTHERS).layouts:
+    for layout in FAMILIES.get(family_of(location.module), OTHERS).attention:
         if (
             children.keys() >= layout.inputs.keys()
             and weighted <= {*layout.inputs, layout.output, *layout.extras, *layout.other_parts, *_HARMLESS_PARTS}
-            and isinstance(place.find(layout.output), nn.Module)
-            and layout.when(place.module)
+            and isinstance(location.find(layout.output), nn.Module)
+            and layout.when(location.module)
         ):
             return layout
     return None
 
 
-def _after_heads_cut(layout: Layout, place: Place, site: Site, kept: Sequence[int]) -> None:
+def _after_heads_cut(layout: AttentionLayout, location: Location, site: Site, kept: Sequence[int]) -> None:
     from headwise.models.adapters.pruned import StandInConfig
 
     module: Any = site.module
@@ -145,7 +157,7 @@ def _after_heads_cut(layout: Layout, place: Place, site: Site, kept: Sequence[in
     sizes = dict.fromkeys(layout.counts, count) | dict.fromkeys(layout.widths, count * site.size)
     sizes |= {"num_key_value_groups": max(groups, default=1), "num_key_value_heads": len(groups) or 1}
     vars(module).update({name: value for name, value in sizes.items() if name in vars(module)})
-    for name, value in stand_in_attributes(place).items():
+    for name, value in stand_in_attributes(location).items():
         set_for_good(module, name, value)
     is_uneven = len(set(groups)) > 1
     is_special = layout.shared_bias or layout.counts_by_config or isinstance(module.config, StandInConfig)

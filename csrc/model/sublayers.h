@@ -1,7 +1,7 @@
 // The sublayers of a transformer, over packed projections.
 #pragma once
 
-#include "linear/projection.h"
+#include "model/spec.h"
 #include "runtime/threads.h"
 
 namespace headwise {
@@ -20,43 +20,43 @@ void for_each_block(Index rows, double work_per_row, Visit visit) {
     for_each_index(blocks, threads, [&](Index i) { visit(Span{i * rows / blocks, (i + 1) * rows / blocks}); });
 }
 
-// Recipe: numbers {width, eps, centred}; arrays {weight, bias}.
-class Norm : public Part {
+class Norm {
 public:
-    explicit Norm(const Recipe& recipe);
-    Index width() const { return scaling_.width; }
-    void apply(Index rows, FloatRows in, FloatRows out) const { kernels_.normalize(scaling_, rows, in, out); }
+    Norm(const NormSpec& spec, Index width);
+    void apply(Index rows, FloatRows in, FloatRows out) const;
 
 private:
-    const LinearKernels& kernels_ = selected_linear_kernels();
+    const LinearKernels* kernels_ = &selected_linear_kernels();
     std::vector<float> weight_, bias_;
-    Scaling scaling_;
+    Index width_;
+    float eps_;
+    NormKind kind_;
 };
 
-// x becomes norm_after(x + output(units(input(norm_before(x))))). Its recipe's parts start with those four.
-class Sublayer : public Part {
+std::optional<Norm> norm_of(const std::optional<NormSpec>& spec, Index width);
+
+// x becomes norm_after(x + norm_output(output(units(input(norm_before(x)))))).
+class Sublayer {
 public:
     Index width() const { return input_->inputs(); }
     const Matrix* first_matrix() const { return input_->matrix(); }
-    const Matrix* last_matrix() const { return output_->matrix(); }
-    virtual double work() const { return input_->work() + output_->work(); }
+    double work() const { return work_; }  // for each row
     // From the units to the new x.
     void close(Index rows, FloatRows units, FloatRows residual, FloatRows out, const Matrix* following) const;
 
 protected:
-    explicit Sublayer(const Recipe& recipe);
+    Sublayer(Shared<Projection> input, Shared<Projection> output, const SublayerNorms& norms);
     FloatRows normalized(Index rows, FloatRows x, Scratch& scratch) const;
 
     Shared<Projection> input_, output_;
-    Shared<Norm> norm_before_, norm_after_;
+    std::optional<Norm> norm_before_, norm_output_, norm_after_;
+    double work_;
 };
 
-// Recipe: numbers {activation}; a fifth part, the gate. Call, with no residual: inputs {x}; outputs {out}.
 class FeedForward : public Sublayer {
 public:
-    explicit FeedForward(const Recipe& recipe);
-    void run(const Call& call) const override;
-    double work() const override { return Sublayer::work() + (gate_ ? gate_->work() : 0); }
+    explicit FeedForward(const FeedForwardSpec& spec);
+    void run(const FeedForwardCall& call) const;  // with no residual
     void apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, const Matrix* following) const;
 
 private:
@@ -64,17 +64,31 @@ private:
     Activation activation_;
 };
 
-// Recipe: numbers {heads, scale, window, rotation}, where -1 is none; arrays {each head's row of the relative bias}.
-class SelfAttention : public Sublayer {
+class Attention : public Sublayer {
 public:
-    explicit SelfAttention(const Recipe& recipe);
+    explicit Attention(const AttentionSpec& spec);
     // To all queries, then all keys, then all values.
-    void project(Index rows, FloatRows x, FloatRows qkv) const;
-    Index inner_width() const { return output_->inputs(); }
+    void project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const;
 
-    Index heads, head_size, window, rotation;
-    float scale;
+    Index kv_heads() const { return Index(first_heads_.size()) - 1; }
+    Span heads_of(Span kv_heads) const { return {first_heads_[kv_heads.begin], first_heads_[kv_heads.end]}; }
+    Index query_width() const { return output_->inputs(); }
+    Index key_width() const { return kv_heads() * head_size; }
+    Index qkv_width() const { return input_->outputs(); }
+    // Whether a query's answer depends on where it stands.
+    bool reads_positions() const { return causal || window || positions != Positions::none; }
+
+    Index heads, head_size;
+    bool has_even_groups = true;
+    float scale, softcap;
+    bool causal;
+    std::optional<Index> window;
+    Positions positions;
+    Index rotation;
     std::vector<Index> bias_rows;
+
+private:
+    std::vector<Index> first_heads_;  // of each key-value head, and then the number of heads
 };
 
 }  // namespace headwise

@@ -1,6 +1,5 @@
-#include "linear/part.h"
-
-#include "linear/stack.h"
+// Chooses among the builds of linear/kernels.cpp.
+#include "linear/matrix.h"
 #include "runtime/request.h"
 
 #if defined(__x86_64__)
@@ -47,22 +46,6 @@ const LinearKernels& selected_linear_kernels([[maybe_unused]] bool wants_dot) {
     if (name == "neon") return wants_dot ? neon_dot::linear_kernels : neon::linear_kernels;
 #endif
     return baseline::linear_kernels;
-}
-
-Shared<Part> build_part(int kind, const Recipe& recipe) {
-    switch (kind) {
-        case Part::projection:
-            return std::make_shared<Projection>(recipe);
-        case Part::norm:
-            return std::make_shared<Norm>(recipe);
-        case Part::feed_forward:
-            return std::make_shared<FeedForward>(recipe);
-        case Part::self_attention:
-            return std::make_shared<SelfAttention>(recipe);
-        case Part::stack:
-            return std::make_shared<Stack>(recipe);
-    }
-    throw std::invalid_argument("unknown kind of part");
 }
 
 }  // namespace headwise

@@ -1,0 +1,41 @@
+// One checked call of a stack, and which of its slots are worth computing. Axis letters: B texts, L slots, D features.
+#pragma once
+
+#include "model/spec.h"
+
+namespace headwise {
+
+// The slots of a text that are computed. Padding is never a key, so it needs queries alone.
+struct Text {
+    Index sample;
+    Span tokens;  // from its first token to its last. Attention over them lies on the text's own grid
+    bool has_holes;
+    Span padding[2];  // before and after the tokens
+    // Where all of a run of padding has the same embeddings and nothing else tells its slots apart, only the first is
+    // computed. These are the slots that get a copy of it.
+    Span copies[2];
+
+    Index rows() const { return tokens.size() + padding[0].size() + padding[1].size(); }
+};
+
+class Batch : public StackCall {
+public:
+    Batch(const StackCall& call, Index embedding_width, Index width, bool reads_positions);
+
+    Span output_slots() const { return {first_output, first_output + out.shape[1]}; }
+    const unsigned char* kept(Index sample) const { return &keep_[sample * length]; }
+    bool is_shown(Index sample, Index slot) const { return slot < padding_until || kept(sample)[slot]; }
+
+    std::vector<Text> texts;
+
+private:
+    void check_embeddings(Index samples, Index width) const;
+    Text text_of(Index sample, bool reads_positions) const;
+    bool has_one_embedding(Index sample, Span slots) const;
+
+    std::vector<unsigned char> keep_;
+};
+
+const float* row_of(const Embedding& embedding, Index sample, Index slot);
+
+}  // namespace headwise

@@ -1,0 +1,90 @@
+// A model and a call of it, as Python describes them. backends/cpu/specs.py has the same structs, and explains them.
+#pragma once
+
+#include <optional>
+
+#include "linear/projection.h"
+
+namespace headwise {
+
+HW_ENUM(NormKind, layer, rms)
+HW_ENUM(Positions, none, rotary, relative)
+
+struct NormSpec {
+    NormKind kind;
+    Weight weight, bias;
+    double eps;
+    HW_FIELDS(kind, weight, bias, eps)
+};
+
+struct SublayerNorms {
+    std::optional<NormSpec> before, output, after;
+    HW_FIELDS(before, output, after)
+};
+
+struct AttentionSpec {
+    Shared<Projection> qkv, output;
+    Index head_size;
+    std::vector<Index> kv_index;
+    double scale, softcap;
+    bool causal;
+    std::optional<Index> window;
+    Positions positions;
+    Index rotation;
+    std::vector<Index> bias_rows;
+    SublayerNorms norms;
+    HW_FIELDS(qkv, output, head_size, kv_index, scale, softcap, causal, window, positions, rotation, bias_rows, norms)
+};
+
+struct FeedForwardSpec {
+    Shared<Projection> up, down;
+    Activation activation;
+    std::optional<Shared<Projection>> gate;
+    SublayerNorms norms;
+    HW_FIELDS(up, down, activation, gate, norms)
+};
+
+struct BlockSpec {
+    AttentionSpec attention;
+    FeedForwardSpec feed_forward;
+    HW_FIELDS(attention, feed_forward)
+};
+
+struct StackSpec {
+    std::vector<BlockSpec> blocks;
+    std::optional<NormSpec> first_norm;
+    std::optional<Shared<Projection>> widen;
+    std::optional<NormSpec> last_norm;
+    HW_FIELDS(blocks, first_norm, widen, last_norm)
+};
+
+struct FeedForwardCall {
+    View x, out;
+    HW_FIELDS(x, out)
+};
+
+struct Embedding {
+    Weight values;
+    View ids;
+    bool rounds_to_int8;
+    HW_FIELDS(values, ids, rounds_to_int8)
+};
+
+struct Rotation {
+    View cos, sin;
+    HW_FIELDS(cos, sin)
+};
+
+struct StackCall {
+    Index length;
+    std::vector<Embedding> embeddings;
+    View keep;
+    Index padding_until, first_output;
+    View out;
+    std::vector<View> block_inputs;
+    View relative_bias;
+    std::vector<Rotation> rotations;
+    HW_FIELDS(length, embeddings, keep, padding_until, first_output, out, block_inputs, relative_bias, rotations)
+};
+
+}  // namespace headwise

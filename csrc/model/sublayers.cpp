@@ -1,0 +1,116 @@
+#include "model/sublayers.h"
+
+namespace headwise {
+
+FloatRows take_rows(Scratch& scratch, Index rows, Index width) {
+    const Index stride = (ceil_div(width, 16) | 1) * 16;
+    return {scratch.take(rows * stride), stride};
+}
+
+Norm::Norm(const NormSpec& spec, Index width)
+    : weight_(padded_copy(spec.weight, "a norm's weight", width, 1)),
+      bias_(padded_copy(spec.bias, "a norm's bias", width, 0)),
+      width_(width),
+      eps_(float(spec.eps)),
+      kind_(spec.kind) {}
+
+void Norm::apply(Index rows, FloatRows in, FloatRows out) const {
+    kernels_->normalize({width_, weight_.data(), bias_.data(), eps_, kind_ == NormKind::layer}, rows, in, out);
+}
+
+std::optional<Norm> norm_of(const std::optional<NormSpec>& spec, Index width) {
+    return spec ? std::make_optional<Norm>(*spec, width) : std::nullopt;
+}
+
+Sublayer::Sublayer(Shared<Projection> input, Shared<Projection> output, const SublayerNorms& norms)
+    : input_(std::move(input)),
+      output_(std::move(output)),
+      norm_before_(norm_of(norms.before, width())),
+      norm_output_(norm_of(norms.output, width())),
+      norm_after_(norm_of(norms.after, width())),
+      work_(input_->work() + output_->work()) {
+    require(output_->outputs() == width(), "a sublayer must give rows as wide as those it takes");
+}
+
+FloatRows Sublayer::normalized(Index rows, FloatRows x, Scratch& scratch) const {
+    if (!norm_before_) return x;
+    const FloatRows result = take_rows(scratch, rows, width());
+    norm_before_->apply(rows, x, result);
+    return result;
+}
+
+void Sublayer::close(Index rows, FloatRows units, FloatRows residual, FloatRows out, const Matrix* following) const {
+    if (norm_output_) {
+        Scratch scratch;
+        const FloatRows change = take_rows(scratch, rows, width());
+        output_->apply(rows, units, change, following);
+        norm_output_->apply(rows, change, change);
+        for (Index row = 0; row < rows; ++row)
+            for (Index i = 0; i < width(); ++i) out[row][i] = change[row][i] + (residual.data ? residual[row][i] : 0);
+    } else {
+        output_->apply(rows, units, out, following, residual);
+    }
+    if (norm_after_) norm_after_->apply(rows, out, out);
+}
+
+FeedForward::FeedForward(const FeedForwardSpec& spec)
+    : Sublayer(spec.up, spec.down, spec.norms), gate_(spec.gate.value_or(nullptr)), activation_(spec.activation) {
+    require(output_->inputs() == input_->outputs(), "up and down differ in their units");
+    require(!gate_ || (gate_->inputs() == width() && gate_->outputs() == input_->outputs()), "gate and up differ");
+    if (gate_) work_ += gate_->work();
+}
+
+void FeedForward::apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, const Matrix* following) const {
+    Scratch scratch;
+    const FloatRows in = normalized(rows, x, scratch), units = take_rows(scratch, rows, input_->outputs());
+    if (gate_) {
+        input_->apply(rows, in, units, gate_->matrix());
+        gate_->apply(rows, in, units, output_->matrix(), units, activation_, true);
+    } else {
+        input_->apply(rows, in, units, output_->matrix(), {}, activation_);
+    }
+    close(rows, units, residual, out, following);
+}
+
+void FeedForward::run(const FeedForwardCall& call) const {
+    const FlatRows in(call.x, "x", width()), out(call.out, "out", width());
+    require(in.count == out.count, "x and out differ in their rows");
+    if (width() == 0) return;
+    for_each_block(in.count, work(),
+                   [&](Span rows) { apply(rows.size(), in.from(rows.begin), {}, out.from(rows.begin), nullptr); });
+}
+
+Attention::Attention(const AttentionSpec& spec)
+    : Sublayer(spec.qkv, spec.output, spec.norms),
+      heads(Index(spec.kv_index.size())),
+      head_size(spec.head_size),
+      scale(float(spec.scale)),
+      softcap(float(spec.softcap)),
+      causal(spec.causal),
+      window(spec.window),
+      positions(spec.positions),
+      rotation(spec.rotation),
+      bias_rows(spec.bias_rows) {
+    for (Index head = 0; head < heads; ++head) {
+        if (!head || spec.kv_index[head] != spec.kv_index[head - 1]) first_heads_.push_back(head);
+        require(spec.kv_index[head] == Index(first_heads_.size()) - 1, "kv_index must count up from 0");
+    }
+    first_heads_.push_back(heads);
+    for (Index i = 0; i < kv_heads(); ++i) has_even_groups &= heads_of({i, i + 1}).size() * kv_heads() == heads;
+
+    const bool has_size = !heads || (head_size > 0 && head_size <= query_width());
+    require(has_size && heads * head_size == query_width() && qkv_width() == query_width() + 2 * key_width(),
+            "qkv and output do not fit those heads");
+    require(softcap >= 0 && window.value_or(0) >= 0, "a soft-cap or a window is negative");
+    require(positions != Positions::rotary || head_size % 2 == 0, "a rotated head needs an even size");
+    require(Index(bias_rows.size()) == (positions == Positions::relative ? heads : 0),
+            "relative positions, and no others, need a bias row for each head");
+}
+
+void Attention::project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const {
+    Scratch scratch;
+    input_->apply_first(queries_only ? query_width() : qkv_width(), rows, normalized(rows, x, scratch), qkv,
+                        output_->matrix());
+}
+
+}  // namespace headwise

@@ -1,0 +1,183 @@
+"""What takes the place of a module's method: an engine while that gives the same answer, and the method otherwise."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from headwise.acceleration.engine import Engine, Materials
+from headwise.acceleration.fused import FusedStack
+from headwise.acceleration.guard import GRADIENTS, TRAINING, Guard, context_obstacle
+from headwise.acceleration.packing import Packer, Unsupported, check_weights
+from headwise.acceleration.padding import PoolingPipeline, PoolingTaskHead
+from headwise.acceleration.projections import PackedFeedForward, PackedInputs, PackedLinear, RoundedEmbedding
+from headwise.backends.cpu import core
+from headwise.models.adapters.encoders import is_encoder, task_head_of
+from headwise.models.adapters.sentence import gives_pooled_output, is_pipeline, wanting_pooled_output
+from headwise.models.copies import is_frozen_copy
+from headwise.models.heads import structure_of
+from headwise.models.structure import Structure
+
+_building = threading.RLock()
+
+
+@dataclass
+class _State:
+    """For the modules as the guard found them. Nothing is built until a call could be served."""
+
+    kind: type[Engine]
+    guard: Guard
+    engine: Engine | None = None
+    unsupported: str | None = None
+
+
+class FastPath:
+    """An attribute of `module`. A copy or a pickle says only where it stands, and builds its engine when it is called.
+
+    A feed-forward module needs the `block` that holds it.
+    """
+
+    is_shortcut = True  # so that a copy made for measuring leaves it out
+
+    fallback_reason: str | None = None  # why the last call took the module's own code
+    _state: _State | None = None
+    _packer: Packer | None = None
+
+    def __init__(self, module: nn.Module, method: str = "forward", block: nn.Module | None = None) -> None:
+        self.module, self.method, self.block = module, method, block
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        if not torch.compiler.is_compiling():
+            try:
+                result = self._engine()(*args, **kwargs)
+            except Unsupported as reason:
+                self.fallback_reason = str(reason)
+            else:
+                self.fallback_reason = None
+                return result
+        return self.original(*args, **kwargs)
+
+    def original(self, *args: object, **kwargs: object) -> Any:
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+
+    @property
+    def kind(self) -> type[Engine]:
+        module = self.module
+        if is_pipeline(module):
+            return PoolingPipeline
+        if self.block is not None:
+            return PackedFeedForward
+        if is_encoder(module):
+            return FusedStack
+        if task_head_of(module) is not None:
+            return PoolingTaskHead
+        if isinstance(module, nn.MultiheadAttention):
+            return PackedInputs
+        return RoundedEmbedding if isinstance(module, nn.Embedding) else PackedLinear
+
+    def prepare(self, structure: Structure | None = None) -> Engine:
+        """Build now, or raise Unsupported. `structure` is that of a model which holds the module, if it is at hand."""
+        if core.absence is not None:
+            raise Unsupported(core.absence)
+        return self._built(self._current_state(), structure)
+
+    @property
+    def guard(self) -> Guard:
+        """As of the last call or `prepare`."""
+        assert self._state is not None
+        return self._state.guard
+
+    @property
+    def precision(self) -> str:
+        return " and ".join(sorted(self._packer.precisions if self._packer else ())) or "float32"
+
+    def _engine(self) -> Engine:
+        if obstacle := TRAINING if self.module.training else context_obstacle():
+            raise Unsupported(obstacle)
+        state = self._current_state()
+        if obstacle := state.guard.obstacle():
+            raise Unsupported(obstacle)
+        if state.kind.path and state.guard.needs_gradients():
+            raise Unsupported(GRADIENTS)
+        return state.engine or self._built(state, None)
+
+    def _current_state(self) -> _State:
+        state = self._state
+        if state is None or not state.guard.holds():
+            kind = self.kind
+            state = self._state = _State(kind, Guard(self.module, self.method, kind.inner_modules(self.module)))
+        return state
+
+    def _built(self, state: _State, structure: Structure | None) -> Engine:
+        with _building:
+            if state.engine is None and state.unsupported is None:
+                packer = Packer(self._packer)
+                try:
+                    state.engine = self._build(
+                        state, Materials(partial(self._describe, structure), packer, self.original)
+                    )
+                except (Unsupported, ValueError) as reason:  # the second for parts whose shapes do not fit
+                    state.unsupported, packer = str(reason), Packer()
+                packer.close()
+                self._packer = packer
+        if state.engine is None:
+            raise Unsupported(state.unsupported)
+        return state.engine
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def _build(self, state: _State, materials: Materials) -> Engine:
+        if (foreign := state.guard.foreign_code()) is not None:
+            raise Unsupported(foreign)
+        if state.kind.path:
+            check_weights(state.guard.weights)
+            if not is_frozen_copy(self.module):  # whose weights stay as they are, and are all views
+                state.guard.follow_values()
+        return state.kind(self.module, materials)
+
+    def _describe(self, structure: Structure | None) -> Structure:
+        return structure or structure_of(self.module if self.block is None else self.block)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"module": self.module, "method": self.method, "block": self.block}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        usual = "_linear" if isinstance(state["module"], nn.MultiheadAttention) else "forward"  # for older pickles
+        self.module, self.method, self.block = state["module"], state.get("method", usual), state.get("block")
+
+    # Libraries read a forward's signature to learn which arguments the model takes.
+
+    @property
+    def __wrapped__(self) -> Callable:
+        return MethodType(getattr(type(self.module), self.method), self.module)
+
+    def __getattr__(self, name: str) -> object:
+        if name not in ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class PipelineEntry(FastPath):
+    """For `encode` or `predict`. It tells the pipeline's forward when the tokens' states will be thrown away."""
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        is_pooled = isinstance(self.module.forward, FastPath) and gives_pooled_output(self.module, args, kwargs)
+        with wanting_pooled_output(is_pooled):
+            return self.original(*args, **kwargs)
+
+
+def fast_paths_of(module: nn.Module) -> list[FastPath]:
+    return [value for value in vars(module).values() if isinstance(value, FastPath)]
+
+
+def replica_of(module: nn.Module) -> nn.Module:
+    """For nn.DataParallel, which copies a module's attributes: a fast path would run the original on every device."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name in ("_replicate_for_data_parallel", *(fast_path.method for fast_path in fast_paths_of(module))):
+        vars(replica).pop(name, None)
+    return replica

@@ -1,0 +1,105 @@
+"""Tell, in microseconds, whether modules are as they were, and whether a call needs their own code."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor, nn
+
+from headwise.backends.call import is_transformed
+from headwise.backends.cpu import core
+from headwise.backends.routing import allows_core
+from headwise.models.edits import is_hooked, lasting_attribute
+from headwise.models.stock_code import StockCode
+from headwise.models.writes import WeightGuard
+
+TRAINING = "it is in training mode"
+GRADIENTS = "gradients were needed: call it under torch.no_grad() or torch.inference_mode()"
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_modules", "_buffers"}
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
+
+class Guard:
+    """Of one method of a module, and of the modules inside it whose work an engine relies on or takes over.
+
+    It follows their attributes, classes, code and configs, and where their weights lie.
+    """
+
+    def __init__(self, module: nn.Module, method: str, inner: Sequence[nn.Module]) -> None:
+        self._modules, self._inner = (module, *inner), inner
+        self.weights = [weight for each in self._modules for weight in each.parameters(recurse=False)]
+        buffers = [buffer for each in self._modules for buffer in each.buffers(recurse=False)]
+        self._tensors = (*self.weights, *buffers)
+        self._values = WeightGuard([])
+        self._code = StockCode()
+        self._code.follow(module, method)
+        for each in inner:
+            self._code.follow(each, "forward", "__call__")
+        self._hooks = [table for each in inner for table in (each._forward_hooks, each._forward_pre_hooks)]
+        self._hook_owners = [each for each in inner for _ in range(2)]
+        self._hooks += _GLOBAL_HOOKS if inner else ()
+        self._is_training = any(each.training for each in self._modules)
+        self.take_snapshot()
+
+    def take_snapshot(self) -> None:
+        configs = {id(config): config for each in self._modules for config in _configs_of(each)}
+        self._objects = (*self._modules, *configs.values())
+        self._tables = (*(table for each in self._modules for table in _tables_of(each)), *map(vars, configs.values()))
+        # While these live, nothing new can have the address of what it replaces.
+        self._held = [tuple(table.values()) for table in self._tables], list(map(type, self._objects))
+        self._fingerprint = core.native.fingerprint(self._tables, self._objects, self._tensors)
+
+    def follow_values(self) -> None:
+        """From now on, a write to a weight is a change. Embedding tables are never copied, so they are left out."""
+        owners = [each for each in self._modules if not isinstance(each, nn.Embedding)]
+        self._values = WeightGuard([weight for each in owners for weight in each.parameters(recurse=False)])
+        self.take_snapshot()  # a weight may have moved out of its file
+
+    def holds(self) -> bool:
+        return (
+            core.native.fingerprint(self._tables, self._objects, self._tensors) == self._fingerprint
+            and self._code.holds()
+            and self._values.holds()
+        )
+
+    def foreign_code(self) -> str | None:
+        if any(lasting_attribute(each, "forward") for each in self._inner):
+            return "the forward of a module in it has been replaced"
+        return self._code.replaced and f"{self._code.replaced} is not its library's own"
+
+    def hashed_weights(self) -> list[Tensor]:
+        return self._values.hashed_weights()
+
+    def obstacle(self) -> str | None:
+        """Why the modules themselves must run, whatever the call."""
+        if self._is_training:
+            return TRAINING
+        if any(self._hooks) and is_hooked(compress(self._hook_owners, self._hooks)):
+            return "a hook, a gate or a recording needs its modules to run"
+        return None
+
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)
+
+
+def context_obstacle() -> str | None:
+    """Why this thread must use PyTorch's operations just now. The caller has ruled out torch.compile."""
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
+        return "autocast was on"
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
+        return "it was being traced or transformed"
+    return core.absence if allows_core() else "use_backend chose another backend"
+
+
+def _tables_of(module: nn.Module) -> list[dict]:
+    """Its attributes, parameters and children, and any dict of settings, such as LoRA's scales."""
+    attributes = vars(module)
+    inner = [value for name, value in attributes.items() if isinstance(value, dict) and name not in _BOOKKEEPING]
+    # An empty dict is left out for speed: a module computes with no child or parameter that its class knows nothing of.
+    return [attributes, *filter(None, inner)]
+
+
+def _configs_of(module: nn.Module) -> list[object]:
+    config = vars(module).get("config")
+    return [each for each in (config, getattr(config, "real", None)) if hasattr(each, "__dict__")]

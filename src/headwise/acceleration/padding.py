@@ -1,0 +1,78 @@
+"""Tell a fused encoder when the code that called it is known to read no padded position."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from headwise.acceleration.engine import Engine, Materials
+from headwise.acceleration.packing import Unsupported
+from headwise.models.adapters import sentence
+from headwise.models.adapters.encoders import task_head_of
+from headwise.models.adapters.families import Reads
+from headwise.models.edits import is_hooked
+from headwise.models.stock_code import classes_built_by
+
+_reading: ContextVar["Pooling | None"] = ContextVar("reading", default=None)
+
+
+def positions_read(encoder: nn.Module) -> Reads | None:
+    """What the running call's caller reads of the encoder's last state. None where that is not known."""
+    pooling = _reading.get()
+    return pooling.reads if pooling is not None and encoder in pooling.encoders else None
+
+
+class Pooling(Engine):
+    """Runs the module's own code, which turns the states of its `encoders` into one vector for each text."""
+
+    reads: Reads
+    encoders: list[nn.Module]
+    _original: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_hooked(self.encoders) or not all(hasattr(each.forward, "is_shortcut") for each in self.encoders):
+            raise Unsupported("a hook or a wrapper sees its encoder's output")
+        token = _reading.set(self)
+        try:
+            return self._original(*args, **kwargs)
+        finally:
+            _reading.reset(token)
+
+
+class PoolingTaskHead(Pooling):
+    """For a family's own classifier."""
+
+    def __init__(self, module: Any, materials: Materials) -> None:
+        head, parts = task_head_of(module), self.inner_modules(module)
+        if head is None or not all(isinstance(part, classes_built_by(type(module))) for part in parts):
+            raise Unsupported("its head is not the family's own")
+        if (reads := head.reads(module)) is None:
+            raise Unsupported("its head reads padded positions")
+        self.reads, self.encoders, self._original = reads, [module.base_model], materials.original
+
+    @staticmethod
+    def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
+        head = task_head_of(module)
+        part = getattr(module, head.pooler, None) if head and head.pooler else None
+        return [part] if isinstance(part, nn.Module) else []
+
+
+class PoolingPipeline(Pooling):
+    """For the forward of a pipeline, which also returns the tokens' states. Only some callers throw those away."""
+
+    reads: Reads = "tokens"
+
+    def __init__(self, module: nn.Module, materials: Materials) -> None:
+        if not sentence.pools_real_tokens(module):
+            raise Unsupported("a module of its pipeline may read padded positions")
+        self.encoders, self._original, self._module = sentence.networks_of(module), materials.original, module
+
+    @staticmethod
+    def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
+        return sentence.steps_of(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not sentence.is_pooled_output_wanted.get() or is_hooked([self._module]):
+            raise Unsupported("its caller may read the tokens' states")
+        return super().__call__(*args, **kwargs)

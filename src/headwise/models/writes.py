@@ -1,0 +1,125 @@
+"""Notice every write to a weight: by an operation, through `.data` or an alias, or from NumPy or DLPack.
+
+PyTorch clears a storage's copy-on-write flag whenever anyone asks for its memory in order to write. So a weight is
+hashed once and flagged, and while the flag stays the hash holds. A weight whose memory others can already reach is not
+flagged, and is hashed again at each check.
+"""
+
+import ctypes
+import gc
+import mmap
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from headwise.backends.cpu import core
+
+# Attributes of a storage.
+_DIGESTS = "_headwise_digests"  # by layout, since its flag was set
+_IS_FROM_FILE = "_headwise_is_from_file"
+
+_PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) ...p \w+ \S+ [1-9]", re.MULTILINE)
+
+_is_flagged = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_lock = threading.RLock()
+_flags_set = 0
+
+
+class WeightGuard:
+    """Tells whether some float32 weights hold the values that they held when it was made."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = weights
+        _find_file_mappings(weights)
+        self._digests = list(map(_digest, weights))
+        self._flags_set = -1
+
+    def holds(self) -> bool:
+        # Another guard of the same weight may have seen a write, and have set the flag again.
+        if all(map(_is_flagged, self._weights)) and self._flags_set == _flags_set:
+            return True
+        flags_set = _flags_set
+        if list(map(_digest, self._weights)) != self._digests:
+            return False
+        self._flags_set = flags_set
+        return True
+
+    def hashed_weights(self) -> list[Tensor]:
+        """Those that are read in full at each check."""
+        return [weight for weight in self._weights if not _is_flagged(weight) and weight.numel()]
+
+
+def prepare_to_guard(weights: Sequence[Tensor]) -> None:
+    """Once for all of a model's weights, ahead of the guards of its parts."""
+    _find_file_mappings(weights)
+    if any(not _is_flagged(weight) and _holders(weight) != _ONE_HOLDER for weight in weights):
+        gc.collect()  # the view that stands in the way may be garbage, such as a copy that was measured
+
+
+def _find_file_mappings(weights: Iterable[Tensor]) -> None:
+    """Note which weights lie in a private mapping of a file, as `from_pretrained` leaves them. Only Linux says."""
+    storages = [weight.untyped_storage() for weight in weights]
+    if storages := [each for each in storages if not each.resizable() and _IS_FROM_FILE not in vars(each)]:
+        maps = Path("/proc/self/maps")
+        found = _PRIVATE_FILE_MAPPING.findall(maps.read_bytes()) if maps.exists() else []
+        ranges = [range(int(start, 16), int(stop, 16)) for start, stop in found]
+        for storage in storages:
+            address = storage.data_ptr()
+            vars(storage)[_IS_FROM_FILE] = any(address in each for each in ranges)
+
+
+def clear_flags(weights: Iterable[Tensor]) -> None:
+    """PyTorch cannot resize a flagged storage in place."""
+    for weight in weights:
+        if type(weight) is nn.Parameter and weight.layout is torch.strided and _is_flagged(weight):
+            weight.data_ptr()
+
+
+def _digest(weight: Tensor) -> int:
+    with _lock:
+        digests = vars(weight.untyped_storage()).get(_DIGESTS) if _is_flagged(weight) else None
+        if digests is not None or (digests := _flag(weight)) is not None:
+            layout = weight.storage_offset(), weight.shape, weight.stride()
+            if layout not in digests:
+                digests[layout] = core.native.digest(weight)
+            return digests[layout]
+    return core.native.digest(weight)
+
+
+def _flag(weight: Tensor) -> dict | None:
+    """Returns the storage's new table of digests, or None where a write could pass the flag by."""
+    global _flags_set
+    if _holders(weight) != _ONE_HOLDER:
+        return None
+    with torch.inference_mode(weight.is_inference()), torch.no_grad(), suppress(RuntimeError):
+        if vars(weight.untyped_storage()).get(_IS_FROM_FILE):
+            _move_into_memory(weight)
+        _flags_set += 1
+        digests = vars(weight.untyped_storage())[_DIGESTS] = {}
+        torch._lazy_clone(weight)  # raises for memory that PyTorch does not own, such as NumPy's or another process's
+        return digests
+    return None
+
+
+def _move_into_memory(weight: Tensor) -> None:
+    """A mapped storage cannot be flagged. Other weights keep the file mapped, so this one's pages are given back."""
+    mapped = weight.untyped_storage()
+    weight.data = weight.clone()
+    start, stop = -(-mapped.data_ptr() // mmap.PAGESIZE), (mapped.data_ptr() + mapped.nbytes()) // mmap.PAGESIZE
+    if start < stop:
+        address, size = ctypes.c_void_p(start * mmap.PAGESIZE), ctypes.c_size_t((stop - start) * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def _holders(tensor: Tensor) -> tuple[int, int]:
+    """A NumPy array or a DLPack capsule holds either the tensor, or another one on its storage."""
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+
+
+_ONE_HOLDER = _holders(torch.empty(1, device="cpu"))
