@@ -11,6 +11,7 @@ from headwise.backends.cpu import packed
 from tests import pipelines
 from tests.acceleration.helpers import ENCODERS, accelerated, assert_near, encoder, in_float64, natively, texts
 from tests.pipelines import library, modules
+from tests.tiny_models import tiny_inputs, tiny_model
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 every_family = pytest.mark.parametrize("family", ENCODERS)
@@ -45,6 +46,20 @@ def test_outputs_at_every_position_are_stocks(family, head, skipped):
     assert_near(natively(model, **batch)[0], expected[0])
     assert skipped() == {False}
     assert "computes padded positions: if nothing reads them, pass skip_padding=True" in repr(hw.explain_model(model))
+
+
+@pytest.mark.parametrize("family", [*ENCODERS, "bloom", "llama", "t5"])
+@pytest.mark.parametrize("implementation", [None, "eager"])
+def test_positions_that_see_no_token(family, implementation):
+    stock = (tiny_model if family.islower() else encoder)(family, attn_implementation=implementation)
+    batch = tiny_inputs(family) if family.islower() else texts()
+    batch["attention_mask"][0] = 0
+    for model in (accelerated(stock), hw.patch(copy.deepcopy(stock))):
+        assert_near(model(**batch)[0], stock(**batch)[0])
+    if implementation:
+        found, expected = (each(**batch, output_attentions=True) for each in (accelerated(stock), stock))
+        name = "encoder_attentions" if family == "t5" else "attentions"
+        assert_near(torch.stack(found[name]), torch.stack(expected[name]))
 
 
 @every_family

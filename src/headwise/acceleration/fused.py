@@ -15,7 +15,6 @@ from headwise.acceleration.parts import check_accounted_for, modules_around, mod
 from headwise.acceleration.projections import rounded_rows
 from headwise.backends.cpu import specs
 from headwise.models.adapters.encoders import Encoder, Inputs
-from headwise.models.structure import Site
 
 _FIRST_SLOT = range(1)
 
@@ -32,7 +31,7 @@ class FusedStack(Engine):
         if (obstacle := self._encoder.obstacle()) is not None:
             raise Unsupported(obstacle)
         groups = [group for block in stack.blocks for group in block.sublayers]
-        if any(isinstance(group, Site) and (group.causal or group.cross) for group in groups):
+        if any(site.causal or site.cross for site in stack.sites):
             raise Unsupported("it has causal or cross attention")
         check_accounted_for(module, [*modules_around(stack), *(part for group in groups for part in modules_of(group))])
 
@@ -66,13 +65,16 @@ class FusedStack(Engine):
             keep = keep.bool()
         if skips is None:
             skips = reads is not None and not inputs.wants_states
+        padding_until = 1 if skips else inputs.length  # poolers read the first slot even where it is padding
+        if keep is not None and not self.skip_padding and self._encoder.attends_to_padding(keep, padding_until):
+            raise Unsupported("a padded position saw no token, and so attended to the padding")
         embeddings = [self._look_up(table, ids) for table, ids in inputs.lookups]
         if inputs.embeds is not None:
             embeddings.insert(0, specs.Embedding(inputs.embeds.resolve_neg()))
         states = self._stack(
             tuple(embeddings),
             keep,
-            padding_until=1 if skips else inputs.length,  # poolers read the first slot even where it is padding
+            padding_until=padding_until,
             slots=_FIRST_SLOT if reads == "first" and not inputs.wants_states else None,
             with_block_inputs=inputs.wants_states,
             relative_bias=self._encoder.relative_bias(inputs.length),

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
-from headwise.models.adapters.transformers import NAME
+from headwise.models.adapters.transformers import NAME, was_eager
 from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.nn.observers import Pass, is_observed, report
 
@@ -46,7 +46,7 @@ def attend(
             raise TypeError(f"{type(module).__name__} needs the option `{keyword}`, which headwise lacks")
     weights_wanted = kwargs.get("output_attentions") or _model_collects_weights()
     offset: int | Tensor | None = None
-    first_key = 0
+    first_key, blind = 0, None
     if isinstance(attention_mask, ModelMask) and attention_mask.has_one_key and key.shape[2] > 1:
         # A chunked prefill cuts an encoder's mask to one column. Stock broadcasts it, and adds it to any position bias.
         attention_mask = attention_mask.additive() == 0 if position_bias is None else attention_mask.additive()
@@ -55,6 +55,9 @@ def attend(
         if weights_wanted:  # activation checkpointing repeats this call after the model has stopped collecting
             attention_mask.weights_wanted = True
         weights_wanted = attention_mask.weights_wanted
+        # Stock masks by a finite bias in these cases, so a query that sees no key spreads its weight over them all.
+        if s_aux is None and (was_eager(module) or position_bias is not None):
+            blind = attention_mask.blind_queries
     elif attention_mask is None:
         mask = _implied_mask(module, kwargs)
     else:
@@ -69,7 +72,9 @@ def attend(
             report(module, Pass(query, key, mask, options, extends_cache, first_key))
         if weights_wanted:
             # As in eager attention, the output is made from the weights returned, so that gradients reach them.
-            weights = nn.functional.dropout(attention_weights(query, key, mask, **options), dropout)
+            weights = attention_weights(query, key, mask, **options)
+            weights = weights if blind is None else weights.masked_fill(blind, 1 / key.shape[2])
+            weights = nn.functional.dropout(weights, dropout)
             output = weights @ value.repeat_interleave(query.shape[1] // max(1, value.shape[1]), 1)
             return output.transpose(1, 2).contiguous(), weights
 
@@ -85,6 +90,9 @@ def attend(
         sink_logits=s_aux,
         dropout=dropout or 0.0,
     )
+    if blind is not None:
+        means = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // max(1, value.shape[1]), 1)
+        output = torch.where(blind, means.to(output.dtype), output)
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, cast
 
 import torch
@@ -13,6 +13,7 @@ from transformers import masking_utils as stock
 
 from headwise import masks
 from headwise.backends.call import is_eager, is_transformed
+from headwise.functional import attention
 from headwise.masks import Mask
 
 
@@ -38,6 +39,16 @@ class ModelMask:
     @property
     def has_one_key(self) -> bool:
         return type(self.shape[-1]) is int and self.shape[-1] == 1
+
+    @cached_property
+    def blind_queries(self) -> Tensor | None:
+        """[B, 1, Q, 1], true for those that see no key. None where there are known to be none."""
+        if self.mask is None or self.request["attention_mask"] is None:
+            return None
+        batch, _, queries, keys = self.shape
+        q, k = (torch.ones(batch, 1, length, 1, device=self.request["device"]) for length in (queries, keys))
+        blind = attention(q, k, k, self.mask, offset=self.offset) == 0
+        return None if _has_values(blind) and not blind.any() else blind
 
     def additive(self) -> Tensor:
         return stock.eager_mask(**self.request)

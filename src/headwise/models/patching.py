@@ -9,7 +9,14 @@ from torch import nn
 
 from headwise import compat
 from headwise.models.adapters.layouts import Location
-from headwise.models.adapters.transformers import NAME, stand_in_attributes, uses_attention_interface
+from headwise.models.adapters.transformers import (
+    NAME,
+    WAS_EAGER,
+    attention_name,
+    is_attention,
+    stand_in_attributes,
+    uses_attention_interface,
+)
 from headwise.models.configs import ATTENTION, config_tree, configs_in, override_attention, unshare_configs
 from headwise.models.edits import Change, Edit, all_or_nothing, changes, lasting_attribute, note, undo
 from headwise.models.heads import is_known_attention, unwrapped
@@ -40,6 +47,10 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
     """Patch `model` for as long as `edit` lasts."""
     _check_patchable(model)
     patch_torch_layers(edit, model)
+    modules = dict(model.named_modules())
+    for path in [path for path, module in modules.items() if is_attention(module)]:
+        if attention_name(Location(modules, path)) == "eager":
+            edit.set(modules[path], WAS_EAGER, True)
     if configs := configs_in(model):
         from headwise.models.backend import attend
 
@@ -51,7 +62,6 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
             edit.before(holder, _stay_patched, with_kwargs=True)
         if hasattr(holder, "save_pretrained") and any(part.output_attentions for part in config_tree(config)):
             edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
-    modules = dict(model.named_modules())
     for path in [path for path, module in modules.items() if lasting_attribute(module, "config") is None]:
         for name, value in stand_in_attributes(Location(modules, path)).items():
             edit.set(modules[path], name, value)

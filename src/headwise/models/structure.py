@@ -161,9 +161,12 @@ class Stack:
     pooler: Pooler | None = None
 
     @property
+    def sites(self) -> list[Site]:
+        return [group for block in self.blocks for group in block.sublayers if isinstance(group, Site)]
+
+    @property
     def rotations(self) -> list[str]:
-        sites = [group for block in self.blocks for group in block.sublayers if isinstance(group, Site)]
-        return sorted({site.rotation for site in sites if site.rotation is not None})
+        return sorted({site.rotation for site in self.sites if site.rotation is not None})
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from headwise.models.adapters.families import FAMILIES, OTHERS, ModelLayout, TaskHead
 from headwise.models.adapters.layouts import Location
-from headwise.models.adapters.transformers import family_of_class, has_own_attention_function
+from headwise.models.adapters.transformers import family_of_class, has_own_attention_function, was_eager
 from headwise.models.linear import Linear
 from headwise.models.stock_code import class_defining, classes_built_by
 from headwise.models.structure import Embeddings, Pooler, Stack
@@ -77,6 +77,8 @@ class Encoder:
         self._stack, self._layout, self._embeddings = stack, layout, stack.embeddings
         self._find = Location({"": model}, "").find
         self._rotations = stack.rotations
+        self._is_eager = model.config._attn_implementation == "eager" or any(was_eager(s.module) for s in stack.sites)
+        self._least_window = min((site.window for site in stack.sites if site.window is not None), default=None)
         self._defaults: dict[int, tuple[Tensor | None, Tensor | None]] = {}
         self._parameters = tuple(inspect.signature(type(model).forward).parameters)[1:-1]
         self._options = model.config.output_attentions, model.config.output_hidden_states, model.config.return_dict
@@ -157,6 +159,14 @@ class Encoder:
                 positions = self._past_padding(ids, length) if self._layout.counts_past_padding else counting
             lookups.append((embeddings.positions, positions))
         return Inputs(length, embeds, lookups, mask, positions, states, not as_dict)
+
+    def attends_to_padding(self, mask: Tensor, slots: int) -> bool:
+        """Whether a query in the first `slots` sees no key, where eager attention would give it the mean of all."""
+        if not self._is_eager:
+            return False
+        if (window := self._least_window) is None:
+            return not mask.any(1).all()
+        return not nn.functional.max_pool1d(mask.ne(0).float(), 2 * window + 1, 1, window)[:, :slots].all()
 
     def rotations(self, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:
         """The cosines and sines for each of the stack's `rotations`."""

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 NAME = "headwise"  # of our attention function, in a transformers config
+WAS_EAGER = "_headwise_was_eager"  # on a patched attention module that had eager attention
 # These act before the softmax. Any other part with weights might mix the heads' outputs, which would defeat a gate.
 _HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_attention_bias"}
 _HEAD_SIZES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
@@ -55,6 +56,16 @@ def _calls_interface(forward: Callable, name: str) -> bool:
         return _INTERFACE in inspect.getsource(forward)
     except OSError:  # a class typed at a prompt
         return name.endswith("Attention")
+
+
+def attention_name(location: Location) -> str | None:
+    """Of the attention function that the module here uses now. A pruned module's config wraps the real one."""
+    config = getattr(location.nearest("config"), "config", None)
+    return getattr(getattr(config, "real", config), "_attn_implementation", None)
+
+
+def was_eager(attention: nn.Module) -> bool:
+    return getattr(attention, WAS_EAGER, False)
 
 
 def has_own_attention_function(model: "PreTrainedModel") -> bool:
