@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from headwise.analysis.recording import record
     from headwise.analysis.roles.find import find_roles
     from headwise.backends.routing import use_backend
-    from headwise.checkpoints.saving import load, save
+    from headwise.checkpoints.loading import load
+    from headwise.checkpoints.saving import save
     from headwise.checkpoints.stub import PrunedModel
     from headwise.compression.compress import compress
     from headwise.compression.prune import prune
@@ -84,7 +85,7 @@ _HOMES = {
     "find_roles": "analysis.roles.find",
     "gate_heads": "models.gates",
     "list_heads": "models.heads",
-    "load": "checkpoints.saving",
+    "load": "checkpoints.loading",
     "patch": "models.patching",
     "prune": "compression.prune",
     "record": "analysis.recording",

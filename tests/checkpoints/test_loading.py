@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.checkpoints.opening import load_pretrained
+from headwise.checkpoints.loading import load_pretrained
 from headwise.models.tasks import task_of
 from tests.models.helpers import edit_config, tiny_tokenizer
 from tests.tiny_models import tiny_model
@@ -54,12 +54,23 @@ def test_a_damaged_tokenizer_file_is_named(name, tmp_path):
         load_pretrained(tmp_path)
 
 
-def test_weights_that_would_be_random_are_reported(tmp_path):
+def test_weights_that_would_be_random_are_left_out_or_refused(tmp_path):
     tiny_model("bert", architecture="BertModel").save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     edit_config(tmp_path, lambda config: config.update(architectures=["BertForTokenClassification"]))
-    with pytest.warns(UserWarning, match="random, such as classifier"):
-        assert type(hw.load(tmp_path)).__name__ == "BertForTokenClassification"
+    with pytest.warns(UserWarning, match="no weights for the head of BertForTokenClassification"):
+        assert type(hw.load(tmp_path)) is transformers.BertModel
+    edit_config(tmp_path, lambda config: config.update(num_hidden_layers=3))
+    with pytest.raises(ValueError, match="any result would be random"):
+        hw.load(tmp_path)
+
+
+def test_a_classifier_never_reads_a_random_pooler(tmp_path):
+    model = tiny_model("bert")
+    model.bert.pooler = None
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="opened as BertModel"):
+        hw.load(tmp_path)
 
 
 @pytest.mark.pretrained

@@ -81,7 +81,8 @@ def test_heads_open_under_torchs_safe_loader(expected):
 @pytest.mark.parametrize("old", MOVED)
 def test_each_old_name_leads_to_its_new_one(old):
     module, _, name = old.rpartition(".")
-    assert MOVED[old] not in MOVED
+    path = Path(hw.__file__).parents[1].joinpath(*module.split("."))
+    assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists(), "the row hides a real module"
     assert pickle.loads(f"c{module}\n{name}\n.".encode()) is pkgutil.resolve_name(":".join(MOVED[old].rsplit(".", 1)))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from typer.testing import CliRunner
 
 import headwise as hw
-from headwise.checkpoints import opening
+from headwise.checkpoints import loading
 from headwise.cli import app
 from tests.models.helpers import assert_close, edit_config, tiny_tokenizer, zeroed
 from tests.pipelines import LONGEST, answers, batches, embedder, library, modules, reranker, stock_folder, texts
@@ -100,20 +101,20 @@ def test_a_head_that_the_checkpoint_lacks_is_never_run(tmp_path):
     original = embedder(tmp_path, stock=stock_folder(tmp_path / "stock", "roberta", "RobertaModel"))
     for folder in (published(original, tmp_path / "source"), tmp_path / "stock"):
         edit_config(folder, lambda config: config.update(architectures=["RobertaForMaskedLM"]))
-    assert_close(answers(opening.load_served(tmp_path / "source")), answers(original))
-    for open_ in (lambda: hw.load(tmp_path / "source"), lambda: opening.load_served(tmp_path / "stock")):
+    assert_close(answers(loading.load_served(tmp_path / "source")), answers(original))
+    for open_ in (lambda: hw.load(tmp_path / "source"), lambda: loading.load_served(tmp_path / "stock")):
         with pytest.warns(UserWarning, match="no weights for the head of RobertaForMaskedLM"):
             assert type(open_()) is transformers.RobertaModel
     edit_config(tmp_path / "stock", lambda config: config.update(num_hidden_layers=3))
     with pytest.raises(ValueError, match="any result would be random"):
-        opening.load_served(tmp_path / "stock")
+        loading.load_served(tmp_path / "stock")
 
 
 def test_folders_with_no_list_of_modules(tmp_path):
     ranker = hw.remove_heads(reranker(tmp_path), HEADS)
     ranker.config.sbert_ce_default_activation_function = "torch.nn.modules.activation.Tanh"
     hw.save(ranker.transformers_model, tmp_path / "ranker", tokenizer=ranker.tokenizer)
-    for again in (hw.load(tmp_path / "ranker", **WHOLE), opening.load_served(tmp_path / "ranker")):
+    for again in (hw.load(tmp_path / "ranker", **WHOLE), loading.load_served(tmp_path / "ranker")):
         assert_close(answers(again), answers(ranker))
 
     bare = stock_folder(tmp_path / "bare")
@@ -139,7 +140,7 @@ def test_a_pruned_encoder_of_t5_opens_in_its_library(precision, tmp_path):
     model = embedder(tmp_path, "mean", stock=stock_folder(tmp_path / "stock", "t5", "T5EncoderModel"))
     hw.save(hw.accelerate(hw.remove_heads(model, HEADS), precision=precision), tmp_path / "saved")
     opened = library.SentenceTransformer(str(tmp_path / "saved"), trust_remote_code=True, device="cpu")
-    for each in (opened, hw.load(tmp_path / "saved"), opening.load_served(tmp_path / "saved")):
+    for each in (opened, hw.load(tmp_path / "saved"), loading.load_served(tmp_path / "saved")):
         assert_close(answers(each), answers(model))
 
 
@@ -152,13 +153,11 @@ def test_two_towers_save_as_the_refusal_says(tmp_path):
     assert_close(answers(hw.load(published(model, tmp_path / "theirs"), **WHOLE)), answers(model))
 
 
-def test_commands_work_without_the_library_and_say_so(data, tmp_path, monkeypatch):
-    original = embedder(tmp_path)
-    source, out = published(original, tmp_path / "source"), tmp_path / "out"
-    monkeypatch.setattr(opening, "find_spec", lambda name: None)
-    with pytest.warns(UserWarning, match=r"headwise\[sentence-transformers\]"):
-        report = json.loads(command("prune", source, "--data", data, "--keep", 0.5, "--no-repair", "-o", out, "--json"))
-    assert_close(answers(by_library(type(original), out)), answers(zeroed(original, report["removed"])))
+def test_a_pipeline_is_never_measured_without_its_modules(tmp_path, monkeypatch):
+    source = published(embedder(tmp_path), tmp_path / "source")
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    with pytest.raises(ImportError, match=r"headwise\[sentence-transformers\]"):
+        loading.load_served(source)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +175,8 @@ def test_a_bad_list_of_modules_is_named(listed, message, tmp_path):
     (folder / "mine.py").write_text("raise SystemExit")
     with pytest.raises(ValueError, match=message):
         hw.load(folder, **WHOLE)
+    with pytest.raises(ValueError, match=message):
+        loading.load_served(folder)
     assert type(hw.load(folder)) is transformers.BertModel
 
 

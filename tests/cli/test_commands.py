@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import headwise as hw
-from headwise.checkpoints.opening import load_pretrained
+from headwise.checkpoints.loading import load_pretrained
 from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.data.examples import read_examples
 from headwise.data.for_task import task_batches

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headwise as hw
-from headwise.checkpoints.opening import load_pretrained
+from headwise.checkpoints.loading import load_pretrained
 from tests.viewer.helpers import described
 
 ROWS = [("a b c", "a d c", "e", "f"), ("g h", "i h", "j", "k"), ("l m n", "l m o", "p", "q")]

@@ -28,7 +28,7 @@ What = Literal["weights", "scores", "outputs"]
 class Maps(Mapping[Head, Tensor]):
     """Each recorded head that has run, and its weights, scores or outputs. A name serves as a key too."""
 
-    _removed: Sequence[Head] = ()  # for a view to mark
+    _removed: Sequence[Head] = ()  # the viewer marks these
 
     def __init__(self, places: dict[Head, tuple[History, int]], removed: list[Head]) -> None:
         self._places, self._removed = places, removed
@@ -105,7 +105,7 @@ def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: He
 
 
 class _AttentionIsOver(BaseException):
-    """Not an Exception, so that no model's own handler takes it."""
+    """Not an Exception, so that a model's `except Exception` does not catch it."""
 
 
 @contextmanager
@@ -131,7 +131,7 @@ class _Recorder:
 
     def __init__(self, edit: Edit, site: Site, sites: list[Site], columns: list[int], what: What) -> None:
         self.heads = None if len(columns) == len(site.heads) else columns
-        self.is_preallocated = site.causal  # perhaps: transformers' static cache has slots that were never written
+        self.may_be_preallocated = site.causal  # it may have a static cache, with slots that were never written
         self.cursor = Cursor(site, sites).follow(edit)
         self.history = History(
             -math.inf if what == "scores" else 0.0,
@@ -157,7 +157,11 @@ class _Recorder:
         if values.ndim == 3:
             values = values[None]
         written = self.row - seen.first_key + values.shape[-2]
-        if self.is_preallocated and written < values.shape[-1] and (values[..., written:] == self.history.blank).all():
+        if (
+            self.may_be_preallocated
+            and written < values.shape[-1]
+            and (values[..., written:] == self.history.blank).all()
+        ):
             values = values[..., :written].clone()
         self.history.write(values, self.row, seen.first_key, reordered=self.reordered)
 

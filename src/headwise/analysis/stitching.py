@@ -55,7 +55,7 @@ class History:
         return self.pieces[-1].end if self.pieces else 0
 
     def write(self, weights: Tensor, row: int, column: int, *, reordered: bool) -> None:
-        """Add a pass whose first query is at `row` and first key at `column`. Unless it follows on, it starts anew."""
+        """Add a pass whose first query is at `row` and first key at `column`. A gap starts a new map."""
         if self.step and row == 0 and weights.shape[-2] == self.end + 1:
             # Beam search with no cache repeats the earlier rows, which beams that have ended still need.
             weights, row = weights[..., -1:, :].clone(), self.end
@@ -70,7 +70,7 @@ class History:
     def stitched(self) -> Tensor:
         if self._whole is None:
             self._whole = _join(self.pieces, self.blank)
-            if self.step is None:  # keep one copy
+            if self.step is None:  # drop the pieces, so that the map is in memory only once
                 self.pieces = [Piece(self._whole, self.pieces[0].row, 0, None)]
         return self._whole
 
@@ -103,6 +103,9 @@ class History:
         self._whole = None
 
 
+Tape = History  # its name in stored pickles
+
+
 class SampleOrder:
     """Notices a cache whose samples change places, whatever moved them, by its last few keys."""
 
@@ -121,7 +124,7 @@ class SampleOrder:
         now = seen.k[..., max(0, start - first) :, :][..., : before.shape[-2], :]
         if before.shape != now.shape or torch.equal(before, now):
             return False
-        # Keys also change where they are, as when a cache is quantised or cut back.
+        # Keys also change without being reordered, as when a cache is quantised or cropped.
         return all(any(torch.equal(sample, other) for other in before) for sample in now)
 
 

@@ -1,4 +1,4 @@
-"""A checksum inside each weights file. It travels with the weights, so no other tool's save can leave it stale."""
+"""A checksum inside each weights file. Another tool that rewrites the file drops it, so it is never stale."""
 
 import hashlib
 import json

@@ -79,7 +79,7 @@ def from_any_format(
 
 
 def accelerate_as_saved(loaded: Loaded) -> None:
-    """Where int8 cannot run, the model is still of use, so this only warns."""
+    """Where int8 cannot run, the model runs in floating point on the rounded weights."""
     if loaded.settings is None:
         return
     model = loaded.model

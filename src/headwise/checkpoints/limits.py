@@ -42,7 +42,7 @@ def check_counts(config: Mapping[str, object]) -> None:
 
 
 def check_size(model: nn.Module, folder: Path) -> None:
-    """`model` takes no memory yet, but transformers would fill every weight that does not fit before it said so."""
+    """`model` is on the meta device. transformers would allocate every weight before it reported a mismatch."""
     files = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
     stored = sum(file.stat().st_size for file in files if not file.name.startswith("adapter_"))
     is_quantised = getattr(model.config, "quantization_config", None) or (folder / INT8_FILE).exists()

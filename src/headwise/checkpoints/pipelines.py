@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
-from headwise.checkpoints.loading import Device, Dtype, load_model, parse_device, quiet_transformers, saved_class
-from headwise.checkpoints.pipeline_files import POOLING_FOLDER, T5_ENCODER, listed_modules
+from headwise.checkpoints.networks import Device, Dtype, load_network, parse_device, quiet_transformers, saved_class
+from headwise.checkpoints.pipeline_files import MODULES_FILE, POOLING_FOLDER, T5_ENCODER, listed_modules
 from headwise.checkpoints.sources import explaining_failure, folder_of, read_config
-from headwise.models.adapters.sentence import reads_encoder_alone
+from headwise.models.adapters.sentence import KINDS, reads_encoder_alone
 from headwise.models.patching import patch
 from headwise.models.tasks import auto_classes
 from headwise.support.extras import require
@@ -23,8 +23,9 @@ _AUTO_CLASSES = {
 }
 
 
-def load_pipeline(name: str, kind: str, device: Device, dtype: Dtype | None) -> Any:
-    """`kind` is the name of the library's class. No code from the folder runs."""
+def load_pipeline(name: str, described: str | None, device: Device, dtype: Dtype | None) -> Any:
+    """`described` names the library's class that the folder is for, if it says. No code from the folder runs."""
+    kind = _kind_to_build(name, described)
     library = require("sentence_transformers", "sentence-transformers")
     stock = library.base.modules.Transformer
     opener, pipeline_class = _opener(stock, device, dtype), getattr(library, kind)
@@ -43,8 +44,18 @@ def load_pipeline(name: str, kind: str, device: Device, dtype: Dtype | None) -> 
             pipeline = pipeline_class(modules=_implied_modules(library, opener, name, kind), **options)
     for module in pipeline.modules():
         if type(module) is opener:
-            module.__class__ = stock  # the name of its class is saved
+            module.__class__ = stock  # saving writes the name of its class
     return patch(pipeline.eval())
+
+
+def _kind_to_build(name: str, described: str | None) -> str:
+    if described in KINDS:
+        return described
+    with explaining_failure(name):
+        if saved_class(read_config(name)).__name__.endswith("ForSequenceClassification"):
+            return "CrossEncoder"  # which needs no other module
+        cause = f"it is a {described}" if described else f"it has no {MODULES_FILE} to say how it pools"
+        raise ValueError(f'{cause}, so it is no SentenceTransformer or CrossEncoder. Pass library="transformers"')
 
 
 def _opener(stock: type, device: Device, dtype: Dtype | None) -> Any:
@@ -61,13 +72,13 @@ def _opener(stock: type, device: Device, dtype: Dtype | None) -> Any:
         def _load_model(
             self, name: str, task: str, config: "PreTrainedConfig", *_: object, **options: Any
         ) -> nn.Module:
-            return load_model(place(name, options), device, dtype, config=config, kind=_class_for(task, config))
+            return load_network(place(name, options), device, dtype, config=config, kind=_class_for(task, config))
 
     return Opener
 
 
 def _class_for(task: str, config: "PreTrainedConfig") -> "type[PreTrainedModel]":
-    """By the pipeline's task: an embedder's config may name a class whose head it never had."""
+    """The pipeline's task decides, since an embedder's config may name a class whose head it never had."""
     known = auto_classes(config)
     kinds = known.get(_AUTO_CLASSES.get(task, ""), ())
     if task == "feature-extraction" and reads_encoder_alone(config):

@@ -1,4 +1,4 @@
-"""Save a transformers model or a pipeline, pruned or not, and load it again."""
+"""Save a transformers model or a pipeline, pruned or not."""
 
 import copy
 import json
@@ -12,18 +12,18 @@ import torch
 from torch import nn
 
 from headwise.acceleration.storage import int8_weights, settings_of
-from headwise.backends.cpu import core
 from headwise.checkpoints.checksums import add_checksums
 from headwise.checkpoints.int8 import write_int8
 from headwise.checkpoints.listing import finish_draft
-from headwise.checkpoints.loading import Device, Dtype, Processor, load_processor, quiet_transformers
-from headwise.checkpoints.opening import PIPELINES, Library, load_as
+from headwise.checkpoints.loading import PIPELINES, Processor, load_processor
+from headwise.checkpoints.networks import quiet_transformers
 from headwise.checkpoints.pipeline_files import copy_pipeline, name_t5_encoder
 from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.adapters.sentence import is_pipeline, network_of, reads_encoder_alone
 from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
+from headwise.models.edits import set_for_good
 from headwise.models.heads import attention_sites, unwrapped
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
 from headwise.models.saved_code import update_config, write_code
@@ -31,7 +31,6 @@ from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
 if TYPE_CHECKING:
-    from sentence_transformers import CrossEncoder, SentenceTransformer
     from transformers import PreTrainedModel
 
 
@@ -49,22 +48,6 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = 
         write_checkpoint(model, draft, tokenizer)
         if is_pipeline(model):
             update_config(draft, headwise=read_json(draft / "config.json")["headwise"] | {"library": PIPELINES})
-
-
-def load(
-    folder: PathLike, *, device: Device = "cpu", dtype: Dtype | None = None, library: Library | None = None
-) -> "PreTrainedModel | SentenceTransformer | CrossEncoder":
-    """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
-
-    An int8 model comes back accelerated. It also opens ordinary checkpoints, and those that transformers 4 pruned. It
-    runs no code from the folder.
-
-    Args:
-        library: "sentence-transformers" gives the whole pipeline that the folder describes, and "transformers" the
-            model inside it. The default is the pipeline only if `save` was given one.
-    """
-    with core.safe_to_fork_afterwards():
-        return load_as(library, folder, device, dtype)
 
 
 def check_checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
@@ -114,7 +97,7 @@ def check_savable(model: nn.Module) -> dict[str, object]:
 
 
 def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = None) -> None:
-    """What this writes is a transformers model to `load`, unless that is asked for the pipeline."""
+    """Write a model or a pipeline into an empty folder. By default, `load` opens it as a transformers model."""
     model = network_of(whole)
     entry = check_savable(whole)
     if pieces := int8_weights(model):
@@ -123,7 +106,7 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
         tokenizer = _original_processor(whole)
     elif not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer or processor, got {type(tokenizer).__name__}")
-    elif whole is not model and hasattr(tokenizer, "model_max_length"):  # which is where a pipeline keeps its limit
+    elif whole is not model and hasattr(tokenizer, "model_max_length"):  # a pipeline keeps its length limit there
         tokenizer = copy.copy(tokenizer)
         tokenizer.model_max_length = whole.max_seq_length
     try:
@@ -161,9 +144,9 @@ def _sole_network(pipeline: Any) -> nn.Module:
 
 
 def _write_around_network(pipeline: Any, draft: Path) -> None:
-    """The library saves its own modules. A model card would give the original's figures, and no way to load this."""
+    """Let the library save all but the transformers model. Its model card would describe the original model."""
     twin = frozen_copy(pipeline)
-    vars(network_of(twin))["save_pretrained"] = lambda *_, **__: None
+    set_for_good(network_of(twin), "save_pretrained", lambda *_, **__: None)
     twin.save(str(draft), create_model_card=False)
 
 

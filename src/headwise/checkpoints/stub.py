@@ -8,7 +8,7 @@ from headwise.checkpoints.checksums import verify_checksums
 from headwise.checkpoints.int8 import accelerate_as_saved, from_any_format
 from headwise.models.heads import attention_sites, structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
-from headwise.models.removal import check_cuttable, cut, cut_sites, note_removal
+from headwise.models.removal import check_cuttable, cut, note_removal
 from headwise.models.saved_code import NOTICE
 from headwise.models.structure import Site
 from headwise.support.files import PathLike
@@ -31,7 +31,7 @@ class PrunedModel:
 
     @classmethod
     def is_custom_code(cls) -> bool:
-        """Else transformers skips its renaming of stored weights, and ViT and DINOv2 would lose theirs."""
+        """For custom code transformers does not rename stored weights, which ViT and DINOv2 need."""
         return False
 
     @classmethod
@@ -75,7 +75,8 @@ def cut_to_config(model: "PreTrainedModel") -> None:
             )
     pruned = {sites[name]: kept for name, kept in manifest.kept_heads.items()}
     check_cuttable(model, list(pruned))
-    cut_sites(pruned, {head for site, kept in pruned.items() for head in site.heads if head.index not in kept})
+    for site, kept in pruned.items():
+        cut(site, [position for position, head in enumerate(site.heads) if head.index in kept])
     _cut_to_widths(model, manifest.widths)
     for site in (sites[name] for name in manifest.added_biases):
         if site.output.bias is None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from headwise.bench.figures import Comparison, Timing
     from headwise.bench.workloads import MadeUp, Texts
-    from headwise.checkpoints.opening import Pretrained
+    from headwise.checkpoints.loading import Pretrained
 
 NO_NETWORK = 3  # an exit status of its own, so that a script can fall back on the layer comparison
 
@@ -113,7 +113,7 @@ def _check_flags(model: str | None, data: Path | None, seconds: float | None, of
 
 
 def _load(name: str, device: str, dtype: str) -> "Pretrained":
-    from headwise.checkpoints.opening import load_pretrained
+    from headwise.checkpoints.loading import load_pretrained
 
     try:
         return load_pretrained(name, device, dtype)
@@ -128,7 +128,7 @@ def _time_layers(
     import torch
 
     from headwise.bench.layers import compare_layers, layer_cases
-    from headwise.checkpoints.loading import parse_device, parse_dtype
+    from headwise.checkpoints.networks import parse_device, parse_dtype
 
     placement: tuple[Any, Any] = parse_device(device), parse_dtype(dtype)
     torch.manual_seed(0)

@@ -23,9 +23,8 @@ def export(
     if target.suffix.lower() != ".onnx":  # so that no slip replaces a model's or a user's own files
         raise ValueError(f"{target.name!r} is not the name of an ONNX file: end it in .onnx")
 
-    from headwise.checkpoints.loading import load_processor
+    from headwise.checkpoints.loading import load_processor, load_served
     from headwise.checkpoints.onnx.export import export_onnx
-    from headwise.checkpoints.opening import load_served
     from headwise.models.adapters.sentence import network_of
 
     loaded = load_served(model, device, dtype)

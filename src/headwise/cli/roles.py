@@ -47,7 +47,7 @@ def roles(
     sentences = None if treebank is None else read_treebank(treebank, encoding)
 
     from headwise.analysis.roles.find import find_roles
-    from headwise.checkpoints.opening import load_pretrained
+    from headwise.checkpoints.loading import load_pretrained
 
     network, processor = load_pretrained(model, device, dtype)
     found = find_roles(

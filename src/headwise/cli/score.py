@@ -58,7 +58,7 @@ def score(
     examples = read_examples(data, text, pair, label, encoding)
 
     from headwise.analysis.importance import score_heads
-    from headwise.checkpoints.opening import load_pretrained
+    from headwise.checkpoints.loading import load_pretrained
     from headwise.data.for_task import task_batches
 
     with processes(device) as ranks:

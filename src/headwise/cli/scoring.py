@@ -59,7 +59,7 @@ def processes(device: str) -> Iterator["Ranks"]:
     import torch
     import torch.distributed as dist
 
-    from headwise.checkpoints.loading import parse_device
+    from headwise.checkpoints.networks import parse_device
     from headwise.running.ranks import Ranks
 
     # torchrun and job schedulers stop a process by this signal. As an exception, it clears away any draft output.

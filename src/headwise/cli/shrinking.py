@@ -61,7 +61,7 @@ class Job:
         examples, *eval_examples = (read_examples(file, *self.reading) for file in files)
 
         from headwise.checkpoints import saving
-        from headwise.checkpoints.opening import load_pretrained
+        from headwise.checkpoints.loading import load_pretrained
         from headwise.data.for_task import task_batches
         from headwise.viewer.paper import save_figure
 

@@ -50,7 +50,7 @@ def trace(
 
     from headwise.analysis.causes.answers import Reader, trace_cases
     from headwise.analysis.causes.trace import tracing
-    from headwise.checkpoints.opening import load_pretrained
+    from headwise.checkpoints.loading import load_pretrained
     from headwise.support.progress import Progress
     from headwise.viewer.view import view
 

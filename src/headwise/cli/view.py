@@ -48,7 +48,7 @@ def view(
     query = 0 if place is None else (int(place[1]), int(place[2]))
     names = None if heads is None else split_names(heads)
 
-    from headwise.checkpoints.opening import load_pretrained
+    from headwise.checkpoints.loading import load_pretrained
     from headwise.models.adapters.sentence import network_of
     from headwise.models.tasks import task_of
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from headwise.models.edits import Edit
 from headwise.models.structure import UnitGroup
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Prediction, Predictor
@@ -183,27 +184,20 @@ class Replay:
                 saved.products += (real(*args, **kwargs),)
             return saved.products[call].clone()  # the layer may write into it
 
-        def replace(module: nn.Module, forward: Callable, *state: object) -> None:
-            if "forward" in vars(module):
-                undo.callback(setattr, module, "forward", module.forward)
-            else:
-                undo.callback(delattr, module, "forward")
-            module.forward = partial(forward, module.forward, *state)
-
-        with ExitStack() as undo:
-            undo.enter_context(group.output.module.register_forward_pre_hook(lambda *_: reached.append(None)))
+        with Edit() as edit:
+            edit.before(group.output.module, lambda *_: reached.append(None))
             for stack, projections in self.stacks.items():
                 saved, steps = self.saved[batch_number, stack], count()  # a shared layer takes several steps
                 for module in dict.fromkeys(stack):
-                    replace(module, layer, saved, steps)
+                    edit.set(module, "forward", partial(layer, module.forward, saved, steps))
                 for module in projections:
-                    replace(module, projection, saved)
+                    edit.set(module, "forward", partial(projection, module.forward, saved))
             yield
 
 
 @contextmanager
 def _hooked(groups: Iterable[UnitGroup], hook: Callable[..., Tensor | None]) -> Iterator[None]:
-    with ExitStack() as stack:
+    with Edit() as edit:
         for module, group in {group.output.module: group for group in groups}.items():
-            stack.enter_context(module.register_forward_hook(partial(hook, group)))
+            edit.after(module, partial(hook, group))
         yield

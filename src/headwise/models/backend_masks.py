@@ -54,7 +54,7 @@ class ModelMask:
         return stock.eager_mask(**self.request)
 
     def to(self, *args: Any, **kwargs: Any) -> "ModelMask | Tensor":
-        """A `device_map` sends every argument to its layer's device, which is no reason to make the mask dense."""
+        """A `device_map` moves every argument to its layer's device. The mask stays symbolic there."""
         here = torch.empty(0, dtype=self.request["dtype"], device=self.request["device"])
         there = here.to(*args, **kwargs)
         if there.dtype != here.dtype:
@@ -100,7 +100,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     **_: object,
 ) -> ModelMask | None:
-    """The function for `AttentionMaskInterface`. It runs once a forward pass, so it does all that layers can share."""
+    """The function for `AttentionMaskInterface`. It runs once a forward pass, so work that layers share goes here."""
     if isinstance(attention_mask, ModelMask):  # generation with a static cache prepares the mask, and feeds it back
         return attention_mask
     if isinstance(q_offset, Tensor):  # a static cache's counter, which its first layer is about to advance

@@ -26,7 +26,7 @@ def weight_sharing_copy(model: nn.Module) -> nn.Module:
 
 
 def private_copy(model: Model, *, shortcuts: bool = False) -> Model:
-    """A frozen copy to measure, so that no other thread sees the work. torch's layers in it take no short cuts."""
+    """A frozen copy to measure, unseen by other threads. torch's layers in it avoid their fused paths."""
     twin = frozen_copy(model, shortcuts=shortcuts)
     for module in twin.modules():
         if type(module) is nn.MultiheadAttention and "forward" not in vars(module):
@@ -62,7 +62,7 @@ def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
 
     with torch.inference_mode(False):
         for module in model.modules():
-            # Compiled and packed code would run the original.
+            # Compiled code and fast paths are bound to the original modules, so they are left out.
             state = current_attributes(module)
             state = {name: part for name, part in state.items() if shortcuts or not hasattr(type(part), "is_shortcut")}
             state.pop("_compiled_call_impl", None)

@@ -21,7 +21,7 @@ class Cursor(threading.local):
     """Follows one attention module of a patched model, in each thread. `sites` includes those with no heads left."""
 
     def __init__(self, site: Site, sites: Sequence[Site]) -> None:
-        self.leader = _self_attention_of(site, sites) or site  # whose passes tell
+        self.leader = _self_attention_of(site, sites) or site  # the module whose passes show where the queries stand
         self._start = 0
         self._end: int | None = None
 
@@ -30,12 +30,12 @@ class Cursor(threading.local):
         return self
 
     def take(self) -> int:
-        """The place of this pass's first query. A copy of the model has the hooks but is not observed, and gets 0."""
+        """The position of this pass's first query. A private copy of the model is not observed, and gets 0."""
         start, self._start = self._start, 0
         return start
 
     def _see(self, seen: Pass) -> None:
-        # transformers' caches may be preallocated, or cut back, so a pass says where its queries stand.
+        # transformers' caches may be preallocated or cropped, so the pass's offset is used and not a count of steps.
         if self.leader.causal or (seen.extends_cache and self._end is None):
             offset = seen.options.get("offset")
             self._start = seen.first_key + max(
@@ -47,7 +47,7 @@ class Cursor(threading.local):
 
 
 def notice_generation(edit: Edit, model: nn.Module) -> None:
-    """Have `is_generating` hold within the model's `generate`, whose first pass looks like any other."""
+    """Set `is_generating` during the model's `generate`, since its first pass looks like any other."""
     for module in model.modules():
         if callable(own := getattr(type(module), "generate", None)):
             generate = lasting_attribute(module, "generate") or MethodType(own, module)

@@ -91,7 +91,7 @@ def intercept(edit: Edit, site: Site, visit: Callable[[Tensor], Tensor | None]) 
         return None if changed is None else (changed.reshape(args[0].shape), *args[1:])
 
     lend_forward(edit, site.module)
-    # First, because a sharded projection has a hook that joins the rank's own heads with the others'.
+    # This must run before a sharded projection's own hook, which joins this rank's heads with the others'.
     edit.before(site.output.module, hook, prepend=True)
 
 

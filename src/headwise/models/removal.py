@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache, trial_inputs
 from headwise.models.configs import unshare_configs
 from headwise.models.copies import frozen_copy
-from headwise.models.edits import all_or_nothing, is_in_use
+from headwise.models.edits import all_or_nothing, is_in_use, set_for_good
 from headwise.models.heads import attention_sites, structure_of
 from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
@@ -101,15 +101,10 @@ def cut(group: UnitGroup, kept: Sequence[int]) -> None:
         group.output.keep_columns(features(kept, group.size))
         group.after_cut(group, kept)
     if isinstance(group, Site):
-        vars(group.module)["stock_heads"] = group.stock_count
-        vars(group.module)["kept_heads"] = tuple(group.heads[position].index for position in kept)
+        set_for_good(group.module, "stock_heads", group.stock_count)
+        set_for_good(group.module, "kept_heads", tuple(group.heads[position].index for position in kept))
     else:
-        vars(group.module)["units_were_cut"] = True
-
-
-def cut_sites(sites: Iterable[Site], doomed: set[Head]) -> None:
-    for site in sites:
-        cut(site, _kept(site, doomed))
+        set_for_good(group.module, "units_were_cut", True)
 
 
 def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
@@ -131,7 +126,7 @@ def _projections(group: UnitGroup) -> set[nn.Module]:
 
 
 def _try_out(model: nn.Module, cuts: dict[Site, Sequence[int]]) -> None:
-    """Where a layout is only a guess, raise unless cutting a copy gives each head what gating gives it."""
+    """For a family that is not in the table, raise unless cutting heads from a copy equals gating them."""
     waiting, cause = {site.module: kept for site, kept in cuts.items()}, None
     for owner in models_in(model) if cuts else ():
         if inside := {path: waiting[module] for path, module in owner.named_modules() if module in waiting}:

@@ -1,4 +1,4 @@
-"""The few lines of code in a saved folder, by which transformers' Auto classes open what they could not otherwise."""
+"""The few lines of code in a saved folder that let transformers' Auto classes open a pruned or int8 model."""
 
 import json
 from functools import partial
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from headwise.models.adapters.transformers import models_in
+from headwise.models.edits import set_for_good
 from headwise.models.tasks import auto_classes
 from headwise.support.files import PathLike
 
@@ -42,7 +43,7 @@ def write_code(folder: Path, config: "PreTrainedConfig") -> None:
 
 def add_notice(folder: Path, config: "PreTrainedConfig") -> None:
     entry = json.loads((folder / "config.json").read_bytes()).get("headwise", {})
-    # An int8 folder has a notice of its own, and transformers holds a config with output_attentions to "eager".
+    # An int8 folder has a notice of its own, and a config with output_attentions may name only "eager".
     if entry and "acceleration" not in entry and not config.output_attentions:
         update_config(folder, attn_implementation=NOTICE)
 
@@ -59,7 +60,7 @@ def always_save_code(model: nn.Module) -> None:
     """Make this one model's `save_pretrained`, which Trainer and sentence-transformers call, write the code too."""
     for owner in models_in(model):
         if owner.config is model.config:
-            vars(owner)["save_pretrained"] = partial(save_with_code, owner)  # unlike a closure, this copies and pickles
+            set_for_good(owner, "save_pretrained", partial(save_with_code, owner))  # a closure would not pickle
 
 
 def save_with_code(

@@ -49,7 +49,7 @@ def patch_torch_layers(edit: Edit, model: nn.Module) -> None:
 
 
 def lend_forward(edit: Edit, module: nn.Module) -> None:
-    """torch's layer shows no queries or keys, and reads `out_proj` without calling it: give it our forward for a while.
+    """Give torch's layer our forward for a while. Its own hides its queries and keys, and never calls `out_proj`.
 
     Its class stays, since another thread may be half-way through a call when the edit ends.
     """

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from headwise.masks import Mask
 
-# For each Observer, the id of its module's table of hooks, which the stand-in for a layer of torch's shares and a copy
-# does not. Compiled code notices a change in this list, and no new hook.
+# The id of each observed module's table of hooks. A copy of a module has another table, and so is not observed.
+# torch.compile notices a change to this list, though not a new hook.
 observed: list[int] = []
 
 
@@ -32,7 +32,7 @@ padded_input = _PaddedInput()
 
 
 class Observer:
-    """Kept among an attention module's forward pre-hooks, so that whatever heeds hooks calls the module."""
+    """Kept among an attention module's forward pre-hooks, so that no fast path skips the module."""
 
     def __init__(self, see: Callable[[Pass], None], applies: Callable[[], bool]) -> None:
         self.see, self.applies = see, applies

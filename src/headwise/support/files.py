@@ -54,7 +54,7 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         for file in draft.rglob("*"):
             if file.is_file() and not file.is_symlink():
                 _flush(file)
-        # No portable call swaps two folders. A process killed between the two renames leaves the earlier one in sight.
+        # No portable call swaps two folders. If the process is killed between the renames, `earlier` is left.
         earlier = target.with_name(f"{target.name}.earlier{Path(scratch).name}")
         try:
             if target.exists():

@@ -1,13 +1,11 @@
-"""Keep the names that earlier releases wrote into pickles importable, wherever their code lives now."""
+"""Keep the modules that stored pickles name importable after they are gone."""
 
 import sys
-from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-# The name in a pickle, and what now stands for it. Rows are never removed. Each leads straight to today's name.
+# The name in a pickle, and today's name. If the old module still exists, leave an alias in it instead of a row here.
 MOVED = {
     "headwise.acceleration.encoder.FirstTokenReader": "headwise.acceleration.fast_path.FastPath",
     "headwise.acceleration.encoder.FusedEncoder": "headwise.acceleration.fast_path.FastPath",
@@ -15,13 +13,9 @@ MOVED = {
     "headwise.acceleration.layers.PackedInputs": "headwise.acceleration.fast_path.FastPath",
     "headwise.acceleration.layers.PackedLinear": "headwise.acceleration.fast_path.FastPath",
     "headwise.acceleration.layers.RoundedEmbedding": "headwise.acceleration.fast_path.FastPath",
-    "headwise.analysis.roles.DESCRIPTIONS": "headwise.analysis.roles.detectors.DESCRIPTIONS",
-    "headwise.analysis.roles.Roles": "headwise.analysis.roles.result.Roles",
-    "headwise.analysis.roles.find_roles": "headwise.analysis.roles.find.find_roles",
     "headwise.models.adapter.EmptiedProjection": "headwise.models.adapters.pruned.EmptiedProjection",
     "headwise.models.adapter.StandInConfig": "headwise.models.adapters.pruned.StandInConfig",
-    "headwise.analysis.stitching.Tape": "headwise.analysis.stitching.History",
-    "headwise.models.checkpoints.load": "headwise.checkpoints.saving.load",
+    "headwise.models.checkpoints.load": "headwise.checkpoints.loading.load",
     "headwise.models.checkpoints.save": "headwise.checkpoints.saving.save",
     "headwise.models.quirks._switch_back": "headwise.models.patching._stay_patched",
     "headwise.models.stub.PrunedModel": "headwise.checkpoints.stub.PrunedModel",
@@ -34,29 +28,14 @@ MOVED = {
     "headwise.pruning.report.Report": "headwise.compression.report.PruningReport",
 }
 
-_OLD_MODULES = {name.rpartition(".")[0] for name in MOVED}
-_OLD_PACKAGES = {"headwise.pruning"}
+_OLD_PACKAGES = ("headwise.pruning",)
 
 
-class MovedNames:
-    """An import hook. It gives each module in the table its former names, and stands in for one that is gone."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in _OLD_PACKAGES:
-            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        if name not in _OLD_MODULES:
-            return None
-        spec = PathFinder.find_spec(name, path) or ModuleSpec(name, self)  # type: ignore[arg-type]
-        spec.loader.create_module = self.create_module  # type: ignore[union-attr, method-assign]
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        module = ModuleType(spec.name)
-        vars(module)["__getattr__"] = partial(_find, spec.name)
-        return module
-
-    def exec_module(self, module: ModuleType) -> None:
-        """A module that is gone has no code."""
+def keep_old_names() -> None:
+    """Python looks in `sys.modules` again once it has imported a module's package, so no import hook is needed."""
+    for name in {*_OLD_PACKAGES, *(old.rpartition(".")[0] for old in MOVED)}:
+        module = sys.modules[name] = ModuleType(name)
+        vars(module)["__getattr__"] = partial(_find, name)
 
 
 def _find(module: str, name: str) -> object:
@@ -64,7 +43,3 @@ def _find(module: str, name: str) -> object:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     home, _, name = new.rpartition(".")
     return getattr(import_module(home), name)
-
-
-def keep_old_names() -> None:
-    sys.meta_path.insert(0, MovedNames())

@@ -157,7 +157,7 @@ def view(
     heads = list(heads) if isinstance(heads, Iterator) else heads
     labelled = {} if roles is None or isinstance(roles, bool) else read_roles(roles)
     if isinstance(source, str | os.PathLike):
-        from headwise.checkpoints.opening import load_served
+        from headwise.checkpoints.loading import load_served
 
         source = load_served(source, dtype="float32")
 

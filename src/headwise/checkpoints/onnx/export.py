@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from headwise.checkpoints.loading import quiet_transformers, random_weights
+from headwise.checkpoints.networks import has_random_pooler, quiet_transformers
 from headwise.checkpoints.onnx.inputs import prose_inputs, sample_inputs, takes_segments
 from headwise.checkpoints.onnx.int8 import trace_as_int8
 from headwise.models.adapters.sentence import (
@@ -53,9 +53,9 @@ class _TensorsOnly(nn.Module):
         inputs: dict[str, Any] = dict(zip(self.inputs, tensors, strict=True))
         if is_pipeline(self.model):
             return served_outputs(self.model, trace_prompt_length(self.model, inputs) if self.is_traced else inputs)
-        has_random_pooler = any("pooler." in name for name in random_weights(self.model, with_unused=True))
         result = self.model(**inputs, return_dict=True)
-        result = {name: value for name, value in result.items() if not (name == "pooler_output" and has_random_pooler)}
+        if has_random_pooler(self.model):
+            result = {name: value for name, value in result.items() if name != "pooler_output"}
         return {name: value for name, value in result.items() if isinstance(value, Tensor)}
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -110,7 +110,7 @@ class Bloom(BloomAttention):
 def eager_attention_forward(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> Attended:
-    """What runs while the model is not patched. Every modelling file of transformers has a function of this name."""
+    """Runs while the model is not patched. pruned.py finds it by this name, as in transformers' own files."""
     scores = query @ key.mT * options["scaling"]
     if options["position_bias"] is not None:
         scores = scores + options["position_bias"]

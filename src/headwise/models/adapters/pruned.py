@@ -50,7 +50,7 @@ def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     if not module.kept_heads:
-        if is_observed(module):  # cross attention learns from this pass where its own queries stand
+        if is_observed(module):  # recording takes the position of cross attention's queries from this pass
             ALL_ATTENTION_FUNCTIONS["headwise"](module, query, key, value, attention_mask)
         output = _depending_on(query, key, value) if module.training else query
         return output.transpose(1, 2), query.new_zeros((query.shape[0], 0, query.shape[2], key.shape[2]))

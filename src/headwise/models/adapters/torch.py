@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from headwise.models.adapters.layouts import BlockLayout, FeedForwardLayout, Location, site_at
+from headwise.models.edits import set_for_good
 from headwise.models.linear import Linear, Rows, features, keep_along
 from headwise.models.structure import FeedForward, Site
 from headwise.models.torch_layers import is_torchs, swap_in
@@ -88,4 +89,4 @@ def _after_torchs_cut(site: Site, kept: Sequence[int]) -> None:
     swap_in(nn.ModuleList([site.module]))
     for name in ("bias_k", "bias_v"):
         keep_along(site.module, name, features(kept, site.size), axis=-1)
-    vars(site.module)["num_heads"] = len(kept)
+    set_for_good(site.module, "num_heads", len(kept))

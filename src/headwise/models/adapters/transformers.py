@@ -223,7 +223,7 @@ def size_static_cache(model: "PreTrainedModel", sites: Sequence[Site]) -> None:
         layers = getattr(model.config, "layer_types", None) or causal  # some may have no attention
         counts = [by_layer.get(layer) or 1 for layer in range(len(layers))]
         # Unlike a lambda, a partial pickles.
-        vars(model)["_get_static_cache_init_shape"] = partial(tuple, (counts, causal[0].head_size))
+        set_for_good(model, "_get_static_cache_init_shape", partial(tuple, (counts, causal[0].head_size)))
 
 
 def renumber_alignment_heads(model: "PreTrainedModel", sites: Sequence[Site], doomed: set[Head]) -> None:
