@@ -80,7 +80,7 @@ def test_a_users_file_with_a_name_that_the_model_needs_is_set_aside(tmp_path):
     assert hw.load(tmp_path).generation_config.eos_token_id == 2
 
 
-def test_a_tokenizer_stays_until_another_is_saved(tmp_path):
+def test_a_tokenizer_stays_until_another_is_saved_or_it_no_longer_fits(tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{{ messages }}"
     hw.save(tiny_model("bert"), tmp_path, tokenizer=tokenizer)
@@ -88,6 +88,8 @@ def test_a_tokenizer_stays_until_another_is_saved(tmp_path):
     assert files_in(tmp_path) == BARE | TOKENIZER | {"chat_template.jinja"}
     hw.save(tiny_model("bert"), tmp_path, tokenizer=tiny_tokenizer())
     assert files_in(tmp_path) == BARE | TOKENIZER
+    hw.save(tiny_model("roberta"), tmp_path)
+    assert files_in(tmp_path) == BARE
 
 
 def test_the_shards_of_save_pretrained_go(tmp_path):

@@ -367,6 +367,12 @@ def test_a_model_that_shares_its_config_is_left_alone(family, change, tmp_path):
     assert (model.config is model.base_model.config) and type(model.config) is type(other.config)
 
 
+def test_patching_inside_a_block_gives_every_module_the_models_own_config():
+    with hw.record(model := tiny_model("mpnet")):
+        hw.patch(model)
+    assert {id(module.config) for module in model.modules() if "config" in vars(module)} == {id(model.config)}
+
+
 def test_unpatching_one_of_two_models_with_one_config_leaves_the_other_patched():
     model = hw.patch(tiny_model("bert"))
     other = hw.unpatch(type(model)(model.config))

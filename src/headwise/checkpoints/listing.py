@@ -30,12 +30,13 @@ _VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.spm", "*_tokens*.jso
 def finish_draft(draft: Path, earlier: Path) -> None:
     """List what is in `draft`, and bring into it all that must outlive `earlier`, the folder that it will replace."""
     written = _names_in(draft)
-    if earlier.exists():
+    if earlier.exists() and any(earlier.iterdir()):
         ours = _written_by_us(earlier)
         # A user's file that was copied into the draft, as a pipeline's folders are, is still the user's.
         copied = {name for name in written - ours if _is_copy(draft / name, earlier / name)}
-        # Without a new tokenizer the earlier one stays, as it may be the only copy.
-        kept = set() if any(map(_is_of_processor, written)) else set(filter(_is_of_processor, ours))
+        # Without a new tokenizer, the earlier one stays if it fits the model, as it may be the only copy.
+        is_kept = not any(map(_is_of_processor, written)) and _vocabulary(draft) == _vocabulary(earlier)
+        kept = set(filter(_is_of_processor, ours)) if is_kept else set()
         written = written - copied | kept
         _carry_over(earlier, draft, {earlier / name for name in (*(ours - kept), LIST_FILE)})
     listed = sorted(name for name in written if (draft / name).exists())
@@ -61,6 +62,11 @@ def _written_by_us(folder: Path) -> set[str]:
             if read_json(folder / f"{report}.json").keys() >= {"model", "speedup"}:
                 names |= {f"{report}.json", f"{report}.png"}
     return names
+
+
+def _vocabulary(folder: Path) -> tuple[object, object]:
+    config = read_json(folder / "config.json")
+    return config.get("model_type"), config.get("vocab_size")
 
 
 def _is_of_processor(name: str) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import sys
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
@@ -23,7 +23,7 @@ def configs_in(model: nn.Module) -> dict[nn.Module, "PreTrainedConfig"]:
 
 
 def config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
-    children = [getattr(config, name, None) for name in config.sub_configs]
+    children: list[Any] = [getattr(config, name, None) for name in config.sub_configs]
     return [config, *(below for child in children if hasattr(child, "sub_configs") for below in config_tree(child))]
 
 
@@ -39,7 +39,7 @@ def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
     trees = {id(part): part for config in configs_in(model).values() for part in config_tree(config)}
     if all(config._attn_implementation == name for config in trees.values()):
         return
-    views = {key: object.__new__(_view_class(type(config))) for key, config in trees.items()}
+    views = {key: object.__new__(_view_class(cast(type, type(config)))) for key, config in trees.items()}
     for key, config in trees.items():
         views[key].__dict__ = vars(config)
         setattr(views[key], ATTENTION, name)
@@ -58,7 +58,7 @@ def _config_users(model: nn.Module) -> list[nn.Module]:
 
 
 @cache
-def _view_class(kind: type["PreTrainedConfig"]) -> Any:
+def _view_class(kind: Any) -> Any:
     """Each instance shares a config's `__dict__`, and has slots for an attention and sub-configs of its own."""
     members = {
         "__slots__": (ATTENTION, *kind.sub_configs),

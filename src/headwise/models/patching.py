@@ -62,9 +62,11 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
             edit.before(holder, _stay_patched, with_kwargs=True)
         if hasattr(holder, "save_pretrained") and any(part.output_attentions for part in config_tree(config)):
             edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
+    # Inside another edit's block, modules hold views of their configs. A lasting edit must not keep one.
+    unviewed = {id(holder.config): config for holder, config in configs_in(model).items() if edit.lasting}
     for path in [path for path, module in modules.items() if lasting_attribute(module, "config") is None]:
         for name, value in stand_in_attributes(Location(modules, path)).items():
-            edit.set(modules[path], name, value)
+            edit.set(modules[path], name, unviewed.get(id(value), value))
 
 
 def unpatch(model: Model) -> Model:
