@@ -472,3 +472,10 @@ def test_a_bad_file_is_reported_before_torch_loads(tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert said == [f"headwise: {path}, line 2: 3 cells for 2 columns: quote cells that hold ','"]
     assert "torch" not in done.stderr.split()
+
+
+def test_a_long_cell_is_read_and_csvs_own_limit_stays(tmp_path):
+    limit, text = csv.field_size_limit(), "word " * 40_000 + "end"
+    (file := tmp_path / "long.csv").write_text(f"text,label\n{text},1\nA short one.,0\n")
+    assert next(iter(read_examples(file))).text == text
+    assert csv.field_size_limit() == limit < len(text)

@@ -404,6 +404,16 @@ def test_each_tower_is_recorded_and_a_private_copy_made_meanwhile_is_plain():
     assert config.text_config._attn_implementation == "sdpa"
 
 
+def test_a_replica_for_data_parallel_runs_its_own_weights_under_a_gate():
+    layer = hw.MultiHeadAttention(8, 2)
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # from now on, blocks must reach compiled code too
+    with hw.gate_heads(layer, {"0.1": 0.0}):
+        replica = layer.out_proj._replicate_for_data_parallel()
+        replica.weight, replica.bias = torch.eye(8), None
+        assert replica(torch.ones(1, 1, 8)).tolist() == [[[1.0] * 4 + [0.0] * 4]]
+    torch.compiler.reset()
+
+
 def test_a_local_block_leaves_other_threads_on_the_fast_path():
     model, run = subject("bert")
     torch.compile(torch.sin, backend="eager")(torch.ones(1))  # from now on, blocks must reach compiled code too

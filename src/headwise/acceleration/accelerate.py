@@ -20,7 +20,7 @@ from headwise.models.adapters.encoders import is_encoder, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
-from headwise.models.edits import Edit, all_or_nothing
+from headwise.models.edits import REPLICATE, Edit, all_or_nothing
 from headwise.models.heads import unwrapped
 from headwise.models.linear import INPUT_SCALES
 from headwise.models.patching import patch_with
@@ -31,7 +31,6 @@ from headwise.running.inputs import AnyBatch
 Model = TypeVar("Model", bound=nn.Module)
 
 PRECISIONS = ("float32", "int8")
-_REPLICATE = "_replicate_for_data_parallel"
 
 
 def accelerate(
@@ -87,7 +86,7 @@ def reset(edit: Edit, model: nn.Module) -> None:
     if not any(map(has_own_attention_function, models_in(model))):  # patching would put ours in its place
         patch_with(edit, model)
     for module in model.modules():
-        for name in (INPUT_SCALES, SETTINGS, _REPLICATE, *(each.method for each in fast_paths_of(module))):
+        for name in (INPUT_SCALES, SETTINGS, REPLICATE, *(each.method for each in fast_paths_of(module))):
             vars(module).pop(name, None)
 
 
@@ -130,7 +129,7 @@ def attach_to_pipeline(edit: Edit, pipeline: nn.Module) -> None:
 
 def _attach(edit: Edit, fast_path: FastPath) -> None:
     edit.set(fast_path.module, fast_path.method, fast_path)
-    edit.set(fast_path.module, _REPLICATE, partial(replica_of, fast_path.module))
+    edit.set(fast_path.module, REPLICATE, partial(replica_of, fast_path.module))
 
 
 def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastPath]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from operator import eq, itemgetter
+from threading import Lock
 from typing import Any, NamedTuple
 
 from headwise.data.columns import NUMBER, SURE_HEADER, Columns, are_names, header_strength, is_header
@@ -18,6 +19,7 @@ _TOTAL = re.compile(rf"(?i)((grand |sub-?)?tota(l[es]?|al)|sum(me)?|gesamt|avera
 _LOOK_AHEAD = 50  # lines
 _LONGEST_TITLE = 5  # lines, where a title is as wide as its table
 _LONGEST_HEADER, _LONGEST_CELL = 1 << 20, 1 << 26  # characters
+_limit_lock = Lock()
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,12 @@ class Table:
         yield from ((line, {}) for line, _ in held)
 
     def _cells(self) -> Iterator[tuple[int, list[str]]]:
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         lines = islice(without_fences(self.file.lines()), self.first_line - 1, None)
         reader = csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=True, strict=True)
         line = self.first_line
         try:
-            for row in reader:
+            while (row := _next_row(reader)) is not None:
                 cells = [cell.strip() for cell in row]
                 if any(cells):
                     yield line, cells
@@ -63,6 +64,16 @@ class Table:
         except csv.Error:
             problem = 'a quote does not close at the end of its cell: quote the whole cell, and write " in it as ""'
             raise mistake(self.file.path, line, problem) from None
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """csv's limit on a cell holds for the whole process, so it is raised only while a row is read."""
+    with _limit_lock:
+        usual = csv.field_size_limit(_LONGEST_CELL)
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(usual)
 
 
 class _Header(NamedTuple):

@@ -19,6 +19,7 @@ from headwise.compat import insist_on_being_called
 from headwise.nn.observers import Observer, Pass, observed
 
 _RECORD = "_headwise_edits"
+REPLICATE = "_replicate_for_data_parallel"
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _ABSENT = ...  # unlike a plain sentinel, this is still the same object after pickling
 
@@ -86,6 +87,7 @@ class Edit:
         if not self.lasting and _is_anything_compiled():
             method = "_call_impl" if lasting_attribute(module, "forward") else "forward"
             self.set(module, method, getattr(module, method))
+            self.set(module, REPLICATE, partial(_replica_without, method, getattr(module, REPLICATE)))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Write into a tensor. Only a failure of the block takes this back."""
@@ -228,6 +230,12 @@ def _acts(hook: Callable) -> bool:
 def _is_anything_compiled() -> bool:
     compiler = sys.modules.get("torch._dynamo.convert_frame")
     return compiler is not None and bool(compiler.input_codes.seen)
+
+
+def _replica_without(method: str, replicate: Callable[[], nn.Module]) -> nn.Module:
+    """nn.DataParallel copies a module's attributes, and a bound method would run the original on every device."""
+    vars(replica := replicate()).pop(method, None)
+    return replica
 
 
 def _copy_methods(module: nn.Module) -> dict[Slot, object]:
