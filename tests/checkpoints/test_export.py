@@ -143,6 +143,29 @@ def test_int8_keeps_a_real_classifiers_answers_whatever_shares_their_batch(tmp_p
     torch.testing.assert_close(first, together[:1], atol=1e-4, rtol=0)
 
 
+@pytest.mark.pretrained
+def test_int8_keeps_a_real_embedders_vectors(tmp_path):
+    model = hw.load("sentence-transformers/all-MiniLM-L6-v2", library="sentence-transformers")
+    export.export_onnx(model, tmp_path / "model.onnx", model.tokenizer, "int8")
+    texts = ["How do I reset my password?", "The parcel never arrived.", "Rain is expected in the north on Monday."]
+    found = served(tmp_path / "model.onnx", model.preprocess(texts))[0]["sentence_embedding"]
+    assert torch.cosine_similarity(found, model.encode(texts, convert_to_tensor=True)).min() > 0.995
+
+
+@pytest.mark.slow
+def test_an_int8_export_that_is_a_fifth_off_is_not_written(tmp_path, monkeypatch):
+    model, round_to_int8 = tiny_model("distilbert", n_layers=1), export.trace_as_int8
+
+    def round_badly(twin):
+        round_to_int8(twin)
+        twin.classifier.register_forward_hook(lambda _, __, logits: 0.8 * logits)
+
+    monkeypatch.setattr(export, "trace_as_int8", round_badly)
+    with pytest.raises(ValueError, match="export it in float32"):
+        export.export_onnx(model, tmp_path / "model.onnx", precision="int8")
+    assert not contents(tmp_path)
+
+
 def test_refusals(tmp_path):
     tiny_model("gpt2").save_pretrained(tmp_path)
     before = contents(tmp_path)

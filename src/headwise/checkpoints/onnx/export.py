@@ -32,7 +32,7 @@ from headwise.support.files import PathLike, atomic_file
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-2}  # as shares of an output's largest value
-_INT8_TOLERANCE = 0.3  # as a share of an output's length
+_INT8_TOLERANCE = 0.15  # as a share of an output's length. Pretrained encoders lose 2% to 11%.
 _FREE_AXES = {"input_ids": "tokens", "attention_mask": "tokens", "token_type_ids": "tokens", "input_values": "samples"}
 
 
@@ -95,7 +95,9 @@ def export_onnx(model: Any, path: PathLike, tokenizer: Any = None, precision: st
             raise ValueError(f"ONNX Runtime cannot run the exported model, so nothing was written: {error}") from error
         order, most = (2, _INT8_TOLERANCE) if precision == "int8" else (torch.inf, _TOLERANCES[encoder.dtype])
         errors = [
-            _error(torch.from_numpy(result), expected, order)
+            _error(
+                torch.from_numpy(result), expected, inputs.get("attention_mask") if precision == "int8" else None, order
+            )
             for inputs, found in zip(checks, results, strict=True)
             for result, expected in zip(found, reference(tuple(inputs.values())), strict=True)
         ]
@@ -165,8 +167,11 @@ def _trace(wrapper: _TensorsOnly, inputs: dict[str, Tensor], outputs: list[str])
     return program
 
 
-def _error(result: Tensor, expected: Tensor, order: float) -> Tensor:
+def _error(result: Tensor, expected: Tensor, mask: Tensor | None, order: float) -> Tensor:
+    """With a `mask`, over real tokens alone."""
     expected = expected.float().cpu()
+    if mask is not None and expected.shape[:2] == mask.shape:
+        result, expected = result[mask.bool()], expected[mask.bool()]
     size = partial(torch.linalg.vector_norm, ord=order)
     return size(result - expected) / size(expected).clamp_min(1e-6)
 
