@@ -141,6 +141,7 @@ def test_where_int8_breaks_the_budget_some_matrices_stay_in_float32(tmp_path):
     metric = closeness(model, inputs)
     budget = -0.6 * metric(hw.accelerate(copy.deepcopy(model), precision="int8", batches=family_batches("bert")))
     report = compress(model, family_batches("bert"), max_drop=budget, metric=metric)
+    assert "Rounding alone takes" in str(report)
     assert report.in_float32 and -budget <= metric(model) < -1e-4
     hw.save(model, tmp_path / "model")
     assert torch.equal(output(hw.load(tmp_path / "model"), inputs), output(model, inputs))

@@ -44,6 +44,17 @@ def test_a_later_layer_corrects_an_earlier_ones_error(monkeypatch):
     assert with_sweep < 0.9 * pruned()
 
 
+def test_a_sweep_that_hurts_gives_way_to_each_layers_own_refit(monkeypatch):
+    def pruned(sweep):
+        monkeypatch.setattr(pruner, "repair", sweep)
+        model = seeded(Classifier, classes=8)
+        assert hw.prune(model, vectors(8), keep=0.5, **QUICK).repaired
+        return model
+
+    spoilt = pruned(lambda _, projections, *__: projections[0].use(50 * projections[0].matrix))
+    assert has_state(spoilt, state_of(pruned(lambda *_: None)))
+
+
 def test_a_repair_that_hurts_is_left_out(monkeypatch):
     monkeypatch.setattr("headwise.compression.projection.Projection._regressed", lambda _, matrix, *__: matrix * 50)
     model = seeded(Classifier)

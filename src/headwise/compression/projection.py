@@ -43,6 +43,12 @@ class Projection:
         real = inputs[..., : self.original.shape[1] - 1]  # an emptied layer may run a placeholder head
         return nn.functional.pad(real.to(self.original.dtype), (0, 1), value=1.0)
 
+    def columns(self, units: Sequence[int]) -> Tensor:
+        """Those of these units, and then the bias."""
+        return torch.tensor(
+            [*features(units, self.group.size), self.original.shape[1] - 1], device=self.original.device
+        )
+
     def refit(self, gram: Tensor, kept: Sequence[int]) -> Tensor:
         """The matrix for just these units, in which they imitate the lost ones as well as they can."""
         if len(kept) == self.group.count:
@@ -50,7 +56,7 @@ class Projection:
         free = self._free(kept)
         lost = _others(free, len(gram))
         matrix = self._regressed(self.original, free, gram, gram[:, lost] @ self.original[:, lost].T, _RIDGE)
-        return matrix[:, [*features(kept, self.group.size), -1]]
+        return matrix[:, self.columns(kept)]
 
     def corrected(self, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
         """`matrix` after a ridge regression on its error. `errors` is the weighted sum of z error^T."""
@@ -70,7 +76,7 @@ class Projection:
         damped = torch.stack([self._damped(gram, free, _RIDGE) for gram in grams])
         inverses = torch.linalg.inv(damped) if repairs else torch.ones_like(damped[:, 0]).diag_embed()
         judged = _part(grams.flip(0), free) / grams[:, -1, -1].sum().clamp(min=1e-30)
-        weights = self.original[:, free].T
+        weights = self.matrix[:, free].T
         weights = torch.stack([weights, weights @ curvature])
         del damped
 
@@ -105,8 +111,7 @@ class Projection:
 
     def _free(self, units: Sequence[int]) -> Tensor:
         """The columns to fit. A projection with no bias gains none, so that its state dict keeps its keys."""
-        bias = [] if self.group.output.bias is None else [self.original.shape[1] - 1]
-        return torch.tensor(features(units, self.group.size) + bias, dtype=torch.int64, device=self.original.device)
+        return self.columns(units)[: -1 if self.group.output.bias is None else None]
 
     def _regressed(self, matrix: Tensor, free: Tensor, gram: Tensor, errors: Tensor, ridge: float) -> Tensor:
         return matrix.index_add(1, free, torch.linalg.solve(self._damped(gram, free, ridge), errors[free]).T)

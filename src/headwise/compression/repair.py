@@ -65,9 +65,9 @@ def repair(
 
 
 def _candidates(projection: Projection, grams: Tensor, errors: Tensor) -> tuple[list[Tensor], Tensor]:
-    """The present matrix, the unrepaired one, and a correction for each ridge; and the validation error of each."""
+    """The present matrix and its correction at each ridge, and the validation error that each adds."""
     corrected = [projection.corrected(grams[0], errors[0], ridge) for ridge in _RIDGES]
-    candidates = [projection.matrix, projection.original, *corrected]
+    candidates = [projection.matrix, *corrected]
     steps = (candidate - projection.matrix for candidate in candidates)
     harms = torch.stack([(step * (step @ grams[1] - 2 * errors[1].T)).sum() for step in steps])
     return candidates, harms.nan_to_num(nan=torch.inf)

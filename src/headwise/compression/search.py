@@ -18,6 +18,7 @@ from headwise.running.predictions import Predictor
 from headwise.support.progress import Progress
 
 _FIRST_COST = 0.55
+_LAST_ROUND = 0.2  # the share of the heads down to which they are ranked in rounds, if the target does not say
 # A budget's search ends once a subnetwork that holds and one that fails are this near in cost.
 _CLOSE_COST, _CLOSE_HEADS = 0.08, 0.02
 _CLOSE_SPEED = 1.02
@@ -65,7 +66,7 @@ class Search:
         if options.distill:
             best = self._after_distilling(best, failed)
         if options.max_drop is not None and best.subnetwork.is_whole:
-            self._note_no_removal(options.max_drop, failed)
+            self._note_no_removal(options.max_drop, best, failed)
         if options.repair and not best.subnetwork.is_whole and not (best.repaired or best.distilled):
             self.notes.append("The repair did not help on validation examples, so it was left out.")
         self.curve[best.subnetwork] = best.verdict.quality
@@ -95,7 +96,9 @@ class Search:
         if options.portable:
             return [self.whole, *portable_subnetworks(self.original.structure, self.pruner.orders, prices)]
         fewest = 0 if options.heads_only and options.keep else 1
-        return [self.whole, *uneven_subnetworks(self.groups, self.pruner.orders, prices, fewest_heads=fewest)]
+        # Ranking a feed-forward layer's thousands of units takes too long to be done more than once.
+        steps = self.pruner.steps(prices, down_to=(options.keep or _LAST_ROUND) if options.heads_only else 1)
+        return [self.whole, *uneven_subnetworks(self.groups, steps, prices, fewest_heads=fewest)]
 
     def _of_size(self, keep: float) -> Subnetwork:
         if keep == 1:
@@ -189,8 +192,10 @@ class Search:
         self.notes.append("Distillation did not help on held-out examples, so it was left out.")
         return best
 
-    def _note_no_removal(self, budget: float, failed: Candidate | None) -> None:
+    def _note_no_removal(self, budget: float, whole: Candidate, failed: Candidate | None) -> None:
         note = f"Nothing can safely be removed within a drop of {budget:g}."
+        if (spent := _charged_drop(whole.verdict)) > budget / 2:
+            note += f" Rounding alone takes {spent:.2g} of it, with one standard error."
         if failed is not None:
             note += (
                 f" The nearest that was tried, with {self._size(failed.subnetwork)}, takes held-out "

@@ -54,17 +54,22 @@ def unit_weights(group: UnitGroup) -> float:
     return max(1.0, weights_of(group) / max(1, group.count))
 
 
+def cheapest_first(orders: Orders, prices: Sequence[float]) -> Iterator[Step]:
+    """Merge the sublayers' orders by harm for what is saved. `prices` are of one unit of each sublayer."""
+    steps = [zip(repeat(at), order) for at, order in enumerate(orders)]
+    return heapq.merge(*steps, key=lambda step: step[1].harm / (len(step[1].units) * prices[step[0]]))
+
+
 def uneven_subnetworks(
-    groups: Sequence[UnitGroup], orders: Orders, prices: Sequence[float], *, fewest_heads: int
+    groups: Sequence[UnitGroup], steps: Sequence[Step], prices: Sequence[float], *, fewest_heads: int
 ) -> list[Subnetwork]:
-    """One for each removal, taken by harm for what is saved. `prices` are of one unit of each sublayer."""
-    sizes = [_sizes(group, order) for group, order in zip(groups, orders, strict=True)]
+    """The subnetwork after each of the steps."""
+    sizes = [_sizes(group, [removal for own, removal in steps if own == at]) for at, group in enumerate(groups)]
     weights = whole = sum(each[0] for each in sizes)
     cost = full = sum(price * group.count for price, group in zip(prices, groups, strict=True))
     heads, taken = sum(group.count for group in groups if isinstance(group, Site)), [0] * len(groups)
-    steps = [zip(repeat(at), order) for at, order in enumerate(orders)]
     found = [Subnetwork()]
-    for at, removal in heapq.merge(*steps, key=lambda step: step[1].harm / (len(step[1].units) * prices[step[0]])):
+    for at, removal in steps:
         if isinstance(groups[at], Site) and (heads := heads - 1) < fewest_heads:
             continue
         taken[at] += 1

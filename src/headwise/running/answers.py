@@ -1,5 +1,6 @@
 """What a model made of each example, small enough to keep and to send to another process."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,3 +68,9 @@ def answers_of(prediction: Prediction, batch: Batch, reference: Reference, *, fi
         for place, (source, fingerprint, span) in enumerate(zip(sources, prediction.seeds.tolist(), spans, strict=True))
         if counts[place]
     ]
+
+
+def mean_harm(answers: Sequence[Answer], *, by_loss: bool) -> float:
+    """A smooth figure for which lower is better: `by_loss`, the labels' loss if there are any; or else the harm."""
+    parts = [answer.losses if by_loss and answer.losses is not None else answer.harms for answer in answers]
+    return np.concatenate(parts).mean(dtype=float).item()

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from numbers import Real
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor, nn
 
 from headwise.data.batching import Batch
 from headwise.running import formulas
-from headwise.running.answers import Answer, Reference, answers_of
+from headwise.running.answers import Answer, Reference, answers_of, mean_harm
 from headwise.running.figures import Figure
 from headwise.running.labels import label_mismatch
 from headwise.running.measures import Measure, Measures
@@ -57,7 +56,6 @@ class Judge:
         if not math.isfinite(sum(answer.harms.sum() for answer in originals)):
             raise ValueError("the model's output is not finite: look for NaN in the batches, and try float32")
         measures = Measures(original, ranks.agree(self._kind), originals)
-        self._by_loss = measures.usual()[0] == "perplexity"
         self.label_mismatch = label_mismatch(measures)
         self._function = None if metric is None or isinstance(metric, str) else metric
         asked = measure_named(metric) if isinstance(metric, str) else measures.usual()[0]
@@ -82,10 +80,9 @@ class Judge:
         if self._function is not None:
             after = self._called(self._function, predictor.model)
             found.insert(0, (Figure(self.measure, self.before, after, self.before - after), self.before - after))
-        harms = np.concatenate([answer.losses if self._by_loss else answer.harms for answer in answers])
-        first, likely = found[0]
+        (first, likely), harm = found[0], mean_harm(answers, by_loss=predictor.is_language_model)
         figures = tuple(figure for figure, _ in found)
-        return Verdict(first.after, first.drop, likely, harms.mean(dtype=float).item(), figures, tallies)
+        return Verdict(first.after, first.drop, likely, harm, figures, tallies)
 
     def _answers(self, predictor: Predictor) -> list[Answer]:
         """The answers of every process. The first model to be asked is the original."""
