@@ -6,65 +6,38 @@ from typing import TYPE_CHECKING, Any
 from headwise.support.moved import keep_old_names as _keep_old_names
 
 if TYPE_CHECKING:
-    from headwise import masks
-    from headwise.acceleration.accelerate import accelerate
-    from headwise.acceleration.report import explain_model
-    from headwise.analysis.causes.attribution import attribute_logits
-    from headwise.analysis.causes.trace import trace_heads
-    from headwise.analysis.importance import score_heads
-    from headwise.analysis.recording import record
-    from headwise.analysis.roles.find import find_roles
-    from headwise.backends.routing import use_backend
-    from headwise.checkpoints.loading import load
-    from headwise.checkpoints.saving import save
-    from headwise.checkpoints.stub import PrunedModel
-    from headwise.compression.compress import compress
-    from headwise.compression.prune import prune
-    from headwise.functional import additive_attention, attention, attention_stats, attention_weights, explain
-    from headwise.models.gates import gate_heads, replace_heads
-    from headwise.models.heads import list_heads
-    from headwise.models.names import Head
-    from headwise.models.patching import patch, unpatch
-    from headwise.models.removal import remove_heads
-    from headwise.nn.cache import KVCache
-    from headwise.nn.layer import MultiHeadAttention
-    from headwise.nn.rotary import Rotary
-    from headwise.viewer.view import view
+    from headwise import masks as masks
+    from headwise.acceleration.accelerate import accelerate as accelerate
+    from headwise.acceleration.report import explain_model as explain_model
+    from headwise.analysis.causes.attribution import attribute_logits as attribute_logits
+    from headwise.analysis.causes.trace import trace_heads as trace_heads
+    from headwise.analysis.importance import score_heads as score_heads
+    from headwise.analysis.recording import record as record
+    from headwise.analysis.roles.find import find_roles as find_roles
+    from headwise.backends.routing import use_backend as use_backend
+    from headwise.checkpoints.loading import load as load
+    from headwise.checkpoints.saving import save as save
+    from headwise.checkpoints.stub import PrunedModel as PrunedModel
+    from headwise.compression.compress import compress as compress
+    from headwise.compression.prune import prune as prune
+    from headwise.functional import additive_attention as additive_attention
+    from headwise.functional import attention as attention
+    from headwise.functional import attention_stats as attention_stats
+    from headwise.functional import attention_weights as attention_weights
+    from headwise.functional import explain as explain
+    from headwise.models.gates import gate_heads as gate_heads
+    from headwise.models.gates import replace_heads as replace_heads
+    from headwise.models.heads import list_heads as list_heads
+    from headwise.models.names import Head as Head
+    from headwise.models.patching import patch as patch
+    from headwise.models.patching import unpatch as unpatch
+    from headwise.models.removal import remove_heads as remove_heads
+    from headwise.nn.cache import KVCache as KVCache
+    from headwise.nn.layer import MultiHeadAttention as MultiHeadAttention
+    from headwise.nn.rotary import Rotary as Rotary
+    from headwise.viewer.view import view as view
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Head",
-    "KVCache",
-    "MultiHeadAttention",
-    "PrunedModel",
-    "Rotary",
-    "accelerate",
-    "additive_attention",
-    "attention",
-    "attention_stats",
-    "attention_weights",
-    "attribute_logits",
-    "compress",
-    "explain",
-    "explain_model",
-    "find_roles",
-    "gate_heads",
-    "list_heads",
-    "load",
-    "masks",
-    "patch",
-    "prune",
-    "record",
-    "remove_heads",
-    "replace_heads",
-    "save",
-    "score_heads",
-    "trace_heads",
-    "unpatch",
-    "use_backend",
-    "view",
-]
 
 # Names load on first use, so that `headwise --help` and `headwise.mlx` start without torch.
 _HOMES = {
@@ -100,6 +73,9 @@ _HOMES = {
 }
 _SUBMODULES = ("masks", "compat", "mlx", "distributed")
 
+if not TYPE_CHECKING:  # type checkers cannot read a computed list, and go by the imports above
+    __all__ = sorted([*_HOMES, "masks"])
+
 _keep_old_names()
 
 
@@ -113,4 +89,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, "masks", "__version__"]

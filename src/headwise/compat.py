@@ -118,7 +118,10 @@ class MultiheadAttention(nn.MultiheadAttention):
             keep, mask, bias = self._translate_masks(
                 q, k, batched, key_padding_mask, attn_mask, is_causal, need_weights
             )
-            output, weights = self._attend(q, k, v, keep, mask, bias, need_weights)
+            if keep is not None:
+                mask = _both(mask, Padding(keep))
+                v = torch.where(keep[:, None, :, None], v, 0) if need_weights else v  # 0 x NaN is NaN
+            output, weights = self._attend(q, k, v, mask, bias, need_weights)
             if not batched:
                 output, weights = output[0], None if weights is None else weights[0]
             elif not self.batch_first:
@@ -144,7 +147,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         causal, weights = _CAUSAL if is_causal else None, []
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            heads, shares = self._heads(q, k, v, None, causal, None, need_weights)
+            heads, shares = self._heads(q, k, v, causal, None, need_weights)
             if shares is not None:
                 weights.append(shares)
             return heads
@@ -174,7 +177,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             padded = pad(padded, (0, 0, 0, padded_input.length - padded.shape[1]))
         q, k, v = (split_heads(part, self.num_heads, self.head_dim) for part in padded.chunk(3, -1))
         mask = _both(masks.lengths(counts, counts), _CAUSAL if is_causal else None)
-        output, weights = self._attend(q, k, v, None, mask, None, need_weights)
+        output, weights = self._attend(q, k, v, mask, None, need_weights)
         return torch.nested.as_nested_tensor([row[:count] for row, count in zip(output, counts, strict=True)]), weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -260,38 +263,23 @@ class MultiheadAttention(nn.MultiheadAttention):
         return keep, mask, bias
 
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keep: Tensor | None,
-        mask: Mask | None,
-        bias: Tensor | None,
-        need_weights: bool,
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, bias: Tensor | None, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The output [B, Q, embed_dim], and the weights [B, H, Q, K]."""
-        mask = mask if keep is None else _both(mask, Padding(keep))
-        heads, weights = self._heads(q, k, v, keep, mask, bias, need_weights)
+        heads, weights = self._heads(q, k, v, mask, bias, need_weights)
         if is_observed(self):
             report(self, Pass(q, k, mask, {"offset": 0, "score_bias": bias}, False))
         return self.out_proj(merge_heads(heads)), weights
 
     def _heads(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keep: Tensor | None,
-        mask: Mask | None,
-        bias: Tensor | None,
-        need_weights: bool,
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, bias: Tensor | None, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The heads' outputs and weights. `mask` already hides the keys that `keep` does."""
+        """The heads' outputs and weights."""
         share = _number(self.dropout) if self.training else 0.0
         if not need_weights:
             return attention(q, k, v, mask, offset=0, score_bias=bias, dropout=share), None
         weights = dropped(attention_weights(q, k, mask, offset=0, score_bias=bias), share)
-        return weights @ (v if keep is None else torch.where(keep[:, None, :, None], v, 0)), weights  # 0 x NaN is NaN
+        return weights @ v, weights
 
 
 def insist_on_being_called(module: nn.Module, args: tuple[object, ...]) -> None:

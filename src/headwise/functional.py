@@ -4,12 +4,12 @@ q is [..., H, Q, D], k is [..., G, K, D] and v is [..., G, K, Dv], with any stri
 h // (H / G). They may also be jagged nested tensors [B, H, length, D].
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headwise.backends import jagged, reference, shortcut
+from headwise.backends import jagged, plain_call, reference
 from headwise.backends.call import Call, Stats, check_call
 from headwise.backends.routing import route
 from headwise.masks import Mask
@@ -49,7 +49,7 @@ def attention(
         dropout: the share of weights to drop. It always applies: pass 0 outside training.
     """
     plain = softcap is None and alibi is None and sink_logits is None and type(dropout) is float and dropout == 0
-    if plain and (output := shortcut.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
+    if plain and (output := plain_call.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
         return output
     if jagged.is_among(q, k, v):
         jagged.check_options(mask, offset, score_bias=score_bias)
@@ -94,22 +94,9 @@ def attention_weights(
     return call.unflatten(reference.weights(call, _indices(heads, "heads", call, 1), _indices(rows, "rows", call, 2)))
 
 
-def attention_scores(
-    q: Tensor,
-    k: Tensor,
-    mask: Mask | None = None,
-    *,
-    heads: Selection = None,
-    offset: Offset = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    score_bias: Numbers | None = None,
-    alibi: Numbers | None = None,
-    sink_logits: Numbers | None = None,
-    w: Tensor | None = None,
-) -> Tensor:
-    """What `attention_weights` normalises, [..., H, Q, K], without the sinks."""
-    call = _scores_call(q, k, mask, offset, scale, softcap, score_bias, alibi, sink_logits, w)
+def attention_scores(q: Tensor, k: Tensor, mask: Mask | None, *, heads: Selection = None, **options: Any) -> Tensor:
+    """What `attention_weights` normalises, [..., H, Q, K], without the sinks. It takes the same `options`."""
+    call = _scores_call(q, k, mask, **options)
     return call.unflatten(reference.masked_scores(call, _indices(heads, "heads", call, 1)))
 
 
@@ -172,13 +159,13 @@ def _scores_call(
     q: Tensor,
     k: Tensor,
     mask: Mask | None,
-    offset: Offset,
-    scale: float | None,
-    softcap: float | None,
-    score_bias: Numbers | None,
-    alibi: Numbers | None,
-    sink_logits: Numbers | None,
-    w: Tensor | None,
+    offset: Offset = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
+    w: Tensor | None = None,
 ) -> Call:
     if w is not None:
         if scale is not None:

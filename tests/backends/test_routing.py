@@ -10,7 +10,7 @@ from torch.utils import flop_counter
 
 import headwise as hw
 from headwise import masks
-from headwise.backends import routing, shortcut
+from headwise.backends import plain_call, routing
 from headwise.backends.call import check_call
 from headwise.backends.cpu import _job, core, ops
 from tests import formula
@@ -57,7 +57,7 @@ def test_bfloat16_is_left_to_pytorch_only_with_amx(monkeypatch, has_amx, dtypes)
 
 
 @pytest.mark.parametrize("chosen", [None, "cpu", "sdpa", "reference"])
-def test_the_shortcut_takes_the_calls_that_the_router_gives_the_core(monkeypatch, chosen):
+def test_plain_calls_are_those_that_the_router_gives_the_core(monkeypatch, chosen):
     monkeypatch.setattr(core, "matrix_unit_dtypes", (torch.bfloat16,))
     monkeypatch.setattr(routing._choice, "name", chosen)
     for dtype in (torch.float32, torch.bfloat16):
@@ -65,7 +65,7 @@ def test_the_shortcut_takes_the_calls_that_the_router_gives_the_core(monkeypatch
             q = torch.randn(2, 2, length, 8).to(dtype)
             for mask in (None, masks.causal() & masks.lengths(torch.tensor([3, 1])) & masks.lengths(2)):
                 routed = hw.explain(q, q, q, None).backend
-                assert (shortcut.attend(q, q, q, mask, None, None, None) is not None) == (routed == "cpu")
+                assert (plain_call.attend(q, q, q, mask, None, None, None) is not None) == (routed == "cpu")
 
 
 def test_flops_are_counted_as_for_sdpa():

@@ -1,15 +1,15 @@
 """The checks on a call that are torch's own, and what a backend may ask about its tensors."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from headwise.masks import Mask, shapes
+from headwise.masks import shapes
 from headwise.masks.call import Call as GenericCall
 from headwise.masks.call import bind_call
-from headwise.masks.shapes import Numbers, Offset
 
 Call: TypeAlias = GenericCall[Tensor]
 
@@ -107,26 +107,8 @@ class TorchFramework:
             raise ValueError(f"{name} must be a tensor, or lists of numbers of one shape: {error}") from None
 
 
-def check_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor | None,
-    mask: Mask | None,
-    offset: Offset,
-    scale: float | None = None,
-    softcap: float | None = None,
-    score_bias: Numbers | None = None,
-    alibi: Numbers | None = None,
-    sink_logits: Numbers | None = None,
-    dropout: float = 0.0,
-    score_weight: Numbers | None = None,
-) -> Call:
-    q, k, values = _check_tensors(q, k, k if v is None else v)
-    options = offset, scale, softcap, score_bias, alibi, sink_logits, dropout, score_weight
-    return bind_call(TorchFramework(q), q, k, None if v is None else values, mask, *options)
-
-
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor | None) -> tuple[TorchFramework, Tensor, Tensor, Tensor]:
+    v = k if v is None else v
     _check_placement(q, "q", q)
     _check_placement(k, "k", q)
     _check_placement(v, "v", q)
@@ -138,7 +120,10 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
             "q, k and v must share one dtype of float32, bfloat16, float16 and float64; "
             f"got {q.dtype}, {k.dtype} and {v.dtype}"
         )
-    return q, k, v
+    return TorchFramework(q), q, k, v
+
+
+check_call = partial(bind_call, _check_tensors)
 
 
 def _check_placement(tensor: Tensor, name: str, q: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwise.backends import flex_blocks, reference
 from headwise.backends.call import Call, is_eager, is_transformed, needs_grad
 from headwise.backends.torch_kernels import GRID_LIMIT, has_empty_axis, is_grouped, surely, widen
-from headwise.masks.kinds import Both, Either, KeyLengths, Mask, Place, Window, pick
+from headwise.masks.kinds import Both, Either, KeyLengths, Mask, ScoreIndices, Window, pick
 from headwise.masks.shapes import Array, is_integer
 
 if TYPE_CHECKING:
@@ -162,11 +162,11 @@ def _fused(
     mask, offset, blocks = layout
     on_cpu = q.is_cpu
 
-    def place(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Place:
-        return Place(sample, head, query.long(), key.long(), pick(offset, sample))
+    def score_indices(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> ScoreIndices:
+        return ScoreIndices(sample, head, query.long(), key.long(), pick(offset, sample))
 
     def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return key >= 0 if mask is None else mask._sees(place(sample, head, query, key))
+        return key >= 0 if mask is None else mask._sees(score_indices(sample, head, query, key))
 
     def modified(score: Tensor, sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if softcap is not None:
@@ -176,7 +176,7 @@ def _fused(
             # The GPU kernel multiplies scores by log2(e), which would turn the lowest float into a mask.
             score = torch.where(score < _LOW, score / 4 + 0.75 * _LOW, score)
         if alibi is not None:
-            score = score - alibi[head] * reference.distances(place(sample, head, query, key), torch.float32)
+            score = score - alibi[head] * reference.distances(score_indices(sample, head, query, key), torch.float32)
         # The CPU kernel's maximum can pass over a NaN and leave zeros; it cannot pass over infinity.
         return torch.where(score.isnan(), math.inf, score) if on_cpu else score
 

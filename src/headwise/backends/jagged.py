@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from headwise import masks
-from headwise.masks.kinds import Both, Either, KeyLengths, Mask, Window, check_mask
+from headwise.masks.kinds import KeyLengths, Mask, Window, check_mask, leaves
 from headwise.masks.shapes import Offset, is_integer
 
 
@@ -72,7 +72,7 @@ def pack(texts: Texts, like: Tensor) -> Tensor:
 
 def check_options(mask: Mask | None, offset: Offset, **refused: object) -> None:
     """Refuse whatever is sized for a padded batch."""
-    if mask is not None and not _suits_any_text(check_mask(mask)):
+    if mask is not None and not all(map(_suits_any_text, leaves(check_mask(mask)))):
         raise ValueError(f"with jagged tensors, a mask may hold causal, window and lengths of an int; got {mask}")
     if not (offset is None or is_integer(offset)):
         raise TypeError(f"with jagged tensors, offset must be an int or None; got {type(offset).__name__}")
@@ -133,6 +133,4 @@ def _kind(x: object) -> str:
 
 
 def _suits_any_text(mask: Mask) -> bool:
-    if isinstance(mask, Both | Either):
-        return _suits_any_text(mask.left) and _suits_any_text(mask.right)
     return isinstance(mask, Window) or (isinstance(mask, KeyLengths) and is_integer(mask.counts))

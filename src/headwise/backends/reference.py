@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headwise.backends.call import Call, Stats, is_eager, is_readable, sum_dtype
 from headwise.backends.dropout import dropped
-from headwise.masks.kinds import Place
+from headwise.masks.kinds import ScoreIndices
 from headwise.masks.terms import booleans
 
 NAME = "reference"
@@ -79,11 +79,11 @@ def stats(call: Call) -> Stats:
     return Stats(logsumexp, entropy, distance, top_key, torch.as_tensor(key_totals))
 
 
-def place(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> Place:
+def score_indices(call: Call, heads: Tensor | None = None, rows: Tensor | None = None) -> ScoreIndices:
     """The indices of the scores, each along its own one of the four axes."""
     batch, head_count, queries, _ = call.q.shape
     device = call.q.device
-    return Place(
+    return ScoreIndices(
         torch.arange(batch, device=device).view(-1, 1, 1, 1),
         (torch.arange(head_count, device=device) if heads is None else heads).view(1, -1, 1, 1),
         (torch.arange(queries, device=device) if rows is None else rows).view(1, 1, -1, 1),
@@ -96,12 +96,12 @@ def _visibility(call: Call, heads: Tensor | None, rows: Tensor | None) -> Tensor
     """The mask as booleans [B or 1, H or 1, Q or 1, K or 1]."""
     if call.mask is None:
         return None
-    at = place(call, heads, rows)
+    at = score_indices(call, heads, rows)
     visible = booleans(call.mask, at) if heads is None and rows is None else call.mask._sees(at)
     return visible if visible.ndim else visible.reshape(1, 1, 1, 1)
 
 
-def distances(at: Place, dtype: torch.dtype) -> Tensor:
+def distances(at: ScoreIndices, dtype: torch.dtype) -> Tensor:
     """|p - j|, exact wherever `dtype` can hold it."""
     gap = at.key - at.query
     # Beyond this the offset alone decides the rounded result, and the integers could overflow.
@@ -132,7 +132,8 @@ def _scores(call: Call, heads: Tensor | None, rows: Tensor | None) -> tuple[Tens
         bias = bias if rows is None or bias.shape[2] == 1 else bias.index_select(2, rows)
         scores = scores + bias.to(dtype)
     if call.alibi is not None:
-        scores = scores - _select(call.alibi, 0, heads)[:, None, None] * distances(place(call, heads, rows), dtype)
+        at = score_indices(call, heads, rows)
+        scores = scores - _select(call.alibi, 0, heads)[:, None, None] * distances(at, dtype)
     return (scores if visible is None else torch.where(visible, scores, -math.inf)), visible
 
 
@@ -170,7 +171,7 @@ def _row_stats(call: Call, rows: Tensor) -> tuple[Tensor, ...]:
     return (
         _with_sink(scores, call.sink_logits).logsumexp(-1),
         torch.special.entr(weights).sum(-1),
-        (weights * distances(place(call, None, rows), weights.dtype)).sum(-1),
+        (weights * distances(score_indices(call, None, rows), weights.dtype)).sum(-1),
         top_key.masked_fill(empty[..., 0], -1),
         weights.sum(-2),
     )

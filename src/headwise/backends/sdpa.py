@@ -112,7 +112,7 @@ def _arguments(call: Call) -> tuple[dict[str, Any], Tensor | None]:
     form = _form(call)
     bias, empty, bias_only = _bias(call, form)
     q, k, v, scale = call.q, call.k, call.v, call.scale
-    if k.is_cpu and (real := unpadded_keys(_terms(call), reference.place(call))) is not None:
+    if k.is_cpu and (real := unpadded_keys(_terms(call), reference.score_indices(call))) is not None:
         k, v = k.where(real, 0), v.where(real, 0)  # 0 x NaN is NaN. On a GPU, copying a cache would slow each token
     if empty is not None:  # a NaN in such a query would spoil the keys' gradients
         q = q.masked_fill(empty, 0)
@@ -141,7 +141,7 @@ def _bias(call: Call, form: _Form) -> tuple[Tensor | None, Tensor | None, Tensor
     """
     if not form.biased and form.rows is None:
         return None, None, None
-    at = reference.place(call)
+    at = reference.score_indices(call)
     blank = None if form.rows is None else ~form.rows._sees(at)
     if not form.biased:
         return None, blank, None

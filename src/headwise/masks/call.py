@@ -1,7 +1,7 @@
 """One checked attention call, in the form that every backend of every framework takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from headwise.masks import shapes
@@ -45,22 +45,22 @@ class Call(NamedTuple, Generic[A]):
 
 
 def bind_call(
-    framework: Framework,
+    check_arrays: Callable[[A, A, A | None], tuple[Framework, Array, Array, Array]],
     q: Array,
     k: Array,
     v: Array | None,
     mask: Mask | None,
     offset: Offset,
-    scale: float | None,
-    softcap: float | None,
-    score_bias: Numbers | None,
-    alibi: Numbers | None,
-    sink_logits: Numbers | None,
-    dropout: float,
-    score_weight: Numbers | None,
-) -> Call[Array]:
-    """Check a call whose q, k and v are already known to be arrays of one device and dtype."""
-    values = k if v is None else v
+    scale: float | None = None,
+    softcap: float | None = None,
+    score_bias: Numbers | None = None,
+    alibi: Numbers | None = None,
+    sink_logits: Numbers | None = None,
+    dropout: float = 0.0,
+    score_weight: Numbers | None = None,
+) -> Call[A]:
+    """Check a call. `check_arrays` holds q, k and v to one device and dtype, and gives their framework with them."""
+    framework, q, k, values = check_arrays(q, k, v)
     q_shape, k_shape, v_shape = q.shape, k.shape, values.shape
     sizes = shapes.check_sizes(q_shape, k_shape, None if v is None else v_shape)
     if len(sizes.leading) != 1 or not q_shape[0] == k_shape[0] == v_shape[0]:

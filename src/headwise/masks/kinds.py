@@ -8,8 +8,8 @@ from typing import NamedTuple
 from headwise.masks.shapes import Array, Framework, Sizes, element_kind, is_integer, per_sample, per_score
 
 
-class Place(NamedTuple):
-    """Integer arrays that broadcast against each other; `offset` is the sample's, and may be an int."""
+class ScoreIndices(NamedTuple):
+    """Which scores are meant, as integer arrays that broadcast. `offset` is the sample's, and may be an int."""
 
     sample: Array
     head: Array
@@ -40,7 +40,7 @@ class Mask:
         """Check this mask against a call, and return it with the framework's arrays over the flattened batch."""
         raise NotImplementedError
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         """The definition of a bound mask: booleans that broadcast against the arrays of `at`."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class Window(Mask):
     def _bind(self, sizes: Sizes, framework: Framework) -> Mask:
         return self
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         # The offset stands alone on its side, since it may be as large as 64 bits allow.
         ahead = at.key - at.query
         if self.before is None:
@@ -83,7 +83,7 @@ class KeyLengths(Mask):
             return KeyLengths(per_sample(counts.reshape((-1,)), "lengths", sizes, framework)[:, None])
         return KeyLengths(per_sample(counts, "lengths for each query", sizes, framework, sizes.queries))
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         return at.key < (self.counts if is_integer(self.counts) else pick(self.counts, at.sample, at.query))
 
 
@@ -99,7 +99,7 @@ class QueryLengths(Mask):
         check_counts(framework.extremes(counts), "queries", sizes.queries)
         return QueryLengths(per_sample(counts[None] if counts.ndim == 0 else counts, "query lengths", sizes, framework))
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         return at.query < pick(self.counts, at.sample)
 
 
@@ -119,7 +119,7 @@ class Padding(Mask):
             raise ValueError(f"padding takes 1 to keep a key and 0 to hide it; got {extremes[0]} to {extremes[1]}")
         return Padding(keep != 0)
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         return pick(self.keep, at.sample, at.key)
 
 
@@ -134,7 +134,7 @@ class Documents(Mask):
         ids = _per_key(self.ids, "documents", sizes, framework)
         return KeyLengths(0) if sizes.keys == 0 else Documents(ids)
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         position = at.query + at.offset
         placed = (position >= 0) & (position < self.ids.shape[1])
         return placed & (pick(self.ids, at.sample, position * placed) == pick(self.ids, at.sample, at.key))
@@ -159,7 +159,7 @@ class Dense(Mask):
             flags = flags != 0
         return Dense(per_score(flags, name, sizes, framework), self.true_blocks)
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         flags = pick(self.flags, at.sample, at.head, at.query, at.key)
         return ~flags if self.true_blocks else flags
 
@@ -175,7 +175,7 @@ class Both(Mask):
     def _bind(self, sizes: Sizes, framework: Framework) -> Mask:
         return Both(self.left._bind(sizes, framework), self.right._bind(sizes, framework))
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         return self.left._sees(at) & self.right._sees(at)
 
 
@@ -190,7 +190,7 @@ class Either(Mask):
     def _bind(self, sizes: Sizes, framework: Framework) -> Mask:
         return Either(_bind_alternative(self.left, sizes, framework), _bind_alternative(self.right, sizes, framework))
 
-    def _sees(self, at: Place) -> Array:
+    def _sees(self, at: ScoreIndices) -> Array:
         return self.left._sees(at) | self.right._sees(at)
 
 
@@ -203,8 +203,13 @@ def check_mask(mask: object) -> Mask:
     return mask
 
 
+def leaves(mask: Mask) -> list[Mask]:
+    """The masks that `mask` joins with `&` and `|`."""
+    return leaves(mask.left) + leaves(mask.right) if isinstance(mask, (Both, Either)) else [mask]
+
+
 def _bind_alternative(mask: Mask, sizes: Sizes, framework: Framework) -> Mask:
-    """Bind a side of `|`. There lengths(n) means "the first n keys", which a young cache may not hold yet."""
+    """Bind a side of `|`. There lengths(n) may exceed the number of keys, as early in decoding."""
     if isinstance(mask, Both):
         return Both(_bind_alternative(mask.left, sizes, framework), _bind_alternative(mask.right, sizes, framework))
     return mask if isinstance(mask, KeyLengths) and is_integer(mask.counts) else mask._bind(sizes, framework)

@@ -1,58 +1,72 @@
-"""Checks on the settings and inputs of `MultiHeadAttention`, shared by every framework."""
+"""The settings of `MultiHeadAttention` and the checks on its inputs, shared by every framework."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from headwise.masks.kinds import Mask
-from headwise.masks.shapes import Numbers, check_number, is_integer
+from headwise.masks.shapes import Numbers, Offset, check_number, check_probability, check_softcap, is_integer
 
 
-class Widths(NamedTuple):
-    dim: int
-    num_heads: int
-    query_dim: int
-    key_dim: int
-    value_dim: int
-    head_dim: int
-    value_head_dim: int
-    num_kv_heads: int
+class LayerSettings:
+    """A base of the torch and MLX layers. They set `alibi` and `score_weight`, which may be their own arrays."""
 
+    alibi: Any
+    score_weight: Any
 
-def check_widths(
-    dim: int,
-    num_heads: int,
-    query_dim: int | None,
-    key_dim: int | None,
-    value_dim: int | None,
-    head_dim: int | None,
-    value_head_dim: int | None,
-    num_kv_heads: int | None,
-) -> Widths:
-    """The layer's sizes, with each None replaced by its default."""
-    dim, num_heads = check_count(dim, "dim"), check_count(num_heads, "num_heads")
-    if head_dim is None and dim % num_heads:
-        raise ValueError(f"dim {dim} does not divide into {num_heads} heads: pass head_dim to set their size")
-    query_dim = _count_or(query_dim, "query_dim", dim)
-    key_dim = _count_or(key_dim, "key_dim", query_dim)
-    value_dim = _count_or(value_dim, "value_dim", key_dim)
-    head_dim = _count_or(head_dim, "head_dim", dim // num_heads)
-    value_head_dim = _count_or(value_head_dim, "value_head_dim", head_dim)
-    num_kv_heads = _count_or(num_kv_heads, "num_kv_heads", num_heads)
-    if num_heads % num_kv_heads:
-        raise ValueError(f"num_heads must be a multiple of num_kv_heads; got {num_heads} and {num_kv_heads}")
-    return Widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
+    def _set_widths(
+        self,
+        dim: int,
+        num_heads: int,
+        query_dim: int | None,
+        key_dim: int | None,
+        value_dim: int | None,
+        head_dim: int | None,
+        value_head_dim: int | None,
+        num_kv_heads: int | None,
+    ) -> None:
+        """Each None is replaced by its default."""
+        self.dim, self.num_heads = dim, num_heads = check_count(dim, "dim"), check_count(num_heads, "num_heads")
+        if head_dim is None and dim % num_heads:
+            raise ValueError(f"dim {dim} does not divide into {num_heads} heads: pass head_dim to set their size")
+        self.query_dim = _count_or(query_dim, "query_dim", dim)
+        self.key_dim = _count_or(key_dim, "key_dim", self.query_dim)
+        self.value_dim = _count_or(value_dim, "value_dim", self.key_dim)
+        self.head_dim = _count_or(head_dim, "head_dim", dim // num_heads)
+        self.value_head_dim = _count_or(value_head_dim, "value_head_dim", self.head_dim)
+        self.num_kv_heads = _count_or(num_kv_heads, "num_kv_heads", num_heads)
+        if num_heads % self.num_kv_heads:
+            raise ValueError(f"num_heads must be a multiple of num_kv_heads; got {num_heads} and {self.num_kv_heads}")
 
+    def _set_scoring(self, scoring: str, scale: float | None, softcap: float | None, alibi: Numbers | None) -> None:
+        if scoring not in ("dot", "additive"):
+            raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
+        if scoring == "additive" and not (scale is None and softcap is None and alibi is None):
+            raise ValueError('scale, softcap and alibi need scoring="dot": additive scores take none of them')
+        self.scoring = scoring
+        self.scale = None if scale is None else check_number(scale, "scale")
+        self.softcap = None if softcap is None else check_softcap(softcap)
 
-def check_scoring(scoring: str, scale: float | None, softcap: float | None, alibi: Numbers | None) -> str:
-    if scoring not in ("dot", "additive"):
-        raise ValueError(f'scoring must be "dot" or "additive"; got {scoring!r}')
-    if scoring == "additive" and not (scale is None and softcap is None and alibi is None):
-        raise ValueError('scale, softcap and alibi need scoring="dot": additive scores take none of them')
-    return scoring
+    def _set_dropout(self, dropout: float, output_dropout: float) -> None:
+        self.dropout = check_probability(dropout, "dropout")
+        self.output_dropout = check_probability(output_dropout, "output_dropout")
+
+    def _score_options(self, score_bias: Numbers | None, offset: Offset) -> dict[str, Any]:
+        """The keywords for `attention` or `additive_attention`, and for `attention_weights`."""
+        if self.scoring == "additive":
+            if score_bias is not None:
+                raise ValueError('score_bias needs scoring="dot": additive scores take a mask only')
+            return {"offset": offset, "w": self.score_weight}
+        return {
+            "offset": offset,
+            "score_bias": score_bias,
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "alibi": self.alibi,
+        }
 
 
 def check_slopes(alibi: Numbers, heads: int) -> tuple[float, ...]:
-    """Constant slopes stay Python numbers, which no cast rounds and no trip through the meta device loses."""
+    """Constant slopes stay Python numbers, so that casting the layer or building it on the meta device keeps them."""
     slopes = alibi.tolist() if hasattr(alibi, "tolist") else alibi
     if not isinstance(slopes, list | tuple):
         raise TypeError(f"alibi takes a slope for each head, such as 2 ** (-8 * (h + 1) / num_heads); got {alibi!r}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import reduce
 
-from headwise.masks.kinds import Both, Dense, Either, KeyLengths, Mask, Padding, Place, QueryLengths, Window
+from headwise.masks.kinds import Both, Dense, Either, KeyLengths, Mask, Padding, QueryLengths, ScoreIndices, Window
 from headwise.masks.shapes import Array, is_integer
 
 
@@ -38,7 +38,7 @@ def diagonal_of(terms: list[Mask], offset: int | Array) -> int | None:
     return None
 
 
-def booleans(mask: Mask, at: Place) -> Array:
+def booleans(mask: Mask, at: ScoreIndices) -> Array:
     """`mask._sees` over all the scores, broadcasting its arrays where it can, which is faster than indexing."""
     if isinstance(mask, Both):
         return booleans(mask.left, at) & booleans(mask.right, at)
@@ -49,7 +49,7 @@ def booleans(mask: Mask, at: Place) -> Array:
     return mask.keep[:, None, None] if isinstance(mask, Padding) else mask._sees(at)
 
 
-def unpadded_keys(terms: list[Mask], at: Place) -> Array | None:
+def unpadded_keys(terms: list[Mask], at: ScoreIndices) -> Array | None:
     """[B or 1, 1, K, 1]: False at the keys that `lengths` or `padding` hides from every query, if one does."""
     padding = joined([term for term in terms if isinstance(term, KeyLengths | Padding)])
     return None if padding is None else booleans(padding, at).any(2)[..., None]

@@ -2,15 +2,15 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import numpy as np
 
-from headwise.masks import Mask, shapes
+from headwise.masks import shapes
 from headwise.masks.call import Call as GenericCall
 from headwise.masks.call import bind_call
-from headwise.masks.shapes import Numbers, Offset
 
 Call: TypeAlias = GenericCall[mx.array]
 
@@ -65,25 +65,14 @@ def _check_array(value: object, name: str) -> mx.array:
     return value
 
 
-def check_call(
-    q: mx.array,
-    k: mx.array,
-    v: mx.array,
-    mask: Mask | None,
-    offset: Offset,
-    scale: float | None = None,
-    softcap: float | None = None,
-    score_bias: Numbers | None = None,
-    alibi: Numbers | None = None,
-    sink_logits: Numbers | None = None,
-    dropout: float = 0.0,
-    score_weight: Numbers | None = None,
-) -> Call:
+def _check_arrays(q: mx.array, k: mx.array, v: Any) -> tuple[MlxFramework, mx.array, mx.array, mx.array]:
     dtypes = _check_array(q, "q").dtype, _check_array(k, "k").dtype, _check_array(v, "v").dtype
     if not dtypes[0] == dtypes[1] == dtypes[2] or dtypes[0] not in _DTYPES:
         raise TypeError(f"q, k and v must share one floating-point dtype; got {', '.join(map(str, dtypes))}")
-    options = offset, scale, softcap, score_bias, alibi, sink_logits, dropout, score_weight
-    return bind_call(MlxFramework(q), q, k, v, mask, *options)
+    return MlxFramework(q), q, k, v
+
+
+check_call = partial(bind_call, _check_arrays)
 
 
 def _array(value: object, name: str, dtype: mx.Dtype | None) -> mx.array:

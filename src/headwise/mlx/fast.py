@@ -13,8 +13,8 @@ from headwise.mlx import formula
 from headwise.mlx.call import Call, on_cpu
 
 
-def shortcut(q: mx.array, k: mx.array, v: mx.array, mask: Mask | None, scale: float | None) -> mx.array | None:
-    """The output of a call that MLX can take as it is, or None. Checking a small call anew would add a tenth to it."""
+def attend_plain(q: mx.array, k: mx.array, v: mx.array, mask: Mask | None, scale: float | None) -> mx.array | None:
+    """The output of a call that MLX can take as it is, or None. The full checks would slow a small call by 10%."""
     if not (type(q) is type(k) is type(v) is mx.array and (scale is None or type(scale) is float)):
         return None
     dtype = q.dtype
@@ -88,12 +88,12 @@ def _attend(call: Call) -> mx.array:
     elif (options := _mask_options(terms, call.offset, keys - queries)) is not None:
         output = kernel(q, k, v, **options)
     else:
-        visible = booleans(functools.reduce(Both, terms), formula.place(call))
+        visible = booleans(functools.reduce(Both, terms), formula.score_indices(call))
         visible = visible if visible.ndim else visible[None]
         empty = ~visible.any(-1, keepdims=True)
         output = mx.where(empty, 0, kernel(q, k, v, mask=visible | empty))
     for term in rows:
-        output = mx.where(term._sees(formula.place(call)), output, 0)
+        output = mx.where(term._sees(formula.score_indices(call)), output, 0)
     return output
 
 
@@ -103,7 +103,7 @@ def _is_biased(call: Call) -> bool:
 
 def _bias(call: Call, mask: Mask | None) -> tuple[mx.array, mx.array, mx.array]:
     """The queries and the additive mask to pass, and the rows that see no key."""
-    q, at = call.q, formula.place(call)
+    q, at = call.q, formula.score_indices(call)
     added = formula.bias(call, at)
     assert added is not None
     bias = added.astype(mx.float32)

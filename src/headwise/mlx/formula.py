@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from headwise.masks.kinds import Place
+from headwise.masks.kinds import ScoreIndices
 from headwise.masks.terms import terms_of, unpadded_keys
 from headwise.mlx.call import Call, on_cpu, sum_dtype
 
@@ -18,9 +18,10 @@ def attend(call: Call) -> mx.array:
 def with_zero_padding(call: Call) -> Call:
     """Zeros at padded keys and values, as 0 x NaN is NaN. On a GPU, copying a cache would slow each token."""
     terms = terms_of(call.mask, call.offset, call.q.shape[2], call.k.shape[2])
-    if not (terms and call.q.size and call.k.size and on_cpu()) or (real := unpadded_keys(terms, place(call))) is None:
+    if not (terms and call.q.size and call.k.size and on_cpu()):
         return call
-    return call._replace(k=mx.where(real, call.k, 0), v=mx.where(real, call.v, 0))
+    real = unpadded_keys(terms, score_indices(call))
+    return call if real is None else call._replace(k=mx.where(real, call.k, 0), v=mx.where(real, call.v, 0))
 
 
 def dropped(array: mx.array, share: float) -> mx.array:
@@ -41,10 +42,10 @@ def weights(call: Call, heads: mx.array | None = None, rows: mx.array | None = N
     return mx.where(empty, 0, shares[..., : call.k.shape[2]]), empty
 
 
-def place(call: Call, heads: mx.array | None = None, rows: mx.array | None = None) -> Place:
+def score_indices(call: Call, heads: mx.array | None = None, rows: mx.array | None = None) -> ScoreIndices:
     """The indices of the scores, each along its own one of the four axes."""
     batch, head_count, queries, _ = call.q.shape
-    return Place(
+    return ScoreIndices(
         mx.arange(batch)[:, None, None, None],
         (mx.arange(head_count) if heads is None else heads)[None, :, None, None],
         (mx.arange(queries, dtype=mx.int64) if rows is None else rows)[None, None, :, None],
@@ -53,7 +54,7 @@ def place(call: Call, heads: mx.array | None = None, rows: mx.array | None = Non
     )
 
 
-def bias(call: Call, at: Place, heads: mx.array | None = None, rows: mx.array | None = None) -> mx.array | None:
+def bias(call: Call, at: ScoreIndices, heads: mx.array | None = None, rows: mx.array | None = None) -> mx.array | None:
     """What `score_bias` and `alibi` add to the scores."""
     added = call.score_bias
     for axis, indices in ((1, heads), (2, rows)):
@@ -82,7 +83,7 @@ def _scores(call: Call, heads: mx.array | None, rows: mx.array | None) -> mx.arr
         return scores
     if call.softcap is not None:
         scores = call.softcap * mx.tanh(scores / call.softcap)
-    at = place(call, heads, rows)
+    at = score_indices(call, heads, rows)
     if (added := bias(call, at, heads, rows)) is not None:
         scores = scores + added
     return scores if call.mask is None else mx.where(call.mask._sees(at), scores, -math.inf)

@@ -24,7 +24,7 @@ def attention(
 ) -> mx.array:
     """Scaled dot-product attention, [..., H, Q, Dv], as in `headwise.attention`. Dropout follows `mx.random.seed`."""
     plain = offset is softcap is score_bias is alibi is sink_logits is None and type(dropout) is float and dropout == 0
-    if plain and (output := fast.shortcut(q, k, v, mask, scale)) is not None:
+    if plain and (output := fast.attend_plain(q, k, v, mask, scale)) is not None:
         return output
     call = check_call(q, k, v, mask, offset, scale, softcap, score_bias, alibi, sink_logits, dropout)
     call = formula.with_zero_padding(call)

@@ -1,18 +1,17 @@
 """The multi-head attention layer as an MLX module."""
 
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
-from headwise.masks import Mask, layer_settings, shapes
+from headwise.masks import Mask, layer_settings
 from headwise.masks.shapes import Numbers, Offset, Selection
 from headwise.mlx import functional
 from headwise.mlx.formula import dropped
 
 
-class MultiHeadAttention(nn.Module):
+class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
     """`headwise.MultiHeadAttention` without its device, dtype, rotary and cache.
 
     The parameters have the same names and shapes, so `load_weights` reads the other's safetensors file.
@@ -38,17 +37,10 @@ class MultiHeadAttention(nn.Module):
         alibi: Numbers | None = None,
     ) -> None:
         super().__init__()
-        widths = layer_settings.check_widths(
-            dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads
-        )
-        for name, value in widths._asdict().items():
-            setattr(self, name, value)
-        self.scoring = layer_settings.check_scoring(scoring, scale, softcap, alibi)
-        self.dropout = shapes.check_probability(dropout, "dropout")
-        self.output_dropout = shapes.check_probability(output_dropout, "output_dropout")
-        self.scale = None if scale is None else shapes.check_number(scale, "scale")
-        self.softcap = None if softcap is None else shapes.check_softcap(softcap)
-        self.alibi = None if alibi is None else layer_settings.check_slopes(alibi, widths.num_heads)
+        self._set_widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
+        self._set_scoring(scoring, scale, softcap, alibi)
+        self._set_dropout(dropout, output_dropout)
+        self.alibi = None if alibi is None else layer_settings.check_slopes(alibi, self.num_heads)
 
         self.q_proj = nn.Linear(self.query_dim, self.num_heads * self.head_dim, bias)
         self.k_proj = nn.Linear(self.key_dim, self.num_kv_heads * self.head_dim, bias)
@@ -94,7 +86,7 @@ class MultiHeadAttention(nn.Module):
             functional.attention if self.scoring == "dot" else functional.additive_attention
         )
         dropout = self.dropout if self.training else 0.0
-        return attend(q, k, v, mask=mask, offset=offset, dropout=dropout, **self._score_options(score_bias))
+        return attend(q, k, v, mask=mask, dropout=dropout, **self._score_options(score_bias, offset))
 
     def attention_weights(
         self,
@@ -109,8 +101,8 @@ class MultiHeadAttention(nn.Module):
     ) -> mx.array:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for."""
         q, k = self._queries_and_keys(query, query if key is None else key)
-        options = self._score_options(score_bias)
-        return functional.attention_weights(q, k, mask, heads=heads, rows=rows, offset=offset, **options)
+        options = self._score_options(score_bias, offset)
+        return functional.attention_weights(q, k, mask, heads=heads, rows=rows, **options)
 
     def _extra_repr(self) -> str:
         return f"dim={self.dim}, num_heads={self.num_heads}, head_dim={self.head_dim}, scoring={self.scoring!r}"
@@ -120,13 +112,6 @@ class MultiHeadAttention(nn.Module):
             _heads(self.q_proj, query, "query", self.query_dim, self.num_heads),
             _heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads),
         )
-
-    def _score_options(self, score_bias: Numbers | None) -> dict[str, Any]:
-        if self.scoring == "dot":
-            return {"score_bias": score_bias, "scale": self.scale, "softcap": self.softcap, "alibi": self.alibi}
-        if score_bias is not None:
-            raise ValueError('score_bias needs scoring="dot": additive scores take a mask only')
-        return {"w": self.score_weight}
 
 
 def _heads(projection: nn.Module, x: mx.array, name: str, width: int, heads: int) -> mx.array:

@@ -10,8 +10,8 @@ from headwise.backends import jagged
 from headwise.backends.call import TorchFramework
 from headwise.backends.dropout import dropped
 from headwise.masks import Mask, shapes
-from headwise.masks.kinds import Both, Documents, Either, Window
-from headwise.masks.layer_settings import check_inputs_agree, check_scoring, check_slopes, check_widths
+from headwise.masks.kinds import Documents, Window, leaves
+from headwise.masks.layer_settings import LayerSettings, check_inputs_agree, check_slopes
 from headwise.masks.shapes import Numbers, Offset, Selection
 from headwise.nn.cache import KVCache
 from headwise.nn.observers import Pass, is_observed, report
@@ -19,7 +19,7 @@ from headwise.nn.projections import check_tokens, in_projections, merge_heads, n
 from headwise.nn.rotary import Rotary, turned_width
 
 
-class MultiHeadAttention(nn.Module):
+class MultiHeadAttention(nn.Module, LayerSettings):
     """out_proj of the joined heads, where head i attends with its rows of q_proj, k_proj and v_proj.
 
     Inputs are [..., length, width]: batch first, with any number of batch axes, or none.
@@ -36,6 +36,7 @@ class MultiHeadAttention(nn.Module):
         rotary: a `Rotary`, or a module called like one, applied to the queries and keys.
     """
 
+    alibi: nn.Parameter | tuple[float, ...] | None
     score_weight: nn.Parameter | None
 
     def __init__(
@@ -61,18 +62,11 @@ class MultiHeadAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        widths = check_widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
-        self.dim, self.query_dim, self.key_dim = widths.dim, widths.query_dim, widths.key_dim
-        self.value_dim, self.num_heads, self.num_kv_heads = widths.value_dim, widths.num_heads, widths.num_kv_heads
-        self.head_dim, self.value_head_dim = widths.head_dim, widths.value_head_dim
+        self._set_widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
+        self._set_scoring(scoring, scale, softcap, alibi)
+        self._set_dropout(dropout, output_dropout)
         # Each query head's key-value head, set where removing heads has left groups of unequal size.
         self.kv_index: tuple[int, ...] | None = None
-
-        self.scoring = check_scoring(scoring, scale, softcap, alibi)
-        self.dropout = shapes.check_probability(dropout, "dropout")
-        self.output_dropout = shapes.check_probability(output_dropout, "output_dropout")
-        self.scale = None if scale is None else shapes.check_number(scale, "scale")
-        self.softcap = None if softcap is None else shapes.check_softcap(softcap)
         self.alibi = None if alibi is None else _slopes(alibi, self.num_heads)
         if rotary is not None and not isinstance(rotary, nn.Module):
             raise TypeError(f"rotary must be a module such as headwise.Rotary(); got {type(rotary).__name__}")
@@ -294,19 +288,6 @@ class MultiHeadAttention(nn.Module):
     def _for_query_heads(self, tensor: Tensor) -> Tensor:
         return tensor.index_select(-3, torch.tensor(self.kv_index, dtype=torch.int64, device=tensor.device))
 
-    def _score_options(self, score_bias: Numbers | None, offset: Offset) -> dict[str, Any]:
-        if self.scoring == "additive":
-            if score_bias is not None:
-                raise ValueError('score_bias needs scoring="dot": additive scores take a mask only')
-            return {"offset": offset, "w": self.score_weight}
-        return {
-            "offset": offset,
-            "score_bias": score_bias,
-            "scale": self.scale,
-            "softcap": self.softcap,
-            "alibi": self.alibi,
-        }
-
     def _reset_score_weight(self) -> None:
         if self.score_weight is not None:
             nn.init.uniform_(self.score_weight, -(self.head_dim**-0.5), self.head_dim**-0.5)
@@ -323,9 +304,7 @@ def _query_positions(q: Tensor, keys: int, offset: Offset) -> Tensor:
 
 
 def _depends_on_position(mask: Mask | None) -> bool:
-    if isinstance(mask, Both | Either):
-        return _depends_on_position(mask.left) or _depends_on_position(mask.right)
-    return isinstance(mask, Window | Documents)
+    return isinstance(mask, Mask) and any(isinstance(leaf, Window | Documents) for leaf in leaves(mask))
 
 
 def _slopes(alibi: Numbers, heads: int) -> nn.Parameter | tuple[float, ...]:

@@ -8,6 +8,7 @@ from headwise.backends.call import Call, Stats, is_eager, is_transformed, needs_
 from headwise.backends.cpu import core, flops, ops, program
 from headwise.backends.cpu.launch import Job
 from headwise.backends.dropout import replayable
+from headwise.masks.kinds import leaves
 
 NAME = "cpu"
 
@@ -30,8 +31,8 @@ def refusal(call: Call) -> str | None:
         return reason
     if not is_eager(call.q) and (torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()):
         return "ONNX and torch.jit.trace need PyTorch's own operators"
-    if call.mask is not None and program.count_nodes(call.mask) > program.MOST_NODES:
-        return f"the mask has more than {(program.MOST_NODES + 1) // 2} parts"
+    if call.mask is not None and len(leaves(call.mask)) > program.MOST_LEAVES:
+        return f"the mask has more than {program.MOST_LEAVES} parts"
     return None
 
 

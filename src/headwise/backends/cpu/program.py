@@ -6,13 +6,9 @@ from torch import Tensor
 
 from headwise.masks.kinds import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
 
-MOST_NODES = 255
+MOST_LEAVES = 128  # with the nodes that join them, 255
 
 _BOTH, _EITHER, _WINDOW, _KEY_COUNT, _KEY_COUNTS, _QUERY_COUNTS, _PADDING, _DOCUMENTS, _DENSE = range(9)
-
-
-def count_nodes(mask: Mask) -> int:
-    return 1 + count_nodes(mask.left) + count_nodes(mask.right) if isinstance(mask, (Both, Either)) else 1
 
 
 def encode(mask: Mask, program: list[int], operands: list[Tensor]) -> None:

@@ -1,7 +1,7 @@
-"""The way into the core for an eager call whose arguments need no conversion, such as a decoding step.
+"""Send an eager call straight to the C++ core if its arguments need no conversion, as in a decoding step.
 
 Checking in Python takes longer than such a call does, and the core checks every shape and type anyway.
-Whatever it refuses takes the usual way, which converts the arguments or explains the error.
+Whatever it refuses goes through `check_call`, which converts the arguments or explains the error.
 """
 
 import math
@@ -32,7 +32,7 @@ _is_autocasting = torch._C._is_any_autocast_enabled
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, offset: Offset, scale: float | None, bias: Numbers | None
 ) -> Tensor | None:
-    """The output, or None if the call must take the usual way."""
+    """The output, or None if the call must be checked and routed."""
     if not is_eager(q) or _is_autocasting():
         return None
     tracks_gradients = torch.is_grad_enabled()
