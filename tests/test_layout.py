@@ -5,6 +5,7 @@ import graphlib
 import importlib
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import headwise
+from headwise.models.adapters.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "headwise"
@@ -105,6 +107,26 @@ def test_an_upward_import_is_found_in_any_spelling(line):
     names = "headwise.__init__", "headwise.compat", "headwise.nn.__init__", "headwise.nn.layer"
     for name in names[2:]:
         assert len(upward_imports(dict.fromkeys(names, "") | {name: line})) == 1
+
+
+def families_named(source):
+    """In names and strings. A comment or a docstring may give one as an example, and a label as a size."""
+    tree = ast.parse(source)
+    prose = {id(node.value) for node in ast.walk(tree) if type(node) is ast.Expr and type(node.value) is ast.Constant}
+    texts = [text for node in ast.walk(tree) if id(node) not in prose for _, text in ast.iter_fields(node)]
+    code = " ".join(text for text in texts if isinstance(text, str))
+    words = re.findall(r"[a-z0-9]+(?:-sized)?", re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", " ", code).lower())
+    return {family.partition("_")[0] for family in FAMILIES}.intersection(words)
+
+
+def test_only_adapters_name_a_family():
+    sources = {name: source for name, source in package_sources().items() if ".adapters." not in name}
+    assert {name: found for name, source in sources.items() if (found := families_named(source))} == {}
+
+
+@pytest.mark.parametrize("line", ["kind == 'whisper'", "from transformers import T5Config", "GPT2_SIZE = 1", "x.bert"])
+def test_a_family_is_found_in_any_spelling(line):
+    assert families_named(line)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Fused encoders against the stock models in float64."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from torch import nn
 
 import headwise as hw
+from headwise.models.adapters.families import FAMILIES
 from headwise.models.heads import structure_of
 from headwise.models.removal import cut
 from tests.acceleration.helpers import (
@@ -24,6 +26,7 @@ from tests.acceleration.helpers import (
     texts,
 )
 from tests.data.tokenizer import tokenizer_for
+from tests.tiny_models import SMALL, with_lively_weights
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 every_family = pytest.mark.parametrize("family", ENCODERS)
@@ -73,7 +76,7 @@ def test_every_way_to_give_the_input(family):
 
 @every_family
 def test_what_the_stack_cannot_do_is_left_to_the_model(family):
-    stock, batch = encoder(family, attn_implementation="eager"), texts()
+    stock, batch = encoder(family, attn_implementation="eager", local_attention=64), texts()
     model, ids = accelerated(stock), batch["input_ids"]
     weights = model(**batch, output_attentions=True).attentions
     assert_near(weights[0][0], stock(**batch, output_attentions=True).attentions[0][0])
@@ -96,6 +99,17 @@ def test_task_heads(family, head):
         assert_near(natively(accelerated(stock), **batch, **options).logits, expected)
     rounded = natively(accelerated(stock, "int8"), **batch).logits
     assert torch.cosine_similarity(rounded.flatten(), expected.flatten(), dim=0) > 0.98
+
+
+@pytest.mark.parametrize("head", ["Model", "ForSequenceClassification"])
+def test_one_row_of_the_table_fuses_a_new_family(head, monkeypatch):
+    kind, row = getattr(transformers, f"Camembert{head}"), FAMILIES["roberta"]
+    stock = with_lively_weights(kind(kind.config_class(**SMALL, vocab_size=VOCAB)))
+    assert "fused" not in repr(hw.explain_model(accelerated(stock)))
+    monkeypatch.setitem(FAMILIES, "camembert", row._replace(model=replace(row.model, prefix="Camembert")))
+    model = accelerated(stock)
+    assert "fused" in repr(hw.explain_model(model))
+    assert_near(natively(model, **texts())[0], in_float64(stock, **texts())[0])
 
 
 def test_a_classifier_that_reads_more_than_the_first_token_gets_it_all():

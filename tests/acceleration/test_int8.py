@@ -7,7 +7,7 @@ import torch
 
 import headwise as hw
 from headwise.acceleration import storage
-from headwise.acceleration.marks import keep_in_float32
+from headwise.acceleration.int8 import keep_in_float32
 from headwise.acceleration.rounding import coarse, dequantize, quantize, rounded
 from headwise.models.heads import structure_of
 from tests.acceleration.helpers import accelerated, assert_near, encoder, natively, texts

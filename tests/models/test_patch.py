@@ -232,3 +232,17 @@ def test_a_chunked_prefill_gives_stocks_tokens(family, padding, change):
     found = change(tiny_model(family)).generate(ids, attention_mask=keep, **options)
     assert torch.equal(found.sequences, expected.sequences)
     close(torch.stack(found.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_base_model_keeps_one_config_with_the_model_around_it(family, tmp_path):
+    model, batch = tiny_model(family), tiny_inputs(family)
+    other = type(model)(model.config)
+    with pytest.raises(ValueError, match="empty"):
+        hw.accelerate(model.base_model, precision="int8", batches=[])
+    assert model.config is model.base_model.config is other.config
+    hw.remove_heads(hw.patch(model.base_model), ["0.1"])
+    assert model.config is model.base_model.config
+    assert other.config._attn_implementation == "sdpa" and not hasattr(other.config, "headwise")
+    model.save_pretrained(tmp_path)
+    close(hw.load(tmp_path)(**batch).logits, model(**batch).logits)

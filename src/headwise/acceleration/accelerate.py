@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 from headwise import compat
 from headwise.acceleration.calibration import Weight, input_scales
 from headwise.acceleration.engine import SETTINGS
-from headwise.acceleration.fast_path import FastPath, PipelineEntry, fast_paths_of, replica_of
-from headwise.acceleration.marks import marks_of
+from headwise.acceleration.fast_path import FastPath, PipelineEntry, fast_paths_of
+from headwise.acceleration.int8 import int8_scales
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
 from headwise.backends.cpu import core
@@ -20,7 +19,7 @@ from headwise.models.adapters.encoders import is_encoder, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
-from headwise.models.edits import REPLICATE, Edit, all_or_nothing
+from headwise.models.edits import REPLICATE, Edit, all_or_nothing, undo_attributes
 from headwise.models.heads import unwrapped
 from headwise.models.linear import INPUT_SCALES
 from headwise.models.patching import patch_with
@@ -86,8 +85,7 @@ def reset(edit: Edit, model: nn.Module) -> None:
     if not any(map(has_own_attention_function, models_in(model))):  # patching would put ours in its place
         patch_with(edit, model)
     for module in model.modules():
-        for name in (INPUT_SCALES, SETTINGS, REPLICATE, *(each.method for each in fast_paths_of(module))):
-            vars(module).pop(name, None)
+        undo_attributes(module, [INPUT_SCALES, SETTINGS, REPLICATE, *(each.method for each in fast_paths_of(module))])
 
 
 def install(
@@ -99,7 +97,7 @@ def install(
 ) -> None:
     """Give the int8 weights their input scales, and each part the widest fast path that can run it."""
     for (module, name), scale in scales.items():
-        edit.set(module, INPUT_SCALES, marks_of(module) | {name: scale})
+        edit.set(module, INPUT_SCALES, int8_scales(module) | {name: scale})
     for module in (model, *models_in(model)):
         edit.set(module, SETTINGS, dict(settings))
     if not is_frozen_copy(model):
@@ -113,7 +111,7 @@ def install(
                 if fast_path.kind.path:
                     covered.update(fast_path.prepare(structure).inner_modules(fast_path.module))
                     installed.append(fast_path)
-                _attach(edit, fast_path)
+                edit.override(fast_path.module, fast_path.method, fast_path)
     for fast_path in installed:
         fast_path.guard.take_snapshot()  # now that its module has the new attributes
     if is_pipeline(model):
@@ -124,12 +122,7 @@ def attach_to_pipeline(edit: Edit, pipeline: nn.Module) -> None:
     """So that its fused encoders learn when padded positions are not read."""
     for fast_path in (FastPath(pipeline), PipelineEntry(pipeline, entry_of(pipeline))):
         if fast_path.method not in vars(pipeline):
-            _attach(edit, fast_path)
-
-
-def _attach(edit: Edit, fast_path: FastPath) -> None:
-    edit.set(fast_path.module, fast_path.method, fast_path)
-    edit.set(fast_path.module, REPLICATE, partial(replica_of, fast_path.module))
+            edit.override(fast_path.module, fast_path.method, fast_path)
 
 
 def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastPath]:
@@ -144,5 +137,5 @@ def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastP
                 yield FastPath(module, "_linear")
         elif module in feed_forwards:
             yield FastPath(module, block=feed_forwards[module])
-        elif is_encoder(module) or task_head_of(module) or linears_of(module) or marks_of(module):
+        elif is_encoder(module) or task_head_of(module) or linears_of(module) or int8_scales(module):
             yield FastPath(module)

@@ -42,7 +42,7 @@ class FastPath:
     A feed-forward module needs the `block` that holds it.
     """
 
-    is_shortcut = True  # so that a copy made for measuring leaves it out
+    is_fast_path = True  # so that a copy made for measuring leaves it out
 
     fallback_reason: str | None = None  # why the last call took the module's own code
     _state: _State | None = None
@@ -173,11 +173,3 @@ class PipelineEntry(FastPath):
 
 def fast_paths_of(module: nn.Module) -> list[FastPath]:
     return [value for value in vars(module).values() if isinstance(value, FastPath)]
-
-
-def replica_of(module: nn.Module) -> nn.Module:
-    """For nn.DataParallel, which copies a module's attributes: a fast path would run the original on every device."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    for name in ("_replicate_for_data_parallel", *(fast_path.method for fast_path in fast_paths_of(module))):
-        vars(replica).pop(name, None)
-    return replica

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.engine import REFUSALS, SETTINGS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
-from headwise.acceleration.marks import marks_of, unless_ones
+from headwise.acceleration.int8 import int8_scales, unless_ones
 from headwise.acceleration.packing import Unsupported, activation_name
 from headwise.acceleration.padding import positions_read
 from headwise.acceleration.parts import check_accounted_for, modules_around, modules_of
@@ -41,7 +41,7 @@ class FusedStack(Engine):
         if stack.pooler is not None:
             self._pooler = packer.projection(stack.pooler.dense), activation_name(stack.pooler.activation)
         # For each table in int8, its input scale: None unless it is also the weight of a smoothed projection.
-        scales = {table: marks_of(table).get("weight") for table in stacks[0].embeddings.tables}
+        scales = {table: int8_scales(table).get("weight") for table in stacks[0].embeddings.tables}
         self._int8_tables = {table: unless_ones(scale) for table, scale in scales.items() if scale is not None}
 
     @staticmethod

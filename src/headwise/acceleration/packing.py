@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.marks import input_scale_of, unless_ones
+from headwise.acceleration.int8 import input_scale_of, unless_ones
 from headwise.acceleration.rounding import quantize
 from headwise.backends.cpu import core, packed, specs
 from headwise.models.linear import Linear

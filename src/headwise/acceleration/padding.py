@@ -31,7 +31,7 @@ class Pooling(Engine):
     _original: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_hooked(self.encoders) or not all(hasattr(each.forward, "is_shortcut") for each in self.encoders):
+        if is_hooked(self.encoders) or not all(hasattr(each.forward, "is_fast_path") for each in self.encoders):
             raise Unsupported("a hook or a wrapper sees its encoder's output")
         token = _reading.set(self)
         try:

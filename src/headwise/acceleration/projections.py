@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.engine import REFUSALS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
-from headwise.acceleration.marks import marks_of, unless_ones
+from headwise.acceleration.int8 import int8_scales, unless_ones
 from headwise.acceleration.packing import Unsupported
 from headwise.acceleration.parts import check_accounted_for, modules_of
 from headwise.acceleration.rounding import rounded
@@ -61,7 +61,7 @@ class PackedInputs(Engine):
 
     def __init__(self, module: nn.Module, materials: Materials) -> None:
         self._module, inputs, packer = module, input_projections(module), materials.packer
-        packer.precisions.add("int8" if marks_of(module) else "float32")
+        packer.precisions.add("int8" if int8_scales(module) else "float32")
         # Only a call tells whether the three share an input, and packing both ways would double the memory.
         self._projection = cache(torch.no_grad()(lambda roles: packer.projection(*(inputs[role] for role in roles))))
 
@@ -75,12 +75,12 @@ class RoundedEmbedding(Engine):
     path = "rounded"
 
     def __init__(self, module: Any, materials: Materials) -> None:
-        if "weight" not in marks_of(module) or not isinstance(module._parameters.get("weight"), nn.Parameter):
+        if "weight" not in int8_scales(module) or not isinstance(module._parameters.get("weight"), nn.Parameter):
             raise Unsupported("it is kept in float32")
         if module.max_norm is not None:
             raise Unsupported("it has a max_norm")
         materials.packer.precisions.add("int8")
-        self._module, self._input_scale = module, unless_ones(marks_of(module)["weight"])
+        self._module, self._input_scale = module, unless_ones(int8_scales(module)["weight"])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs or type(ids := args[0]) is not Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.accelerate import attach_to_pipeline, install, obstacle_of, reset
 from headwise.acceleration.engine import SETTINGS
-from headwise.acceleration.marks import input_scale_of, marks_of
+from headwise.acceleration.int8 import input_scale_of, int8_scales
 from headwise.acceleration.parts import structure_if_known
 from headwise.acceleration.rounding import dequantize, quantize
 from headwise.backends.cpu import core
@@ -32,7 +32,7 @@ def int8_weights(model: nn.Module) -> dict[str, dict[str, Tensor]]:
     names = {id(weight): name for name, weight in model.named_parameters() if weight.dtype == torch.float32}
     found = {}
     for module in model.modules():
-        for attribute in marks_of(module):
+        for attribute in int8_scales(module):
             linear, name = Linear(module, Rows(attribute)), names.get(id(getattr(module, attribute)))
             if name is not None and name not in found and (input_scale := input_scale_of(linear)) is not None:
                 found[name] = quantize(linear.weight.detach().cpu(), input_scale.clone())._asdict()

@@ -11,6 +11,7 @@ from headwise.checkpoints.pipeline_files import described_kind
 from headwise.checkpoints.pipelines import load_pipeline
 from headwise.checkpoints.sources import check_reachable, checked_source, explaining_failure, file_of, read_json
 from headwise.models.adapters.sentence import KINDS, is_pipeline, network_of
+from headwise.models.adapters.tokens import reads_text
 from headwise.support.extras import require
 from headwise.support.files import PathLike
 
@@ -69,8 +70,7 @@ def load_pretrained(source: PathLike, device: Device = "cpu", dtype: Dtype = "fl
 def load_served(source: PathLike, device: Device = "cpu", dtype: Dtype = "float32") -> Any:
     """For measuring: the whole pipeline, if there is one."""
     name, kind, config = _look_at(source)
-    reads_text = not config.keys() & {"vision_config", "image_size", "num_mel_bins", "conv_dim"}
-    if kind in KINDS and reads_text:
+    if kind in KINDS and reads_text(config):
         return load_pipeline(name, kind, device, dtype)
     return load_network(name, device, dtype)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from headwise.checkpoints.sources import explaining_failure, file_of, folder_of, read_json
-from headwise.models.adapters.sentence import is_pipeline
+from headwise.models.adapters.sentence import ENCODER_ALONE, NETWORK_SETTINGS_FILES, is_pipeline
 from headwise.models.tasks import task_of
 
 if TYPE_CHECKING:
@@ -15,14 +15,9 @@ if TYPE_CHECKING:
 MODULES_FILE = "modules.json"
 POOLING_FOLDER = "1_Pooling"  # all that `headwise prune` kept of a pipeline in its first release
 _SETTINGS_FILE = "config_sentence_transformers.json"
-# The library still reads the names that each family's settings once had.
-_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-PIPELINE_FILES = (MODULES_FILE, _SETTINGS_FILE, *(f"sentence_{family}_config.json" for family in _FAMILIES))
+PIPELINE_FILES = (MODULES_FILE, _SETTINGS_FILE, *NETWORK_SETTINGS_FILES)
 _POOLINGS: dict[str, Literal["first", "last"]] = {"cls": "first", "cls_token": "first", "lasttoken": "last"}
 _TASKS = {"CrossEncoder": ("sequence-classification", "causal-lm"), "SparseEncoder": ("masked-lm", "embedding")}
-
-
-T5_ENCODER = "headwise.checkpoints.t5_encoder.Transformer"
 
 
 def described_kind(name: str) -> str | None:
@@ -50,11 +45,11 @@ def listed_modules(name: str) -> list[tuple[str, str]]:
     return [(entry["type"], entry["path"]) for entry in entries]
 
 
-def name_t5_encoder(folder: Path) -> None:
+def open_encoder_alone(folder: Path) -> None:
     """Make the pipeline in `folder`, if there is one, open its model with our module."""
     if (file := folder / MODULES_FILE).is_file():
         first, *others = read_json(file, list)
-        file.write_text(json.dumps([first | {"type": T5_ENCODER}, *others], indent=2) + "\n", encoding="utf-8")
+        file.write_text(json.dumps([first | {"type": ENCODER_ALONE}, *others], indent=2) + "\n", encoding="utf-8")
 
 
 def module_folders(name: str) -> list[str]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, cast
 from torch import nn
 
 from headwise.checkpoints.networks import Device, Dtype, load_network, parse_device, quiet_transformers, saved_class
-from headwise.checkpoints.pipeline_files import MODULES_FILE, POOLING_FOLDER, T5_ENCODER, listed_modules
+from headwise.checkpoints.pipeline_files import MODULES_FILE, POOLING_FOLDER, listed_modules
 from headwise.checkpoints.sources import explaining_failure, folder_of, read_config
-from headwise.models.adapters.sentence import KINDS, reads_encoder_alone
+from headwise.models.adapters.sentence import ENCODER_ALONE, KINDS, reads_encoder_alone
 from headwise.models.patching import patch
 from headwise.models.tasks import auto_classes
 from headwise.support.extras import require
@@ -35,7 +35,7 @@ def load_pipeline(name: str, described: str | None, device: Device, dtype: Dtype
             classes = {
                 path: opener
                 for path, _ in listed
-                if path == T5_ENCODER or library.util.import_module_class(path, name) is stock
+                if path == ENCODER_ALONE or library.util.import_module_class(path, name) is stock
             }
             classes[f"{stock.__module__}.{stock.__name__}"] = opener  # inside a Router, which has a list of its own
             pipeline = pipeline_class._load_with_module_classes(name, classes, **options)

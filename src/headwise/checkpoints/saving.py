@@ -17,7 +17,7 @@ from headwise.checkpoints.int8 import write_int8
 from headwise.checkpoints.listing import finish_draft
 from headwise.checkpoints.loading import PIPELINES, Processor, load_processor
 from headwise.checkpoints.networks import quiet_transformers
-from headwise.checkpoints.pipeline_files import copy_pipeline, name_t5_encoder
+from headwise.checkpoints.pipeline_files import copy_pipeline, open_encoder_alone
 from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.adapters.sentence import is_pipeline, network_of, reads_encoder_alone
@@ -130,7 +130,7 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
     if entry["format"] != 1 or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)
         if reads_encoder_alone(model.config):
-            name_t5_encoder(draft)
+            open_encoder_alone(draft)
 
 
 def _sole_network(pipeline: Any) -> nn.Module:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.accelerate import PRECISIONS, accelerate, obstacle_of
-from headwise.acceleration.marks import keep_in_float32, marks_of
+from headwise.acceleration.int8 import int8_scales, keep_in_float32
 from headwise.acceleration.packing import Packer
 from headwise.acceleration.rounding import rounded
 from headwise.acceleration.storage import settings_of
@@ -66,7 +66,7 @@ class Deployment:
 
     def copy(self, subnetwork: Subnetwork, repaired: nn.Module | None = None) -> nn.Module:
         """A copy of the user's model after `apply`. One with no `repaired` weights is only fit to be timed."""
-        twin = frozen_copy(self.model, shortcuts=self.precision is None)
+        twin = frozen_copy(self.model, fast_paths=self.precision is None)
         deployment = replace(self, batches=self.batches[:1]) if repaired is None else self
         deployment.apply(structure_of(twin), subnetwork, repaired, lambda weight, new: setattr(weight, "data", new))
         return twin
@@ -97,7 +97,7 @@ def stored_bytes(model: nn.Module) -> int:
     sizes = {
         id(value): value.nbytes for value in model.state_dict(keep_vars=True).values() if isinstance(value, Tensor)
     }
-    for weight in (getattr(module, name) for module in model.modules() for name in marks_of(module)):
+    for weight in (getattr(module, name) for module in model.modules() for name in int8_scales(module)):
         sizes[id(weight)] = weight.numel() and weight.numel() + 4 * sum(weight.shape)
     return sum(sizes.values())
 
@@ -114,7 +114,7 @@ def most_harmed(served: Predictor, batches: Sequence[Batch]) -> list[list[Weight
         return output + nudges[-1][1] * error
 
     for path, module in predictor.model.named_modules():
-        for name, scale in marks_of(module).items():
+        for name, scale in int8_scales(module).items():
             sets[id(scale)].append((path, name))
             if name == "weight" and module.weight.numel():
                 module.register_forward_hook(partial(nudge, id(scale), _in_int8(module, scale)))

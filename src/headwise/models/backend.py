@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
+from headwise.models.adapters.families import UNSUPPORTED_OPTIONS
 from headwise.models.adapters.transformers import NAME, was_eager
 from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.nn.observers import Pass, is_observed, report
@@ -41,7 +42,7 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output [B, Q, H, Dv], and the weights where the model was asked for them."""
-    for keyword in ("sinks", "block_indices"):
+    for keyword in UNSUPPORTED_OPTIONS:
         if kwargs.get(keyword) is not None:
             raise TypeError(f"{type(module).__name__} needs the option `{keyword}`, which headwise lacks")
     weights_wanted = kwargs.get("output_attentions") or _model_collects_weights()
@@ -57,7 +58,7 @@ def attend(
         weights_wanted = attention_mask.weights_wanted
         # Stock masks by a finite bias in these cases, so a query that sees no key spreads its weight over them all.
         if s_aux is None and (was_eager(module) or position_bias is not None):
-            blind = attention_mask.blind_queries
+            blind = attention_mask.blind_queries()
     elif attention_mask is None:
         mask = _implied_mask(module, kwargs)
     else:

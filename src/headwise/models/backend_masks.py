@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, cast
 
 import torch
@@ -31,6 +31,7 @@ class ModelMask:
         self.first_key = first_key  # how many keys a sliding cache has dropped
         self.request = request
         self.weights_wanted = False
+        self._blind: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,15 +41,13 @@ class ModelMask:
     def has_one_key(self) -> bool:
         return type(self.shape[-1]) is int and self.shape[-1] == 1
 
-    @cached_property
     def blind_queries(self) -> Tensor | None:
         """[B, 1, Q, 1], true for those that see no key. None where there are known to be none."""
-        if self.mask is None or self.request["attention_mask"] is None:
-            return None
-        batch, _, queries, keys = self.shape
-        q, k = (torch.ones(batch, 1, length, 1, device=self.request["device"]) for length in (queries, keys))
-        blind = attention(q, k, k, self.mask, offset=self.offset) == 0
-        return None if _has_values(blind) and not blind.any() else blind
+        if self._blind is None and self.mask is not None and self.request["attention_mask"] is not None:
+            batch, _, queries, keys = self.shape
+            q, k = (torch.ones(batch, 1, length, 1, device=self.request["device"]) for length in (queries, keys))
+            self._blind = attention(q, k, k, self.mask, offset=self.offset) == 0
+        return None if self._blind is None or (_has_values(self._blind) and not self._blind.any()) else self._blind
 
     def additive(self) -> Tensor:
         return stock.eager_mask(**self.request)

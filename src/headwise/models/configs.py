@@ -1,12 +1,15 @@
 """Change a model's transformers configs without touching the config objects, which other models may share."""
 
 import copy
+import gc
 import sys
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
+from headwise.models.adapters.transformers import models_in
+from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import Edit, lasting_attribute, replace_config
 
 if TYPE_CHECKING:
@@ -27,11 +30,13 @@ def config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
     return [config, *(below for child in children if hasattr(child, "sub_configs") for below in config_tree(child))]
 
 
-def unshare_configs(model: nn.Module) -> None:
-    """Give `model` copies of its configs. Call this before any lasting change to one."""
-    own_copy = partial(copy.deepcopy, memo={})
-    for module in _config_users(model):
-        replace_config(module, own_copy)
+def unshare_configs(edit: Edit, model: nn.Module) -> None:
+    """Give `model` copies of its configs, unless the edit fails. Call this before any lasting change to one."""
+    if configs_in(model) and not is_frozen_copy(model):
+        edit.back_up(whole := _outermost(model))
+        own_copy = partial(copy.deepcopy, memo={})
+        for module in _config_users(whole):
+            replace_config(module, own_copy)
 
 
 def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
@@ -49,6 +54,16 @@ def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
     for module in _config_users(model):
         # `views` is the memo, so all that is copied is the wrapper that a pruned module has around its config.
         edit.set(module, "config", copy.deepcopy(lasting_attribute(module, "config"), views))
+
+
+def _outermost(part: nn.Module) -> nn.Module:
+    """A base model and the task model around it must keep one config, and a module does not know what holds it."""
+    if any(each.base_model is not each for each in models_in(part)):
+        return part
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    models = [each for each in gc.get_objects() if issubclass(type(each), kind) and "_modules" in vars(each)]
+    holders = [each for each in models if type(each) is not type(part) and part in each.modules()]
+    return max([part, *holders], key=lambda each: len(list(each.modules())))
 
 
 def _config_users(model: nn.Module) -> list[nn.Module]:

@@ -25,9 +25,9 @@ def weight_sharing_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
-def private_copy(model: Model, *, shortcuts: bool = False) -> Model:
+def private_copy(model: Model, *, fast_paths: bool = False) -> Model:
     """A frozen copy to measure, unseen by other threads. torch's layers in it avoid their fused paths."""
-    twin = frozen_copy(model, shortcuts=shortcuts)
+    twin = frozen_copy(model, fast_paths=fast_paths)
     for module in twin.modules():
         if type(module) is nn.MultiheadAttention and "forward" not in vars(module):
             swap_in(nn.ModuleList([module]))
@@ -36,10 +36,10 @@ def private_copy(model: Model, *, shortcuts: bool = False) -> Model:
     return twin
 
 
-def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
+def frozen_copy(model: Model, *, fast_paths: bool = False) -> Model:
     """In eval mode, with modules, hook tables, configs and frozen parameters of its own. All else is shared.
 
-    With `shortcuts`, an accelerated model stays so, and packs its weights again when it is first called.
+    With `fast_paths`, an accelerated model stays so, and packs its weights again when it is first called.
     """
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
     forwards = [vars(module)["forward"] for module in model.modules() if "forward" in vars(module)]
@@ -49,7 +49,7 @@ def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
         if id(value) not in twins:
             if isinstance(value, Tensor):
                 twins[id(value)] = _frozen(value)
-            elif hasattr(type(value), "is_shortcut") or hasattr(type(value), "_attn_implementation"):
+            elif hasattr(type(value), "is_fast_path") or hasattr(type(value), "_attn_implementation"):
                 # A config and a view of it have one `__dict__`, and get one copy. A fast path's copy is not packed.
                 if id(vars(value)) not in twins:
                     twins[id(vars(value))] = twin = copy.copy(value)
@@ -64,7 +64,9 @@ def frozen_copy(model: Model, *, shortcuts: bool = False) -> Model:
         for module in model.modules():
             # Compiled code and fast paths are bound to the original modules, so they are left out.
             state = current_attributes(module)
-            state = {name: part for name, part in state.items() if shortcuts or not hasattr(type(part), "is_shortcut")}
+            state = {
+                name: part for name, part in state.items() if fast_paths or not hasattr(type(part), "is_fast_path")
+            }
             state.pop("_compiled_call_impl", None)
             if "_orig_mod" in module._modules:
                 state["forward"] = module._orig_mod

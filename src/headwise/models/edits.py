@@ -5,7 +5,7 @@ A module keeps the record of its own changes in one attribute, so any part of a 
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -69,6 +69,11 @@ class Edit:
         """Set a plain attribute, or "__class__"."""
         self._change(module, (None, name), value)
 
+    def override(self, module: nn.Module, method: str, replacement: Callable) -> None:
+        """Set a method that is bound to this very module."""
+        self.set(module, method, replacement)
+        self.set(module, REPLICATE, partial(_replica_without, method, getattr(module, REPLICATE)))
+
     def before(self, module: nn.Module, hook: Callable, *, prepend: bool = False, with_kwargs: bool = False) -> None:
         self._hook(module, "_forward_pre_hooks", hook, prepend, with_kwargs=with_kwargs)
 
@@ -86,8 +91,7 @@ class Edit:
         """Have torch.compile trace its calls of `module` again. It checks for these attributes, but not for hooks."""
         if not self.lasting and _is_anything_compiled():
             method = "_call_impl" if lasting_attribute(module, "forward") else "forward"
-            self.set(module, method, getattr(module, method))
-            self.set(module, REPLICATE, partial(_replica_without, method, getattr(module, REPLICATE)))
+            self.override(module, method, getattr(module, method))
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
         """Write into a tensor. Only a failure of the block takes this back."""
@@ -181,13 +185,22 @@ def replace_config(module: nn.Module, replacement: Callable[[Any], object]) -> N
 
 def undo(model: nn.Module) -> None:
     """Take back every lasting edit in `model`. A value that the user has since put in the place of ours stays."""
+    for module in model.modules():
+        _undo(module, lambda change: change.edit is None)
+
+
+def undo_attributes(module: nn.Module, names: Collection[str]) -> None:
+    """Take back the lasting edits of these attributes alone."""
+    _undo(module, lambda change: change.edit is None and change.slot[0] is None and change.slot[1] in names)
+
+
+def _undo(module: nn.Module, is_chosen: Callable[[Change], bool]) -> None:
     with _lock:
-        for module in model.modules():
-            for config, slot, before, after, edit in reversed(changes(module)):
-                target = module if config is None else config
-                if edit is None and (before is _ABSENT or _is_same(_lasting_value(target, slot), after)):
-                    _put_lasting(target, slot, before)
-            _forget(module, lambda change: change.edit is None)
+        for config, slot, before, after, _ in filter(is_chosen, reversed(changes(module))):
+            target = module if config is None else config
+            if before is _ABSENT or _is_same(_lasting_value(target, slot), after):
+                _put_lasting(target, slot, before)
+        _forget(module, is_chosen)
 
 
 def lasting_attribute(module: nn.Module, name: str) -> Any:

@@ -1,6 +1,5 @@
 """Find a model's attention modules, name their heads, and gather them into a `Structure`."""
 
-import re
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
@@ -12,8 +11,6 @@ from headwise.models.adapters.encoders import with_embeddings
 from headwise.models.adapters.layouts import BlockLayout, Location, norm_at, read_block
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.structure import Block, Site, Stack, Structure
-
-_CROSS = re.compile(r"cross|encdec|encoder_attn|src_attn|xattn", re.IGNORECASE)
 
 
 def is_known_attention(module: nn.Module) -> bool:
@@ -91,8 +88,7 @@ def _adapter(attention: nn.Module) -> ModuleType:
 def _is_attention(module: nn.Module) -> bool:
     # Hand-written attention in transformers counts too, so that it is refused and never silently left out.
     return is_known_attention(module) or (
-        type(module).__module__.startswith("transformers")
-        and type(module).__name__.endswith("Attention")
+        transformers_adapter.is_named_attention(module)
         and next(module.parameters(), None) is not None
         and not any(_is_attention(part) for part in module.modules() if part is not module)
     )
@@ -101,33 +97,37 @@ def _is_attention(module: nn.Module) -> bool:
 def _stacks(sites: Sequence[Site], modules: dict[str, nn.Module]) -> Iterator[Stack]:
     members: dict[str, tuple[BlockLayout | None, list[Site]]] = {}
     for site in sites:
-        path, plan = _block_of(site, modules)
-        members.setdefault(path, (plan, []))[1].append(site)
+        path, layout = _block_of(site, modules)
+        members.setdefault(path, (layout, []))[1].append(site)
     stacks: dict[str, tuple[BlockLayout | None, list[Block]]] = {}
-    for path, (plan, inside) in members.items():
-        place = Location(modules, path)
-        block = plan and read_block(place, plan, inside, _adapter(inside[0].module).after_units_cut)
+    for path, (layout, inside) in members.items():
+        location = Location(modules, path)
+        block = layout and read_block(location, layout, inside, _adapter(inside[0].module).after_units_cut)
         is_listed = path.rpartition(".")[2].isdigit()
-        holder = place.up(plan.depth if plan else 2) if is_listed else None
-        stacks.setdefault(holder.path if holder else path.rpartition(".")[0], (holder and plan, []))[1].append(
-            block or Block(path, place.module, tuple(inside), described=False)
+        holder = location.up(layout.depth if layout else 2) if is_listed else None
+        stacks.setdefault(holder.path if holder else path.rpartition(".")[0], (holder and layout, []))[1].append(
+            block or Block(path, location.module, tuple(inside), described=False)
         )
-    for path, (plan, blocks) in stacks.items():
-        place = Location(modules, path)
+    for path, (layout, blocks) in stacks.items():
+        location = Location(modules, path)
         first, last = (
-            (norm_at(place, norm, plan) for norm in (plan.first_norm, plan.last_norm)) if plan else (None, None)
+            (norm_at(location, norm, layout) for norm in (layout.first_norm, layout.last_norm))
+            if layout
+            else (None, None)
         )
-        yield with_embeddings(Stack(path, place.module, place.nearest("base_model_prefix"), tuple(blocks), first, last))
+        yield with_embeddings(
+            Stack(path, location.module, location.nearest("base_model_prefix"), tuple(blocks), first, last)
+        )
 
 
 def _block_of(site: Site, modules: dict[str, nn.Module]) -> tuple[str, BlockLayout | None]:
-    """The block that a plan names. Failing that, the numbered module that holds this one, or this one itself."""
+    """The block that a layout names. Failing that, the numbered module that holds this one, or this one itself."""
     parts = site.path.split(".")
     for depth in reversed(range(len(parts))):
         path, within = ".".join(parts[:depth]), ".".join(parts[depth:])
-        for plan in _adapter(site.module).block_layouts(site, modules[path]):
-            if within and within in plan.sublayers and plan.when(modules[path]):
-                return path, plan
+        for layout in _adapter(site.module).block_layouts(site, modules[path]):
+            if within and within in layout.sublayers and layout.when(modules[path]):
+                return path, layout
     numbered = next((depth for depth, part in enumerate(parts) if part.isdigit() and depth), len(parts))
     return ".".join(parts[: numbered + 1]), None
 
@@ -172,10 +172,10 @@ def _layer_list(path: str) -> tuple[str, ...]:
 
 def _is_cross(path: str, modules: dict[str, nn.Module]) -> bool:
     parent, _, name = path.rpartition(".")
-    if isinstance(modules[parent], nn.TransformerDecoderLayer):
-        return name == "multihead_attn"
+    if (cross := torch_adapter.cross_attention_name(modules[parent])) is not None:
+        return name == cross
     within_layer = path.split(".")[len(_layer_list(path)) :]
-    return any(_CROSS.search(part) for part in within_layer[-2:])
+    return transformers_adapter.is_named_cross(within_layer[-2:])
 
 
 def _shortest_prefix(place: tuple[str, ...], places: set[tuple[str, ...]]) -> tuple[str, ...]:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from headwise.models.edits import Edit
+
 INPUT_SCALES = "_headwise_int8"  # on a module that runs in int8: for each weight's name, a factor a column
 
 
@@ -99,7 +101,10 @@ class Linear:
         keep_along(self.module, self.weights.name, columns, axis=int(not self.is_transposed))
         setattr(self.module, "nx" if self.is_transposed else "in_features", len(columns))
         if self.weights.name in (scales := vars(self.module).get(INPUT_SCALES, {})):
-            vars(self.module)[INPUT_SCALES] = scales | {self.weights.name: scales[self.weights.name][list(columns)]}
+            with Edit(lasting=True) as edit:
+                edit.set(
+                    self.module, INPUT_SCALES, scales | {self.weights.name: scales[self.weights.name][list(columns)]}
+                )
 
     @property
     def base(self) -> nn.Module:

@@ -1,6 +1,5 @@
 """Run a whole model's attention on headwise, and put it back."""
 
-import re
 import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,7 +13,9 @@ from headwise.models.adapters.transformers import (
     WAS_EAGER,
     attention_name,
     is_attention,
-    stand_in_attributes,
+    subclass_attributes,
+    switches_to_eager,
+    unsupported_option,
     uses_attention_interface,
 )
 from headwise.models.configs import ATTENTION, config_tree, configs_in, override_attention, unshare_configs
@@ -27,9 +28,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# Per-token sinks and block selection change the answer. Any other module that asks for them is refused as it runs.
-_UNSUPPORTED = {"sinks": r"Inkling2\w*(Sliding|Full)Attention", "block_indices": "MiniMaxM3VLAttention"}
 
 
 def patch(model: Model) -> Model:
@@ -58,20 +56,20 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
     for holder, config in configs.items():
         if edit.lasting:
             edit.set(holder, "_headwise_attention", attend)  # unpickling this imports, and so registers, the backend
-        if config.model_type == "whisper" and hasattr(holder, "layers"):
+        if switches_to_eager(holder):
             edit.before(holder, _stay_patched, with_kwargs=True)
         if hasattr(holder, "save_pretrained") and any(part.output_attentions for part in config_tree(config)):
             edit.set(holder, "save_pretrained", partial(_save_as_eager, holder))
     # Inside another edit's block, modules hold views of their configs. A lasting edit must not keep one.
     unviewed = {id(holder.config): config for holder, config in configs_in(model).items() if edit.lasting}
     for path in [path for path, module in modules.items() if lasting_attribute(module, "config") is None]:
-        for name, value in stand_in_attributes(Location(modules, path)).items():
+        for name, value in subclass_attributes(Location(modules, path)).items():
             edit.set(modules[path], name, unviewed.get(id(value), value))
 
 
 def unpatch(model: Model) -> Model:
     """Give `model` back the attention that it had before `patch`, in place."""
-    with all_or_nothing(unwrapped(model)):
+    with all_or_nothing(unwrapped(model)) as edit:
         for name, module in model.named_modules():
             _read_first_release(module)
             swapped = any(change.after is compat.MultiheadAttention for change in changes(module))
@@ -81,7 +79,7 @@ def unpatch(model: Model) -> Model:
                     "and torch's layer cannot run without them"
                 )
         if any(config._attn_implementation == NAME for _, config in _every_config(model)):
-            unshare_configs(model)
+            unshare_configs(edit, model)
         undo(model)
         # A model that was built from a patched config has no record, so it gets what transformers would have chosen.
         for holder, config in _every_config(model):
@@ -95,8 +93,7 @@ def _choose_attention(edit: Edit, model: nn.Module) -> None:
     if not edit.lasting:
         override_attention(edit, model, NAME)
     elif any(config._attn_implementation != NAME for _, config in _every_config(model)):
-        edit.back_up(model)
-        unshare_configs(model)
+        unshare_configs(edit, model)
         # Each holder notes the change, so that any part of the model can be copied and then unpatched.
         earlier = [(holder, config, config._attn_implementation) for holder, config in _every_config(model)]
         for holder, config, name in earlier:
@@ -161,9 +158,8 @@ def _check_patchable(model: nn.Module) -> None:
 def _obstacle(module: nn.Module) -> str | None:
     kind = type(module)
     if uses_attention_interface(module):
-        for keyword, classes in _UNSUPPORTED.items():
-            if re.fullmatch(classes, kind.__name__):
-                return f"needs the option `{keyword}`, which headwise lacks"
+        if (option := unsupported_option(module)) is not None:
+            return f"needs the option `{option}`, which headwise lacks"
     elif kind.__name__.endswith("Attention") and not any(map(is_known_attention, module.modules())):
         return "computes attention itself, and not through transformers' AttentionInterface"
     return None

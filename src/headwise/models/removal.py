@@ -38,7 +38,8 @@ def remove_heads(model: Model, heads: Heads) -> Model:
     cuts = {site: _kept(site, doomed) for site in present if doomed.intersection(site.heads)}
     check_cuttable(model, list(cuts))
     _try_out(model, {site: kept for site, kept in cuts.items() if site.is_guess})
-    with all_or_nothing(model):
+    with all_or_nothing(model) as edit:
+        unshare_configs(edit, model)
         keep_units(model, cuts.items())
     return model
 
@@ -48,7 +49,6 @@ def keep_units(model: nn.Module, cuts: Iterable[tuple[UnitGroup, Sequence[int]]]
     changed = {group: kept for group, kept in cuts if len(kept) < group.count}
     sites = [group for group in changed if isinstance(group, Site)]
     doomed = {head for site in sites for position, head in enumerate(site.heads) if position not in changed[site]}
-    unshare_configs(model)
     for group, kept in changed.items():
         cut(group, kept)
     for owner in models_in(model):

@@ -101,7 +101,7 @@ class Predictor(Runner):
             return self.run(batch, with_labels=with_labels), len(main_input(batch))
         if not self.served:
             return self._counted(batch)
-        # The hook that counts would take an accelerated model off its shortcuts, so it gets a pass of its own.
+        # The hook that counts would take an accelerated model off its fast paths, so it gets a pass of its own.
         if (shape := main_input(batch).shape) not in self._sizes:
             self._sizes[shape] = self._counted(batch)[1] if self.sites else shape[not self.batch_first]
         return self.run(batch), self._sizes[shape]

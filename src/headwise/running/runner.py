@@ -35,12 +35,12 @@ def measuring() -> Iterator[None]:
 class Runner:
     """Runs a private copy of a model, in eval mode and frozen. Hooks go on that copy, and need no undoing.
 
-    A `served` copy keeps the shortcuts of `accelerate`, int8 among them, for as long as nothing hooks it.
+    A `served` copy keeps the fast paths of `accelerate`, int8 among them, for as long as nothing hooks it.
     """
 
     def __init__(self, model: nn.Module, *, needs_heads: bool = True, served: bool = False) -> None:
         self.served = served
-        self.model: Any = private_copy(unwrapped(model), shortcuts=served)  # with whatever attributes its library adds
+        self.model: Any = private_copy(unwrapped(model), fast_paths=served)  # with whatever attributes its library adds
         every = self.structure.sites if needs_heads else ()
         self.sites = [site for site in every if site.heads]
         self.task = task_of(self.model)

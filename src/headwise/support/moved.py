@@ -14,7 +14,7 @@ MOVED = {
     "headwise.acceleration.layers.PackedLinear": "headwise.acceleration.fast_path.FastPath",
     "headwise.acceleration.layers.RoundedEmbedding": "headwise.acceleration.fast_path.FastPath",
     "headwise.models.adapter.EmptiedProjection": "headwise.models.adapters.pruned.EmptiedProjection",
-    "headwise.models.adapter.StandInConfig": "headwise.models.adapters.pruned.StandInConfig",
+    "headwise.models.adapter.StandInConfig": "headwise.models.adapters.pruned.PrunedConfig",
     "headwise.models.checkpoints.load": "headwise.checkpoints.loading.load",
     "headwise.models.checkpoints.save": "headwise.checkpoints.saving.save",
     "headwise.models.quirks._switch_back": "headwise.models.patching._stay_patched",

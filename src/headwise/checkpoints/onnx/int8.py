@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.calibration import input_scales
-from headwise.acceleration.marks import marks_of, unless_ones
+from headwise.acceleration.int8 import int8_scales, unless_ones
 from headwise.acceleration.parts import structure_if_known
 from headwise.acceleration.rounding import quantize
 
@@ -17,7 +17,7 @@ _LEAST_SIZE = 1e-30  # so that a token of zeros gives zeros
 
 def trace_as_int8(model: nn.Module) -> None:
     """In place, and for tracing only. A model that already runs in int8 keeps its calibration."""
-    saved = {(module, name): scale for module in model.modules() for name, scale in marks_of(module).items()}
+    saved = {(module, name): scale for module in model.modules() for name, scale in int8_scales(module).items()}
     shared: dict[bytes, Tensor] = {}  # so that q, k and v round their input once
     for (module, _), scale in (saved or input_scales(model, structure_if_known(model), None)).items():
         if type(module) is nn.Embedding:

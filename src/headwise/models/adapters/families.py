@@ -34,7 +34,7 @@ class AttentionLayout:
     shared_bias: bool = False  # it is handed a position bias with a row for each of the original heads
     extras: tuple[str, ...] = ()  # projections that it may have, with rows for each head
     other_parts: tuple[str, ...] = ()  # parts with weights that have nothing to do with any one head
-    stand_in: str | None = None  # where it computes attention itself: the class in own_attention.py that does not
+    subclass: str | None = None  # where it computes attention itself: the class in own_attention.py that does not
     scale: Callable[[Any], float] | None = None  # of the scores, if not `scaling` or else 1 / sqrt(head size)
     window: Callable[[Location], int | None] = _sliding_window  # how many keys a query sees on each side of its own
     rotation: str | None = None  # the path of the name by which it takes its angles from the model's rotary module
@@ -77,6 +77,7 @@ class Family(NamedTuple):
     attention: tuple[AttentionLayout, ...]
     blocks: tuple[BlockLayout, ...]
     model: ModelLayout | None = None
+    switches_to_eager: bool = False  # its `generate` does, when it needs the weights
 
 
 _QKV = {"q_proj": "q", "k_proj": "k", "v_proj": "v"}
@@ -137,7 +138,7 @@ FAMILIES: dict[str, Family] = {
                 _NEOX,
                 counts=("num_heads",),
                 shared_bias=True,
-                stand_in="Bloom",
+                subclass="Bloom",
                 when=lambda module: not (module.slow_but_exact and module.pretraining_tp > 1),  # never calls `dense`
             ),
         ),
@@ -158,7 +159,7 @@ FAMILIES: dict[str, Family] = {
                 _BERT,
                 inputs={"query_proj": "q", "key_proj": "k", "value_proj": "v"},
                 extras=("pos_query_proj", "pos_key_proj"),
-                stand_in="Deberta",
+                subclass="Deberta",
                 scale=lambda m: (m.attention_head_size * (1 + len({"c2p", "p2c"} & {*m.pos_att_type}))) ** -0.5,
             ),
         ),
@@ -256,7 +257,7 @@ FAMILIES: dict[str, Family] = {
         ),
     ),
     "mpnet": Family(
-        (AttentionLayout(_SHORT, "o", *_SIZES, shared_bias=True, stand_in="MPNet"),),
+        (AttentionLayout(_SHORT, "o", *_SIZES, shared_bias=True, subclass="MPNet"),),
         (replace(_BERT_BLOCK, sublayers={"attention.attn": "attention.LayerNorm", "": "output.LayerNorm"}),),
         ModelLayout(
             "MPNet",
@@ -310,9 +311,14 @@ FAMILIES: dict[str, Family] = {
             ),
         ),
     ),
-    "whisper": Family((_BART,), (BlockLayout(_BART_NORMS, (_FC,), pre_norm=True, last_norm="layer_norm"),)),
+    "whisper": Family(
+        (_BART,), (BlockLayout(_BART_NORMS, (_FC,), pre_norm=True, last_norm="layer_norm"),), switches_to_eager=True
+    ),
     "xlm_roberta": Family((_BERT,), (_BERT_BLOCK,), replace(_ROBERTA_MODEL, prefix="XLMRoberta")),
 }
+
+# Per-token sinks and block selection change the answer. Any other module that asks for them is refused as it runs.
+UNSUPPORTED_OPTIONS = {"sinks": r"Inkling2\w*(Sliding|Full)Attention", "block_indices": "MiniMaxM3VLAttention"}
 
 # A family with no row has its heads found if one of these layouts fits, and nothing else.
 OTHERS = Family(
@@ -324,7 +330,7 @@ OTHERS = Family(
             rotation=None,
         )
         for layout in (
-            *(layout for family in FAMILIES.values() for layout in family.attention if not layout.stand_in),
+            *(layout for family in FAMILIES.values() for layout in family.attention if not layout.subclass),
             AttentionLayout(_QKV, "dense"),
             AttentionLayout({"qkv_proj": "q k v"}, "o_proj", counts_by_config=True),
             _NEOX,

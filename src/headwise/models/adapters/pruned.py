@@ -1,7 +1,7 @@
 """What a pruned transformers module needs beyond smaller matrices, under whichever attention function is active.
 
 A module finds its attention function by the name in its config. One with uneven query groups, a shared position bias
-or no heads gets a stand-in config that names `attend` below, which adapts the call and passes it on.
+or no heads gets a wrapper around its config that names `attend` below, which adapts the call and passes it on.
 """
 
 import copy
@@ -18,19 +18,22 @@ _NAME = "headwise_pruned"
 _FEW_QUERIES = 32
 
 
-class StandInConfig:
+class PrunedConfig:
     """The model's own config in all but the name of its attention function, and its number of heads."""
 
     _attn_implementation = _NAME
 
-    def __init__(self, config: "PreTrainedConfig | StandInConfig", kv_index: tuple[int, ...] | None) -> None:
-        self.real: PreTrainedConfig = config.real if isinstance(config, StandInConfig) else config
+    def __init__(self, config: "PreTrainedConfig | PrunedConfig", kv_index: tuple[int, ...] | None) -> None:
+        self.real: PreTrainedConfig = config.real if isinstance(config, PrunedConfig) else config
         self.kv_index = kv_index  # each query head's KV head, where the groups are uneven
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "real":
             raise AttributeError(name)
         return getattr(self.real, name)
+
+
+StandInConfig = PrunedConfig  # the name in older pickles
 
 
 class EmptiedProjection(nn.Linear):

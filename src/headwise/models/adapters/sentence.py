@@ -16,6 +16,12 @@ Role = Literal["query", "passage"]
 
 KINDS = ("SentenceTransformer", "CrossEncoder")
 _ENTRIES = ("encode", "predict")  # the method that serves each kind
+# The library still reads the names that each family's settings once had.
+NETWORK_SETTINGS_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+ENCODER_ALONE = "headwise.checkpoints.t5_encoder.Transformer"  # our module for a model that `reads_encoder_alone`
 PROMPT_LENGTH = "prompt_length"
 SETTINGS = (PROMPT_LENGTH, "task", "modality", "logits_to_keep")  # features that hold for a whole batch
 

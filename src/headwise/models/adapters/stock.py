@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from headwise.models.adapters.transformers import models_in
-from headwise.models.configs import unshare_configs
 from headwise.models.saved_code import save_with_code
 from headwise.models.structure import Block, Stack, Structure
 
@@ -59,7 +58,6 @@ def droppable(structure: Structure) -> list[Block]:
 
 def restate(structure: Structure, dropped: Collection[Block]) -> None:
     """Take blocks out of a model whose sublayers were cut alike, and make it a stock model of the shapes left."""
-    unshare_configs(structure.model)
     owners, site = models_in(structure.model), structure.sites[0]
     entries: dict[str, object] = {}
     if (first := structure.feed_forwards[0]).is_cut:

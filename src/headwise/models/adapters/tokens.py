@@ -1,5 +1,6 @@
 """How a model takes tokens, by the conventions of transformers and PEFT."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -11,6 +12,11 @@ if TYPE_CHECKING:
 
 
 _SIDES = ("encoder", "decoder")  # of a model that is put together from two
+
+
+def reads_text(config: Mapping[str, object]) -> bool:
+    """By the entries of its config.json: those of images and sound are absent."""
+    return not config.keys() & {"vision_config", "image_size", "num_mel_bins", "conv_dim"}
 
 
 def longest_input(model: nn.Module, tokenizer: "Tokenizer | None" = None, most: int = 512) -> int:

@@ -31,6 +31,10 @@ def is_attention(module: nn.Module) -> bool:
     return isinstance(module, MultiHeadAttention | nn.MultiheadAttention)
 
 
+def cross_attention_name(block: nn.Module) -> str | None:
+    return "multihead_attn" if isinstance(block, nn.TransformerDecoderLayer) else None
+
+
 def block_layouts(site: Site, block: Any) -> tuple[BlockLayout, ...]:
     return (replace(_BLOCKS[type(block)], pre_norm=block.norm_first),) if type(block) in _BLOCKS else ()
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 import warnings
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from headwise.models.adapters.families import FAMILIES, OTHERS, AttentionLayout
+from headwise.models.adapters.families import FAMILIES, OTHERS, UNSUPPORTED_OPTIONS, AttentionLayout
 from headwise.models.adapters.layouts import BlockLayout, Location, site_at, split
 from headwise.models.edits import set_for_good
 from headwise.models.linear import Linear
@@ -28,13 +29,14 @@ WAS_EAGER = "_headwise_was_eager"  # on a patched attention module that had eage
 # These act before the softmax. Any other part with weights might mix the heads' outputs, which would defeat a gate.
 _HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_attention_bias"}
 _HEAD_SIZES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
-_STAND_INS = "headwise.models.adapters.own_attention"
+_SUBCLASSES = "headwise.models.adapters.own_attention"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_CROSS = re.compile(r"cross|encdec|encoder_attn|src_attn|xattn", re.IGNORECASE)
 
 
 def family_of(module: nn.Module) -> str:
     """The package in transformers.models that defines the module's class, or "other"."""
-    return family_of_class(type(module).__mro__[type(module).__module__ == _STAND_INS])
+    return family_of_class(type(module).__mro__[type(module).__module__ == _SUBCLASSES])
 
 
 def family_of_class(kind: type) -> str:
@@ -43,7 +45,7 @@ def family_of_class(kind: type) -> str:
 
 
 def uses_attention_interface(module: nn.Module) -> bool:
-    return type(module).__module__ == _STAND_INS or _calls_interface(type(module).forward, type(module).__name__)
+    return type(module).__module__ == _SUBCLASSES or _calls_interface(type(module).forward, type(module).__name__)
 
 
 @cache
@@ -75,28 +77,48 @@ def has_own_attention_function(model: "PreTrainedModel") -> bool:
     return function is not None and not is_library_function(function)
 
 
-def stand_in_for(module: nn.Module) -> type[nn.Module] | None:
+def subclass_for(module: nn.Module) -> type[nn.Module] | None:
     """For a known module that computes attention itself, its subclass that uses the attention interface."""
     for layout in FAMILIES.get(family_of(module), OTHERS).attention:
-        if layout.stand_in and module._modules.keys() >= layout.inputs.keys():
+        if layout.subclass and module._modules.keys() >= layout.inputs.keys():
             from headwise.models.adapters import own_attention
 
-            return getattr(own_attention, layout.stand_in)
+            return getattr(own_attention, layout.subclass)
     return None
 
 
-def stand_in_attributes(location: Location) -> dict[str, object]:
-    """What to set on the module here so that it takes its stand-in, if it has one."""
-    if (stand_in := stand_in_for(location.module)) is None:
+def subclass_attributes(location: Location) -> dict[str, object]:
+    """What to set on the module here so that it takes our subclass, if it has one."""
+    if (subclass := subclass_for(location.module)) is None:
         return {}
-    attributes = {"config": getattr(location.nearest("config"), "config", None), "__class__": stand_in}
+    attributes = {"config": getattr(location.nearest("config"), "config", None), "__class__": subclass}
     if "_old_forward" in vars(location.module):  # where accelerate keeps it
-        attributes["_old_forward"] = partial(stand_in.forward, location.module)
+        attributes["_old_forward"] = partial(subclass.forward, location.module)
     return attributes
 
 
 def is_attention(module: nn.Module) -> bool:
-    return uses_attention_interface(module) or stand_in_for(module) is not None
+    return uses_attention_interface(module) or subclass_for(module) is not None
+
+
+def is_named_attention(module: nn.Module) -> bool:
+    """Whether transformers calls it attention, whatever it computes."""
+    return type(module).__module__.startswith("transformers") and type(module).__name__.endswith("Attention")
+
+
+def is_named_cross(path: Sequence[str]) -> bool:
+    return any(map(_CROSS.search, path))
+
+
+def unsupported_option(attention: nn.Module) -> str | None:
+    """An option that the module gives its attention function, and that ours lacks."""
+    found = (option for option, names in UNSUPPORTED_OPTIONS.items() if re.fullmatch(names, type(attention).__name__))
+    return next(found, None)
+
+
+def switches_to_eager(module: Any) -> bool:
+    """Whether this is a stack that its model's `generate` may switch to eager attention for good."""
+    return FAMILIES.get(module.config.model_type, OTHERS).switches_to_eager and hasattr(module, "layers")
 
 
 def block_layouts(site: Site, block: nn.Module) -> tuple[BlockLayout, ...]:
@@ -133,7 +155,7 @@ def describe(location: Location, stack: str, layer: int, cross: bool) -> Site:
         kv_index=kv_index,
         scale=getattr(module, "scaling", size**-0.5) if layout.scale is None else layout.scale(module),
         cross=cross,
-        causal=getattr(stand_in_for(module) or module, "is_causal", False),
+        causal=getattr(subclass_for(module) or module, "is_causal", False),
         window=layout.window(location),
         rotation=location.find(layout.rotation),
         family=family,
@@ -158,7 +180,7 @@ def _layout_of(location: Location) -> AttentionLayout | None:
 
 
 def _after_heads_cut(layout: AttentionLayout, location: Location, site: Site, kept: Sequence[int]) -> None:
-    from headwise.models.adapters.pruned import StandInConfig
+    from headwise.models.adapters.pruned import PrunedConfig
 
     module: Any = site.module
     if not kept:
@@ -167,13 +189,13 @@ def _after_heads_cut(layout: AttentionLayout, location: Location, site: Site, ke
     groups = Counter(kv_index).values()
     sizes = dict.fromkeys(layout.counts, count) | dict.fromkeys(layout.widths, count * site.size)
     sizes |= {"num_key_value_groups": max(groups, default=1), "num_key_value_heads": len(groups) or 1}
-    vars(module).update({name: value for name, value in sizes.items() if name in vars(module)})
-    for name, value in stand_in_attributes(location).items():
+    sizes = {name: value for name, value in sizes.items() if name in vars(module)}
+    for name, value in (sizes | subclass_attributes(location)).items():
         set_for_good(module, name, value)
     is_uneven = len(set(groups)) > 1
-    is_special = layout.shared_bias or layout.counts_by_config or isinstance(module.config, StandInConfig)
+    is_special = layout.shared_bias or layout.counts_by_config or isinstance(module.config, PrunedConfig)
     if not kept or is_uneven or is_special:
-        module.config = StandInConfig(module.config, kv_index if is_uneven else None)
+        module.config = PrunedConfig(module.config, kv_index if is_uneven else None)
         vars(module.config)["num_attention_heads"] = count
 
 
@@ -190,8 +212,8 @@ def _empty(group: UnitGroup, placeholder: int) -> None:
         linear.module: (linear.in_features, parts[linear.module] * placeholder) for linear in group.inputs.values()
     }
     for projection, (inputs, outputs) in {**shapes, group.output.module: (placeholder, width)}.items():
-        projection.__class__ = EmptiedProjection
-        vars(projection).update(in_features=inputs, out_features=outputs)
+        for name, value in {"__class__": EmptiedProjection, "in_features": inputs, "out_features": outputs}.items():
+            set_for_good(projection, name, value)
 
 
 def models_in(model: nn.Module) -> list["PreTrainedModel"]:
