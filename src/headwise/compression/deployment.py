@@ -51,8 +51,8 @@ class Deployment:
         """Cut that model in place, `put` the repaired copy's weights into it, and accelerate it."""
         model = structure.model
         subnetwork.cut(structure)
-        for name, weight in model.named_parameters() if repaired is not None else ():
-            new = repaired.get_parameter(name)
+        for name, new in repaired.named_parameters() if repaired is not None else ():
+            weight = model.get_parameter(name)
             if self.saved_dtype not in (None, new.dtype) and new.is_floating_point():
                 put(weight, new.to(self.saved_dtype).to(new.dtype))
             elif new.data_ptr() != weight.data_ptr():

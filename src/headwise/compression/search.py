@@ -182,7 +182,7 @@ class Search:
         if failed is not None and _charged_drop((trained := self._distilled(failed)).verdict) <= budget:
             return trained
         if best.subnetwork.is_whole:
-            self.notes.append("Nothing was removed, so nothing that was distilled is kept.")
+            self.notes.append("Nothing was removed, so the model is not distilled.")
             return best
         before, after = best.verdict, (trained := self._distilled(best)).verdict
         # A measure that counts answers moves by chance, so within one standard error the smooth harm decides.
