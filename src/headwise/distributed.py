@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -276,14 +276,9 @@ def _new_seed() -> Tensor:
     return torch.randint(2**62, (1,), device="cpu")
 
 
-@contextmanager
-def _own_dropout(active: bool, device: torch.device, group: dist.ProcessGroup | None) -> Iterator[None]:
+def _own_dropout(active: bool, device: torch.device, group: dist.ProcessGroup | None) -> AbstractContextManager[None]:
     """Ranks that share a seed would otherwise drop the same weights in different heads."""
-    if active:
-        with _seeded(int(_new_seed()) + dist.get_rank(group), device):
-            yield
-    else:
-        yield
+    return _seeded(int(_new_seed()) + dist.get_rank(group), device) if active else nullcontext()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from transformers import DynamicCache, GenerationMixin
 import headwise as hw
 from headwise import compat, masks
 from headwise.analysis import recording
+from headwise.models.heads import attention_sites
 from tests.models.pairs import close, eager_and_patched, main_output
 from tests.tiny_models import FAMILIES, SEQ2SEQ, tiny_inputs, tiny_model
 
@@ -284,8 +285,7 @@ def test_pruned_heads_keep_their_names():
 
 def test_watching_shows_the_passes_of_the_chosen_sites():
     model, seen = eager_and_patched("t5")[0], []
-    with recording.watching(
-        model, lambda site, one: seen.append((site.stack, one.q.shape[2], one.k.shape[2])), ["cross.0.0"]
-    ):
+    cross = [site for site in attention_sites(model) if "cross.0.0" in site.heads]
+    with recording.watching(model, cross, lambda site, one: seen.append((site.stack, one.q.shape[2], one.k.shape[2]))):
         model(**tiny_inputs("t5"))
     assert seen == [("cross", 5, 7)]

@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import headwise as hw
 from headwise.models.gates import gating
-from headwise.models.heads import attention_sites, resolve_heads
+from headwise.models.heads import attention_sites
+from headwise.models.names import choose_heads
 from tests.models.helpers import assert_close, forward, some_heads, zeroed
 from tests.tiny_models import (
     CAUSAL,
@@ -88,15 +89,15 @@ def test_layers_with_no_attention_keep_their_numbers():
 
 def test_a_head_and_its_name():
     model = nn.Sequential(hw.MultiHeadAttention(12, 12))
-    first, tenth = resolve_heads(model, ["0.1", "0.10", "0.1"])
+    first, tenth = choose_heads(hw.list_heads(model), ["0.1", "0.10", "0.1"])
     assert (tenth.stack, tenth.layer, tenth.index, f"{tenth:>5}") == ("", 0, 10, " 0.10")
     assert {tenth: "found"}["0.10"] == "found"
     assert sorted([tenth, hw.Head("", 0, 2), first]) == ["0.1", "0.2", "0.10"]
     for heads in (0.1, [0.10], [(0, 1)]):
         with pytest.raises(TypeError, match="name in quotes"):
-            resolve_heads(model, heads)
+            choose_heads(hw.list_heads(model), heads)
     with pytest.raises(ValueError, match=r"no head '1\.0'.* 0\.0 to 0\.11"):
-        resolve_heads(model, "1.0")
+        choose_heads(hw.list_heads(model), "1.0")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """How much each head matters."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from operator import length_hint
 from typing import Any, Literal, get_args
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from headwise.data.batching import IGNORED, Batch
-from headwise.models.gates import gating, intercepting
+from headwise.models.edits import Edit
+from headwise.models.gates import gating, intercept
 from headwise.models.heads import check_unsharded
 from headwise.models.names import Head
 from headwise.models.structure import Site
@@ -64,7 +64,7 @@ def score_heads(
         predictor = Predictor(model, output)
         check_unsharded(predictor.sites)
         ranks = Ranks(group, predictor.device)
-        heads = [head for site in predictor.sites for head in site.heads]
+        heads = predictor.structure.heads
         steps = Progress(progress and ranks.is_first)
         if metric is not None:
             judge = Judge(predictor, list(checked_batches(batches)), ranks, steps, metric)
@@ -183,9 +183,9 @@ def _gate_gradients(sites: list[Site], objective: Callable[[], Tensor]) -> Tenso
         gates.append((place, outputs.new_ones(shape, requires_grad=True)))
         return outputs * gates[-1][1]
 
-    with ExitStack() as stack, torch.enable_grad():
+    with Edit() as edit, torch.enable_grad():
         for place, site in enumerate(sites):
-            stack.enter_context(intercepting(site, partial(gate, place)))
+            intercept(edit, site, partial(gate, place))
         values = objective()
         if not (gates and values.requires_grad):
             raise ValueError('no gradient reaches the heads: keep the loss differentiable, or use method="ablation"')

@@ -15,8 +15,8 @@ from headwise.functional import attention_scores, attention_weights
 from headwise.models.cursor import Cursor
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
-from headwise.models.heads import attention_sites, removed_heads, resolve_heads
-from headwise.models.names import Head, HeadLike, Heads
+from headwise.models.heads import removed_heads, structure_of
+from headwise.models.names import Head, HeadLike, Heads, choose_heads
 from headwise.models.patching import patch_with
 from headwise.models.structure import Site
 from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel
@@ -77,11 +77,11 @@ def record(
         patch_with(edit, model)
         keep_padded_length(edit, model)
         leave_fused_kernel(edit, model)
-        chosen = resolve_heads(model, heads)
+        structure = structure_of(model)
+        sites, chosen = list(structure.sites), choose_heads(structure.heads, heads)
         wanted = set(chosen)
         places = {}
         histories = {}
-        sites = attention_sites(model, emptied=True)
         for site in sites:
             if columns := [column for column, head in enumerate(site.heads) if head in wanted]:
                 histories[site.module] = history = _Recorder(edit, site, sites, columns, what).history
@@ -92,15 +92,13 @@ def record(
 
 
 @contextmanager
-def watching(model: nn.Module, observer: Callable[[Site, Pass], None], heads: Heads | None = None) -> Iterator[None]:
-    """Show `observer` each pass of the attention modules that hold `heads`. Nothing is computed or kept."""
+def watching(model: nn.Module, sites: Sequence[Site], observer: Callable[[Site, Pass], None]) -> Iterator[None]:
+    """Show `observer` each pass of the model's attention `sites`. Nothing is computed or kept."""
     with Edit() as edit:
         patch_with(edit, model)
         keep_padded_length(edit, model)
-        wanted = set(resolve_heads(model, heads))
-        for site in attention_sites(model):
-            if wanted.intersection(site.heads):
-                edit.observe(site.module, partial(observer, site))
+        for site in sites:
+            edit.observe(site.module, partial(observer, site))
         yield
 
 
@@ -109,7 +107,7 @@ class _AttentionIsOver(BaseException):
 
 
 @contextmanager
-def without_task_head(model: nn.Module) -> Iterator[None]:
+def without_task_head(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
     """End the block where a transformers model's attention is over: logits can be far larger than the maps."""
 
     def stop(*_: object) -> None:
@@ -117,7 +115,7 @@ def without_task_head(model: nn.Module) -> Iterator[None]:
 
     with Edit(local=True) as edit:
         body = getattr(model, "base_model", None)
-        if isinstance(body, nn.Module) and {site.module for site in attention_sites(model)} <= set(body.modules()):
+        if isinstance(body, nn.Module) and {site.module for site in sites} <= set(body.modules()):
             edit.after(body, stop)
             # T5 is its own base model, and OPT calls only a part of its one.
             if isinstance(vocabulary := getattr(model, "lm_head", None), nn.Module):

@@ -1,5 +1,6 @@
 """headwise view"""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -74,10 +75,7 @@ def view(
 
 
 def _is_file(text: str) -> bool:
-    try:
-        return Path(text).is_file()
-    except OSError:  # too long for a name
-        return False
+    return os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a text that is too long for a name)
 
 
 def _read_image(name: str) -> "Image":

@@ -9,7 +9,7 @@ from headwise.models.adapters import torch as torch_adapter
 from headwise.models.adapters import transformers as transformers_adapter
 from headwise.models.adapters.encoders import with_embeddings
 from headwise.models.adapters.layouts import BlockLayout, Location, norm_at, read_block
-from headwise.models.names import Head, Heads, choose_heads
+from headwise.models.names import Head
 from headwise.models.structure import Block, Site, Stack, Structure
 
 
@@ -29,7 +29,7 @@ def unwrapped(model: object) -> nn.Module:
 
 def list_heads(model: nn.Module) -> list[Head]:
     """The heads that `model` has now, in the order of its modules."""
-    return [head for site in attention_sites(model) for head in site.heads]
+    return structure_of(model).heads
 
 
 def attention_sites(model: nn.Module, *, emptied: bool = False) -> list[Site]:
@@ -51,11 +51,6 @@ def removed_heads(sites: Sequence[Site]) -> list[Head]:
         for index in range(site.stock_count)
     )
     return [head for site, head in every if head not in site.heads]
-
-
-def resolve_heads(model: nn.Module, heads: Heads | None) -> list[Head]:
-    """The model's heads for these Heads, names or patterns, in the order given and without repeats. None means all."""
-    return choose_heads(list_heads(model), heads)
 
 
 def structure_of(model: nn.Module) -> Structure:

@@ -176,6 +176,10 @@ class Structure:
     sites: tuple[Site, ...]  # in the order of the modules, with those that have lost every head
 
     @property
+    def heads(self) -> list[Head]:
+        return [head for site in self.sites for head in site.heads]
+
+    @property
     def blocks(self) -> list[Block]:
         return [block for stack in self.stacks for block in stack.blocks]
 

@@ -1,9 +1,10 @@
 """The timer behind every speed figure."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+from timeit import timeit
 
 import torch
 
@@ -32,7 +33,7 @@ def best_times(
         for name, call in contenders.items():
             time.sleep(pause)
             repeats = max(1, round(round_seconds / max(best[name], 1e-7)))
-            best[name] = min(best[name], _time(call, repeats, device) / repeats)
+            best[name] = min(best[name], timeit(call, timer=partial(clock, device), number=repeats) / repeats)
     return best
 
 
@@ -41,16 +42,3 @@ def clock(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
-
-
-def _time(call: Callable[[], object], repeats: int, device: torch.device) -> float:
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        start = clock(device)
-        for _ in range(repeats):
-            call()
-        return clock(device) - start
-    finally:
-        if collecting:
-            gc.enable()

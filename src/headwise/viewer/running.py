@@ -17,7 +17,7 @@ from headwise.checkpoints.loading import load_processor
 from headwise.data.batches import Processor
 from headwise.data.batching import Batch
 from headwise.models.adapters.sentence import network_of
-from headwise.models.heads import attention_sites, list_heads, removed_heads
+from headwise.models.heads import removed_heads
 from headwise.models.names import Head, Heads, is_vision_stack, stack_kind
 from headwise.models.structure import Site
 from headwise.nn.observers import Pass
@@ -27,7 +27,7 @@ from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Sequences, sequences_of
 from headwise.viewer.feeding import Inputs, Texts
 from headwise.viewer.prediction import question_for
-from headwise.viewer.scene import check_size, shown_heads
+from headwise.viewer.scene import check_size, removed_among, shown_heads
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -41,7 +41,7 @@ class Recording(NamedTuple):
     roles: Roles | None
     notes: list[str]
     predictions: list[str]
-    removed: list[Head]
+    removed: list[Head]  # of those asked for
 
 
 @measuring()
@@ -56,10 +56,9 @@ def run_model(
     max_length: int | None,
     with_roles: bool,
 ) -> Recording:
-    every = list_heads(model)
-    chosen = shown_heads(every, heads)
     runner = Runner(model)
-    model = runner.model
+    model, every = runner.model, runner.structure.heads
+    chosen = shown_heads(every, heads)
     if target is not None and not runner.has_decoder:
         raise ValueError(f"target is the decoder's text, and {type(model).__name__} is not an encoder-decoder model")
     if tokenizer is None and hasattr(network_of(model), "name_or_path"):
@@ -70,14 +69,14 @@ def run_model(
     watch = _Watch(chosen, runner.prompt_length, "input_ids" in batch)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
-    with watching(model, watch.see, chosen):
+    with watching(model, [site for site in runner.sites if not set(chosen).isdisjoint(site.heads)], watch.see):
         if runner.has_decoder and not DECODER_INPUTS & batch.keys():
             batch |= reader.decoder_inputs(batch, target)
             batch.pop("labels", None)
         elif target is not None:
             raise ValueError("the inputs already hold decoder_input_ids: leave target out")
         question = question_for(runner, batch, reader.tokenizer)
-        with record(model, chosen) as recorded, nullcontext() if question else without_task_head(model):
+        with record(model, chosen) as recorded, nullcontext() if question else without_task_head(model, runner.sites):
             given = runner.of_text(batch) if reader.is_text else batch
             output = runner.run(given | question.arguments) if question else runner.run(given, with_labels=True)
     predictions = [question.read(output, n) for n in range(len(main_input(batch)))] if question else reader.written
@@ -106,7 +105,8 @@ def run_model(
             roles = find_roles(model, tokenizer=reader.tokenizer, heads=chosen)
         except (ValueError, TypeError) as error:  # a model that gives NaN is one that people want to look at
             reader.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
-    source, removed = watch.fitted(source, is_decoder=False), removed_heads(attention_sites(model, emptied=True))
+    source = watch.fitted(source, is_decoder=False)
+    removed = removed_among(every, removed_heads(runner.structure.sites), heads)
     return Recording(maps, source, decoder, vision if has_towers else None, roles, reader.notes, predictions, removed)
 
 

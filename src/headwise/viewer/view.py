@@ -164,7 +164,6 @@ def view(
     maps: Mapping[Head, Array]
     if hasattr(source, "register_forward_hook"):  # a torch module
         from headwise.models.adapters.sentence import network_of
-        from headwise.models.heads import list_heads
         from headwise.viewer.running import run_model
 
         maps, keys, queries, vision, found, notes, predictions, removed = run_model(
@@ -179,13 +178,11 @@ def view(
         )
         labelled = labelled if found is None else read_roles(found)
         title = title or getattr(network_of(source), "name_or_path", "") or type(source).__name__
-        present = list_heads(cast("nn.Module", source))
         image = None if inputs is None else image
     else:
         if (pair, target, max_length) != (None, None, None):
             raise ValueError("pair, target and max_length go with a model: for weights, give tokens and query_tokens")
         keys, queries, vision, notes, predictions = Sequences(), None, None, [], []
-        removed = list(getattr(source, "_removed", ()))
         if isinstance(inputs, Mapping):
             speller = cast("Tokenizer | None", tokenizer)
             keys = sequences_of(inputs, speller)
@@ -199,26 +196,18 @@ def view(
         elif inputs is not None:
             tokens = cast("Tokens", inputs)
         every = split_heads(source, samples=_named(keys, queries, tokens, None, image)[0].samples())
-        present = list(every)
         if any(stack_kind(head.stack) in ("encoder", "cross") for head in every):
             queries = queries or Sequences()
         if len({is_vision_stack(head.stack) for head in every}) > 1:
             vision = vision or Sequences()
-        maps = {head: every[head] for head in shown_heads(present, heads)}
+        maps = {head: every[head] for head in shown_heads(list(every), heads)}
+        removed = removed_among(list(every), getattr(source, "_removed", ()), heads)
     if vision is not None and image is not None:
         vision, image = Sequences(images=read_images(image)), None
     keys, queries = _named(keys, queries, tokens, query_tokens, image)
-    return View(
-        Scene(
-            build_samples(maps, keys, queries, vision),
-            title or "Attention",
-            labelled,
-            notes,
-            None if scores is None else read_scores(scores, score_label, maps.keys()),
-            removed_among(present, removed, heads),
-            predictions,
-        )
-    )
+    samples = build_samples(maps, keys, queries, vision)
+    shown_scores = None if scores is None else read_scores(scores, score_label, maps.keys())
+    return View(Scene(samples, title or "Attention", labelled, notes, shown_scores, removed, predictions))
 
 
 def _named(

@@ -12,7 +12,6 @@ from headwise.analysis.causes.trace import one_batch
 from headwise.data.batching import Batch
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
-from headwise.models.heads import structure_of
 from headwise.models.names import Head
 from headwise.models.structure import Norm, Site
 from headwise.running.inputs import AnyBatch
@@ -68,7 +67,7 @@ class _Reading:
 
     def __init__(self, runner: Runner, batch: Batch, position: Ids) -> None:
         self.name = type(runner.model).__name__
-        structure = structure_of(runner.model)
+        structure = runner.structure
         stack = structure.stacks[-1]
         groups = [group for block in stack.blocks for group in block.sublayers]
         if not runner.is_language_model or structure.unembedding is None:

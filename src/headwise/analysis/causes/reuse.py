@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from headwise.acceleration.fast_path import FastPath
 from headwise.analysis.causes.deferred import Deferred
 from headwise.models.edits import Edit, is_hooked
-from headwise.models.heads import structure_of
 from headwise.models.linear import Linear
-from headwise.models.structure import FeedForward, UnitGroup
+from headwise.models.structure import FeedForward, Structure, UnitGroup
 
 _MOST_PACKED = 2 << 30  # bytes of weights; a larger model is not held twice
 _MOST_KEPT = 2 << 30  # bytes of the first pass; modules beyond that compute every token
@@ -27,12 +26,11 @@ Forward = Callable[..., Tensor]
 class Reuse:
     """Changes a private copy of a model, for as long as `edit` lasts. Passes must not need gradients."""
 
-    def __init__(self, edit: Edit, model: nn.Module) -> None:
+    def __init__(self, edit: Edit, structure: Structure) -> None:
         self._kept: dict[tuple[nn.Module, int], tuple[Tensor, Tensor]] = {}
         self._calls: dict[nn.Module, int] = {}
         self._room = 0
-        structure = structure_of(model)
-        self._packs = sum(weight.nbytes for weight in model.parameters()) <= _MOST_PACKED
+        self._packs = sum(weight.nbytes for weight in structure.model.parameters()) <= _MOST_PACKED
         forwards: dict[nn.Module, Forward] = {}
         for block in structure.blocks:
             for group in block.sublayers:

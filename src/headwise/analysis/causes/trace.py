@@ -71,10 +71,10 @@ def tracing(model: nn.Module, method: Method, heads: Heads | None, progress: Pro
         runner = Runner(model)
         check_unsharded(runner.sites)
         drop_int8(runner.model)  # int8's rounding would drown the smaller effects
-        chosen = choose_heads([head for site in runner.sites for head in site.heads], heads)
+        chosen = choose_heads(runner.structure.heads, heads)
         if not chosen:
             raise ValueError("there are no heads to trace: heads is empty, or the model has none left")
-        yield Tracer(runner, chosen, Reuse(edit, runner.model) if method == "patch" else None, progress)
+        yield Tracer(runner, chosen, Reuse(edit, runner.structure) if method == "patch" else None, progress)
 
 
 def one_batch(runner: Runner, given: AnyBatch) -> Batch:

@@ -21,8 +21,7 @@ from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
 from headwise.models.adapters.sentence import is_pipeline, network_of
 from headwise.models.adapters.tokens import longest_input, token_embedding
-from headwise.models.heads import resolve_heads
-from headwise.models.names import Heads
+from headwise.models.names import Heads, choose_heads
 from headwise.running.inputs import AnyBatch, by_position, checked_batches, is_batch
 from headwise.running.runner import Runner, measuring
 from headwise.support.files import PathLike
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
 _PASSAGES_MIXED = 4
 
 
+@measuring()
 def find_roles(
     model: nn.Module,
     texts: PathLike | AnyBatch | Iterable[str | Sequence[str] | Example | AnyBatch] | None = None,
@@ -61,7 +61,8 @@ def find_roles(
         raise ValueError(f"limit must be at least 1, or None for all; got {limit}")
     if max_length < 8:
         raise ValueError(f"max_length must be at least 8 tokens; got {max_length}")
-    chosen = resolve_heads(model, heads)
+    runner = Runner(model)
+    chosen = choose_heads(runner.structure.heads, heads)
     if not chosen:
         problem = "every head has been removed" if heads is None else "leave `heads` out, or name some"
         raise ValueError(f"there are no heads to examine: {problem}")
@@ -73,23 +74,19 @@ def find_roles(
         raise ValueError("texts is empty: give at least one, or leave it out for the built-in text")
     items, are_batches = chain([first], items), is_batch(first)
     has_texts = source is not None and not are_batches
-    with measuring():
-        runner = Runner(model)
-        prober = None if are_batches and parsed is None else _prober(runner, tokenizer, max_length, has_texts)
-        if prober and parsed is not None and not prober.knows_words:
-            raise ValueError(
-                "a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer="
-            )
-        run = _Run(Survey(runner, chosen), Progress(progress))
-        if prober is None or are_batches:
-            run.batches(cast("Iterator[AnyBatch]", items), total)
-        elif prober.tokenizer is None:
-            run.survey.run_rows(prober.repeats(), POSITIONAL + COPYING)
-            run.notes.append("with no tokenizer, the roles come from repeated random tokens alone")
-        else:
-            run.texts(prober, items, total)
-        if prober is not None and parsed is not None:
-            run.sentences(prober, parsed)
+    prober = None if are_batches and parsed is None else _prober(runner, tokenizer, max_length, has_texts)
+    if prober and parsed is not None and not prober.knows_words:
+        raise ValueError("a treebank needs a tokenizer that tells where its tokens lie: pass a fast one as tokenizer=")
+    run = _Run(Survey(runner, chosen), Progress(progress))
+    if prober is None or are_batches:
+        run.batches(cast("Iterator[AnyBatch]", items), total)
+    elif prober.tokenizer is None:
+        run.survey.run_rows(prober.repeats(), POSITIONAL + COPYING)
+        run.notes.append("with no tokenizer, the roles come from repeated random tokens alone")
+    else:
+        run.texts(prober, items, total)
+    if prober is not None and parsed is not None:
+        run.sentences(prober, parsed)
     roles = run.survey.roles()
     roles.texts, roles.truncated = run.count, run.truncated
     roles.notes = _source_notes(source, limit, run.count) + run.notes

@@ -82,7 +82,8 @@ class Survey:
             if seen.q.numel() and seen.k.numel():
                 self._add(site, widened(seen), detectors, queries, keys, aligned)
 
-        with watching(self.runner.model, see), without_task_head(self.runner.model):
+        model, sites = self.runner.model, self.runner.sites
+        with watching(model, sites, see), without_task_head(model, sites):
             self.runner.run(batch, with_labels=True)
 
     def _add(
