@@ -39,7 +39,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`. In a boolean `attn_mask`, True lets a pair take part."""
-    if jagged.is_among(query, key, value):
+    if jagged.any_jagged(query, key, value):
         jagged.check_options(None, None, attn_mask=attn_mask)
         options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return jagged.attend(scaled_dot_product_attention, query, key, value, **options)
@@ -105,7 +105,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the weights that made it (after dropout) if `need_weights`."""
-        if jagged.is_among(query, key, value):
+        if jagged.any_jagged(query, key, value):
             jagged.check_options(None, None, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
             output, weights = self._forward_jagged(query, key, value, need_weights, is_causal)
         elif isinstance(query, Tensor) and query.is_nested:
@@ -240,7 +240,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         keep = mask = bias = None
         if attn_mask is not None:
             _check_mask(attn_mask, "attn_mask", [queries, keys], [batch * heads, queries, keys])
-            # The hint is taken on trust only where torch takes it so.
+            # As in torch, is_causal replaces attn_mask unchecked only with no padding mask and no weights.
             if not (is_causal and key_padding_mask is None and not need_weights):
                 pairs = _as_flags_if_possible(attn_mask) if attn_mask.ndim == 2 else attn_mask
                 is_causal = is_causal and _hides_just_the_future(pairs)

@@ -51,7 +51,7 @@ def attention(
     plain = softcap is None and alibi is None and sink_logits is None and type(dropout) is float and dropout == 0
     if plain and (output := plain_call.attend(q, k, v, mask, offset, scale, score_bias)) is not None:
         return output
-    if jagged.is_among(q, k, v):
+    if jagged.any_jagged(q, k, v):
         jagged.check_options(mask, offset, score_bias=score_bias)
         scoring = {"scale": scale, "softcap": softcap, "alibi": alibi, "sink_logits": sink_logits}
         return jagged.attend(attention, q, k, v, mask=mask, offset=offset, dropout=dropout, **scoring)
@@ -63,7 +63,7 @@ def additive_attention(
     q: Tensor, k: Tensor, v: Tensor, w: Tensor, mask: Mask | None = None, *, offset: Offset = None, dropout: float = 0.0
 ) -> Tensor:
     """Attention with the unscaled score w . tanh(q + k), where w is [H, D]. The rest is as in `attention`."""
-    if jagged.is_among(q, k, v):
+    if jagged.any_jagged(q, k, v):
         jagged.check_options(mask, offset)
         return jagged.attend(additive_attention, q, k, v, w=w, mask=mask, offset=offset, dropout=dropout)
     call = check_call(q, k, _given(v, "v"), mask, offset, scale=1.0, dropout=dropout, score_weight=_given(w, "w"))
@@ -140,7 +140,7 @@ def explain(
     w: Tensor | None = None,
 ) -> Explanation:
     """Which backend would take this call and why, without running it. With `w`, the call is `additive_attention`."""
-    if jagged.is_among(q, k, v):  # each text is a call: this speaks for the one with the most pairs
+    if jagged.any_jagged(q, k, v):  # each text is a call: this speaks for the one with the most pairs
         jagged.check_options(mask, offset, score_bias=score_bias)
         calls = zip(*(texts.each() for texts in jagged.unpack(4, q=q, k=k, v=v)), strict=True)
         q, k, v = max(calls, key=lambda text: text[0].shape[2] * text[1].shape[2])
@@ -171,7 +171,7 @@ def _scores_call(
         if scale is not None:
             raise ValueError("additive scores are unscaled: pass w or scale, not both")
         scale = 1.0
-    if jagged.is_among(q, k):
+    if jagged.any_jagged(q, k):
         jagged.check_options(mask, offset, score_bias=score_bias)
         queries, keys = jagged.unpack(4, q=q, k=k)
         q, k, mask, offset = jagged.as_padded(queries, keys, mask, offset)

@@ -113,7 +113,7 @@ def _sensitivity(predictor: Predictor, batch: Batch, _: Loss | None) -> Tensor:
     def objective() -> Tensor:
         prediction = predictor(batch)
         moved = prediction.per_example((prediction.rows * prediction.probe()).sum(-1))
-        # The rows' terms have random signs, so this squares to their mean square.
+        # The rows' terms have random signs, so the square of this estimates their mean square.
         return moved * prediction.real.sum(1).sqrt()
 
     return _gate_gradients(predictor.sites, objective).square() / 2

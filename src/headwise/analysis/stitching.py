@@ -34,9 +34,9 @@ class Piece(NamedTuple):
 
 
 class History:
-    """The passes of one attention module that belong to one sequence."""
+    """One attention module's passes over one sequence. `blank` fills in the keys that a query could not see."""
 
-    blank = 0.0  # what stands for a key that a query could not see
+    blank = 0.0  # the default for stored pickles that lack it
 
     def __init__(self, blank: float = 0.0, *, is_decoder: bool = False, keys_are_queries: bool = False) -> None:
         self.blank = blank
@@ -107,7 +107,7 @@ Tape = History  # its name in stored pickles
 
 
 class SampleOrder:
-    """Notices a cache whose samples change places, whatever moved them, by its last few keys."""
+    """Detects that a cache's samples were reordered, by comparing its last few keys from pass to pass."""
 
     def __init__(self) -> None:
         self.keys: Tensor | None = None
@@ -145,8 +145,8 @@ def _join(pieces: list[Piece], blank: float) -> Tensor:
 def follow_generation(edit: Edit, model: nn.Module, histories: Mapping[nn.Module, History]) -> None:
     """Have beam search and assisted generation leave in `histories` only the sequences that they return.
 
-    They reorder and crop the cache, and tell no hook. `generate` looks them up on the model's class, so the model gets
-    a subclass. The methods are private: should beam search go, SampleOrder still notices the reordering.
+    They reorder and crop the cache where no hook sees it. `generate` looks them up on the model's class, so the model
+    gets a subclass. They are private methods: if transformers renames one, SampleOrder still detects the reordering.
     """
     for module in model.modules():
         if hasattr(type(module), "_beam_search"):
@@ -160,7 +160,7 @@ def follow(edit: Edit, module: nn.Module, histories: list[History]) -> None:
 
 
 def followers_of(module: object) -> list[History]:
-    """Those that are being kept for this thread."""
+    """The histories that this thread is recording on `module`."""
     followers = [value for name, value in vars(module).copy().items() if name.startswith(_FOLLOWERS)]
     return [history for follower in followers for history in follower()]
 

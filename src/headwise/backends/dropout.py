@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def replayable(draw: Callable[[], Tensor]) -> Tensor:
-    """`draw()`. Short of memory, torch.compile draws again in the backward pass, and alike only inside a checkpoint."""
+    """`draw()`. To save memory torch.compile may rerun it in the backward pass; a checkpoint keeps the same seed."""
     compiling = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() and torch.is_grad_enabled()
     if compiling and (config.activation_memory_budget < 1 or config.aggressive_recomputation):
         return checkpoint(draw, use_reentrant=False)

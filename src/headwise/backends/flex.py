@@ -195,7 +195,7 @@ def _fused(
 
 
 def _layout(call: Call) -> _Layout:
-    """Only masks made of plain numbers are cached. No test can tell that a tensor is unchanged without reading it."""
+    """Only masks made of plain numbers are cached. A tensor could change unnoticed."""
     device = call.q.device
     sizes = call.q.shape[2], call.k.shape[2], needs_grad(call), device
     # A CUDA graph would go on reading a cached layout after the cache had let it go.

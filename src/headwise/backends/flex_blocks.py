@@ -16,7 +16,7 @@ BLOCK = 128
 
 
 class Cover(NamedTuple):
-    """Booleans that broadcast to [B, H, query blocks, key blocks]. Doubt is safe: the kernel then asks the mask."""
+    """Booleans that broadcast to [B, H, query blocks, key blocks]. Uncertain blocks are masked pair by pair."""
 
     some: Tensor  # False only where no pair of the block is seen
     every: Tensor  # True only where all are

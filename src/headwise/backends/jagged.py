@@ -35,7 +35,7 @@ class Texts(NamedTuple):
         return pad_sequence(list(self.rows.movedim(-2, 0).split(self.lengths)), batch_first=True).movedim(1, -2)
 
 
-def is_among(*inputs: object) -> bool:
+def any_jagged(*inputs: object) -> bool:
     for x in inputs:  # noqa: SIM110, as a generator would slow each decoding step
         if isinstance(x, Tensor) and x.layout is torch.jagged:
             return True

@@ -138,7 +138,7 @@ def _scores(call: Call, heads: Tensor | None, rows: Tensor | None) -> tuple[Tens
 
 
 def _additive_scores(q: Tensor, k: Tensor, w: Tensor) -> Tensor:
-    """A few rows at a time, as each score takes D elements on the way. A trace must serve any length, so takes all."""
+    """In chunks of rows, as each score needs D temporaries. A trace must suit any length, so it takes one chunk."""
     parts = q.split(max(1, _ELEMENTS_AT_ONCE // max(1, k.numel())), 2) if is_eager(q) else [q]
     return torch.cat([(torch.tanh(part[:, :, :, None] + k[:, :, None]) * w).sum(-1) for part in parts], 2)
 

@@ -31,7 +31,7 @@ _CPU_LANES = 16  # given fewer keys than this and no attn_mask, the CPU kernel t
 
 
 class _Form(NamedTuple):
-    causal: bool  # is_causal says all that there is to say
+    causal: bool  # is_causal=True expresses the whole mask
     biased: bool  # there is an attn_mask
     mask: Mask | None  # what must go in it
     rows: Mask | None  # what blanks whole rows
@@ -116,7 +116,7 @@ def _arguments(call: Call) -> tuple[dict[str, Any], Tensor | None]:
         k, v = k.where(real, 0), v.where(real, 0)  # 0 x NaN is NaN. On a GPU, copying a cache would slow each token
     if empty is not None:  # a NaN in such a query would spoil the keys' gradients
         q = q.masked_fill(empty, 0)
-    if bias_only is not None:  # whereas here it must reach the output
+    if bias_only is not None:  # multiplied and not filled, since a NaN here must reach the output
         q = q * ~bias_only
     if scale <= 0:  # the kernels scale after masking, which would turn -inf into inf or NaN
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)

@@ -48,7 +48,7 @@ def trace(
         raise ValueError("give --clean, --corrupt and --answer, none of them empty; or else --data alone")
     names = None if heads is None else split_names(heads)
 
-    from headwise.analysis.causes.answers import Reader, trace_cases
+    from headwise.analysis.causes.answers import CaseReader, trace_cases
     from headwise.analysis.causes.trace import tracing
     from headwise.checkpoints.loading import load_pretrained
     from headwise.support.progress import Progress
@@ -56,7 +56,7 @@ def trace(
 
     network, tokenizer = load_pretrained(model, device, dtype)
     with tracing(network, method, names, Progress(True)) as tracer:
-        reader = Reader(tracer.runner, tokenizer, exact=exact)
+        reader = CaseReader(tracer.runner, tokenizer, exact=exact)
         cases = [reader.case(pair) for pair in pairs]
         tell([*notes, *reader.notes])
         effects, on_clean, on_corrupt = trace_cases(tracer, cases)

@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 
 def piece_of(row: Mapping[str, list[int] | int], source: Source | None = None, *, pads: bool = True) -> Piece:
-    """One tokenised text. Unless it `pads`, it joins only texts of its own length."""
+    """One tokenised text. Without `pads`, it is batched only with texts of its own length."""
     batch: Batch = {
         name: torch.tensor([value], dtype=torch.int64) for name, value in row.items() if name not in SETTINGS
     }

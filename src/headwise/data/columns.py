@@ -9,7 +9,7 @@ from headwise.data.chats import is_chat
 from headwise.data.text import quote
 
 NO_COLUMN = "none"
-SURE_HEADER = 8  # the strength of a row that names a text, and leaves no doubt of it
+SURE_HEADER = 8  # the least `header_strength` of a row that is certainly a header
 
 # Names as `simplify` leaves them.
 _PAIRS = (
@@ -36,7 +36,7 @@ _TEXTS = (
     {"texts", "sentences", "content", "review", "comment", "tweet", "message", "body", "document", "article"}
     | {"dialogue", "input", "inputs", "inputtext", "sourcetext", "prompt", "question", "query", "passage", "utterance"},
 )
-_DOUBTFUL_TEXTS = {"source", "src"}  # as often where a text came from
+_DOUBTFUL_TEXTS = {"source", "src"}  # these just as often name where a text came from
 _OTHER_NAMES = {"id", "title", "headline", "description", "abstract", "opinion", "feedback", "post", "line", "phrase"}
 _OTHER_NAMES |= {"remark", "remarks", "author"}
 _LABELS = (
@@ -44,7 +44,7 @@ _LABELS = (
     {"class", "target", "targets", "targettext", "tgt", "category", "sentiment", "tags", "intent", "isduplicate"}
     | {"quality", "labeltext", "labelname", "labelid", "summary", "highlights", "output"},
 )
-# Beside a pair, these are labels for the models that can use them, and nothing to the others.
+# Answers and scores. They count only beside a pair, and only for the models that can use them.
 _GOLDS = (
     {"answers", "answer", "answertext"},
     {"score", "similarity", "similarityscore", "relatednessscore", "relevance"},
@@ -164,7 +164,7 @@ def _single(found: list[str], flag: str) -> str:
 
 
 def _by_contents(names: Sequence[str], values: Mapping[str, list[object]]) -> str:
-    """With no sure name: a chat, or a likely name over what may be text, or the one column of prose."""
+    """Pick the text column where no name settles it: a chat, else a likely name, else the one column of prose."""
     if chats := [name for name in names if any(map(is_chat, values[name]))]:
         return _single(chats, "text")
     lengths = {name: _length(values[name]) for name in names}

@@ -60,7 +60,7 @@ def scorer_batches(examples: Examples, batcher: Batcher, limit: int) -> Batches:
 
 
 def scores_of(examples: Examples, chosen: Sequence[Example]) -> list[float]:
-    """Empty unless the file's labels are numbers that can be scores, as answers and kinds of entailment cannot."""
+    """Each example's score. Empty if the labels are not numbers, or are answers or classes of entailment."""
     is_score = "answer" not in simplify(examples.gold_column) and simplify(examples.columns.text) != "premise"
     scores = [score_of(example.gold) for example in chosen] if is_score else []
     found = [score for score in scores if score is not None]
@@ -73,7 +73,7 @@ def scores_of(examples: Examples, chosen: Sequence[Example]) -> list[float]:
 
 
 def _listed_candidates(examples: Examples, limit: int) -> Iterator[tuple[Example, Source]]:
-    """Whole queries, each with the candidates that the file gives it. None, if no query has a choice to make."""
+    """Whole queries, each with the candidates that the file gives it. It needs both right and wrong ones."""
     seen = defaultdict(set)
     for example in examples:
         seen[hash(example.text)].add(bool(score_of(example.gold)))

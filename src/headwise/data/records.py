@@ -123,7 +123,7 @@ def parquet_rows(path: Path, columns: Sequence[str] | None = None) -> Rows:
 
 
 def _python_values(column: Any) -> list[Any]:
-    """What Python cannot hold, such as nanoseconds, stands as its type: it is a mistake only if the column is used."""
+    """Values that Python cannot hold, such as nanoseconds, become their type, and fail only if they are used."""
     try:
         return column.to_pylist()
     except (ValueError, OverflowError):

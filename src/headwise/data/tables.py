@@ -77,7 +77,7 @@ def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
 
 
 class _Header(NamedTuple):
-    """One of a file's first lines, if that were its header."""
+    """A candidate for the header, among a file's first lines."""
 
     table: Table
     is_wide: bool  # with two names or more
@@ -157,7 +157,7 @@ def _named(headers: list[_Header], asked: Columns) -> list[_Header]:
     found = [each for at, each in enumerate(headers) if each.is_wide or at < _LONGEST_TITLE]
     found = [each for each in found if is_header(each.table.names, asked)]
     found = [each for each in found if each.fits] or found
-    # Many such lines, or one that recurs, are data: one of its labels is a word such as "question".
+    # If many lines match, or one recurs, they are rows whose label happens to be a word such as "question".
     is_data = len({each.table.names for each in found}) > 2 and found[0] is not headers[0]
     is_data |= not asked.text and any(each.recurs and each.is_wide for each in found[:1])
     return [each for each in found if each.strength >= SURE_HEADER or not is_data]

@@ -49,8 +49,8 @@ def existing_file(path: PathLike) -> Path:
 class TextFile:
     path: Path
     encoding: str = "utf-8"
-    is_guessed: bool = False  # nearly any bytes pass for a code page, so the user is told which was chosen
-    is_sheet: bool = False  # of a workbook, where no separator can go astray
+    is_guessed: bool = False  # nearly any bytes are valid in a code page, so the user is told which was chosen
+    is_sheet: bool = False  # of a workbook, whose cells cannot hold a stray separator
 
     @classmethod
     def open(cls, path: Path, encoding: str | None = None) -> "TextFile":
@@ -62,7 +62,7 @@ class TextFile:
             return cls(path, encoding)
         sample = b""
         for line in _read_lines(path, "rb", _SAMPLE // 4):
-            # A little ASCII shows the language. More would drown the lines that tell one encoding from another.
+            # Keep only a little ASCII: it shows the language, but only the other lines tell encodings apart.
             sample += line if b"\0" in line or not line.isascii() else line[: max(0, _START - len(sample))]
             if len(sample) >= _SAMPLE:
                 break

@@ -1,4 +1,4 @@
-"""What a bound mask's form says about it, without reading any array. It picks the cheapest way to tell a kernel."""
+"""Inspect a bound mask without reading its arrays, to find the cheapest form in which a kernel can take it."""
 
 from collections.abc import Callable
 from functools import reduce

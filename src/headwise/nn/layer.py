@@ -156,7 +156,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         """`forward` up to `out_proj`: each head's output, [..., H, Q, Dv]."""
         if cache is not None and not isinstance(cache, KVCache):
             raise TypeError(f"cache must be a headwise.KVCache; got {type(cache).__name__}")
-        if jagged.is_among(query, key, value):
+        if jagged.any_jagged(query, key, value):
             jagged.check_options(mask, offset, score_bias=score_bias, positions=positions, cache=cache)
             return self._jagged_heads(query, query if key is None else key, value, mask, offset)
         q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
@@ -201,7 +201,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         rows: Selection = None,
     ) -> Tensor:
         """The weights [..., H, Q, K] before dropout, or the `heads` and `rows` asked for, as in `attention_weights`."""
-        if jagged.is_among(query, key):
+        if jagged.any_jagged(query, key):
             jagged.check_options(mask, offset, score_bias=score_bias, positions=positions)
             queries, keys = jagged.unpack(3, query=query, key=query if key is None else key)
             query, key, mask, offset = jagged.as_padded(queries, keys, mask, offset)

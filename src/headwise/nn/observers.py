@@ -32,7 +32,7 @@ padded_input = _PaddedInput()
 
 
 class Observer:
-    """Kept among an attention module's forward pre-hooks, so that no fast path skips the module."""
+    """A forward pre-hook that does nothing when called. Being a hook stops fast paths from skipping the module."""
 
     def __init__(self, see: Callable[[Pass], None], applies: Callable[[], bool]) -> None:
         self.see, self.applies = see, applies

@@ -10,7 +10,7 @@ from headwise.backends.call import TorchFramework, is_readable, sum_dtype
 from headwise.masks.layer_settings import check_count
 from headwise.masks.shapes import Numbers, check_number, element_kind
 
-_MOST_REMEMBERED = 64  # positions
+_MOST_CACHED = 64  # positions
 
 
 class Rotary(nn.Module):
@@ -43,11 +43,11 @@ class Rotary(nn.Module):
         head_dim = x.shape[-1]
         width = turned_width(self.dim, head_dim)
         positions = _check_positions(positions, x)
-        turning = _Turning(width, self.base, self.interleaved, x.ndim, sum_dtype(x.dtype))
-        if _is_worth_remembering(positions):
-            cos, sin = _remembered_turns(turning, tuple(positions.flatten().tolist()), positions.shape)
+        settings = _Settings(width, self.base, self.interleaved, x.ndim, sum_dtype(x.dtype))
+        if _is_worth_caching(positions):
+            cos, sin = _cached_cos_sin(settings, tuple(positions.flatten().tolist()), positions.shape)
         else:
-            cos, sin = _turns(turning, positions)
+            cos, sin = _cos_sin(settings, positions)
         part = x if width == head_dim else x[..., :width]
         pairs, axis = ((width // 2, 2), -1) if self.interleaved else ((2, width // 2), -2)
         partners = torch.unflatten(part, -1, pairs).flip(axis).flatten(-2)
@@ -70,7 +70,7 @@ def turned_width(dim: int | None, head_dim: int) -> int:
     return width
 
 
-class _Turning(NamedTuple):
+class _Settings(NamedTuple):
     width: int
     base: float
     interleaved: bool
@@ -78,9 +78,9 @@ class _Turning(NamedTuple):
     dtype: torch.dtype
 
 
-def _turns(turning: _Turning, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _cos_sin(settings: _Settings, positions: Tensor) -> tuple[Tensor, Tensor]:
     """What multiplies each feature, and what multiplies its partner. They broadcast against x."""
-    width, base, interleaved, rank, dtype = turning
+    width, base, interleaved, rank, dtype = settings
     # In float32 an angle at position 100,000 is off by 0.004.
     wide = torch.float32 if positions.device.type == "mps" else torch.float64
     frequencies = base ** (torch.arange(0, width, 2, dtype=wide, device=positions.device) / -width)
@@ -90,15 +90,15 @@ def _turns(turning: _Turning, positions: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
 
 
-def _is_worth_remembering(positions: Tensor) -> bool:
-    """In a decoding step, finding the turns takes longer than the rest, and every layer wants the same ones."""
-    return is_readable(positions) and positions.dtype == torch.int64 and positions.numel() <= _MOST_REMEMBERED
+def _is_worth_caching(positions: Tensor) -> bool:
+    """In a decoding step, cos and sin take longer than the rotation, and every layer needs the same ones."""
+    return is_readable(positions) and positions.dtype == torch.int64 and positions.numel() <= _MOST_CACHED
 
 
 @functools.lru_cache(maxsize=8)
-def _remembered_turns(turning: _Turning, positions: tuple[int, ...], shape: torch.Size) -> tuple[Tensor, Tensor]:
+def _cached_cos_sin(settings: _Settings, positions: tuple[int, ...], shape: torch.Size) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):  # a later call may need to save them for a backward pass
-        return _turns(turning, torch.tensor(positions, device="cpu").view(shape))
+        return _cos_sin(settings, torch.tensor(positions, device="cpu").view(shape))
 
 
 def _check_positions(positions: Numbers | None, x: Tensor) -> Tensor:

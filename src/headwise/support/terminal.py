@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-# All but the tab and the newline; then what reverses a line, a name's undecodable bytes, and two that XML forbids.
+# Control characters but tab and newline, bidirectional overrides, lone surrogates, and two that XML forbids.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _UNLIMITED = 1 << 20  # characters in a line
 

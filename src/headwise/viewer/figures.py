@@ -24,8 +24,8 @@ _MOST_LARGE = 6
 _MOST_LABELLED = 64  # tokens on an axis
 _LONGEST_LABEL = 24
 _TILE = 0.55  # inches
-_DOTS = 150  # an inch, of a map that has more weights than that
-_ACROSS = 1.1  # from tile to tile
+_DOTS = 150  # per inch: a map with more weights than that is downsampled
+_ACROSS = 1.1  # the distance between tiles, in tile widths
 _LINE = 0.22  # of a tile's height: a line of text under it
 
 
@@ -201,7 +201,7 @@ def _draw(
             down = np.interp(row + np.array([0, 0, 1, 1]), (0, picture.rows), (extent[3], extent[2]))
             panel.fill(across, down, fill=False, edgecolor="#ff8a3d", linewidth=1)
         return
-    # A dot shows its largest weight, so that a line one weight wide survives.
+    # Downsample by the maximum, so that a line one weight wide stays visible.
     for axis, length in enumerate(weights.shape):
         weights = np.maximum.reduceat(weights, np.arange(0, length, math.ceil(length / (_DOTS * inches))), axis=axis)
     panel.imshow(weights, extent=extent, cmap=scale.cmap, norm=cast("Normalize", scale.norm), interpolation="none")

@@ -35,7 +35,7 @@ def measure(weights: np.ndarray, axis: Axis | None) -> tuple[dict[str, float], d
     if len(weights) < _FEWEST_TOKENS or not np.isfinite(measures["entropy"]):
         return measures, {}
 
-    # Chance is an even spread over the keys in reach.
+    # The baseline is uniform attention over the keys that each query may see.
     reach = np.full(len(weights), len(weights)) if np.triu(weights, 1).any() else np.arange(1, len(weights) + 1)
     roles = {}
     for detector, (queries, keys) in targets.items():

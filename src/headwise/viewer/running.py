@@ -66,7 +66,7 @@ def run_model(
     reader = Inputs(runner, tokenizer, max_length)
     batch = runner.placed(reader.read(inputs, pair))
 
-    watch = _Watch(chosen, runner.prompt_length, "input_ids" in batch)
+    watch = _LayerWatcher(chosen, runner.prompt_length, "input_ids" in batch)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
     with watching(model, [site for site in runner.sites if not set(chosen).isdisjoint(site.heads)], watch.see):
@@ -103,7 +103,7 @@ def run_model(
     if with_roles and reader.tokenizer is not None and "input_ids" in batch and "pixel_values" not in batch:
         try:
             roles = find_roles(model, tokenizer=reader.tokenizer, heads=chosen)
-        except (ValueError, TypeError) as error:  # a model that gives NaN is one that people want to look at
+        except (ValueError, TypeError) as error:  # a model that gives NaN must still be viewable
             reader.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
     source = watch.fitted(source, is_decoder=False)
     removed = removed_among(every, removed_heads(runner.structure.sites), heads)
@@ -111,7 +111,7 @@ def run_model(
 
 
 def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
-    """Ready-made tensors can be shown without one, by their positions."""
+    """The tokenizer or processor saved with the model. Tensors need none: their tokens are shown as numbers."""
     try:
         return cast("Processor | None", load_processor(cast("PreTrainedModel", model)))
     except (OSError, ValueError, ImportError):
@@ -120,7 +120,7 @@ def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:
         return None
 
 
-class _Watch:
+class _LayerWatcher:
     """Sees each layer before its maps are made, and so refuses too large a view in the first one."""
 
     def __init__(self, chosen: list[Head], prompt_length: int, has_text: bool) -> None:
@@ -141,7 +141,7 @@ class _Watch:
             self.real_keys[stack[0]] = to_numpy(key_positions(seen) >= 0)
 
     def fitted(self, sequences: Sequences, *, is_decoder: bool) -> Sequences:
-        """`sequences`, held to the keys that the layers really had: a model may pool its inputs, or add to them."""
+        """`sequences`, matched to the keys that the layers really had: a model may pool its inputs, or add to them."""
         found = [real for head, real in self.real_keys.items() if (stack_kind(head.stack) == "decoder") == is_decoder]
         if not found:
             return sequences

@@ -54,7 +54,7 @@ class Scene:
 
 
 def mean_of(maps: Sequence[Map]) -> Map:
-    """Of some heads of one layer."""
+    """The mean map of some heads of one layer."""
     first, weights = maps[0], np.mean([shown.weights() for shown in maps], axis=0)
     head = Head(first.head.stack, first.head.layer, MEAN)
     return Map(head, _steps(weights, head), first.queries, first.keys, {}, {})

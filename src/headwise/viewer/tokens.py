@@ -51,7 +51,7 @@ def labels_of(tokens: Sequence[str], byte_level: bool | None = None) -> list[str
 
 
 def _look_byte_level(tokens: Sequence[str]) -> bool:
-    """Whether they spell a space, a line break, or the UTF-8 of a character, as real words all but never do."""
+    """Guess at byte-level BPE from its spellings of a space, a line break or a character's UTF-8 bytes."""
     joined = "".join(tokens)
     if not set(joined) <= _BYTE_OF.keys():
         return False
@@ -70,7 +70,7 @@ def _bytes_of(token: str, byte_level: bool) -> bytes:
 
 
 def visible(text: str) -> str:
-    """Drop the space that starts a word, and spell out whatever would leave no mark."""
+    """Drop the space that starts a word, and spell out invisible characters."""
     if not text.strip(" \n\t"):
         return "".join(_BLANKS[blank] for blank in text) or "∅"
     text = text.removeprefix(" ")

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import headwise as hw
-from headwise.analysis.causes.answers import Reader
+from headwise.analysis.causes.answers import CaseReader
 from headwise.running.runner import Runner
 
 pytestmark = pytest.mark.pretrained
@@ -50,7 +50,7 @@ def test_patching_finds_the_heads_that_inhibit_the_subject(task):
 
 def test_answers_are_spelt_as_gpt2_would_write_them(task):
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    reader = Reader(Runner(task[0]), tokenizer, exact=False)
+    reader = CaseReader(Runner(task[0]), tokenizer, exact=False)
     cases = [
         ('He said "yes"', "and", " and"),
         ("It was (Tom)", "who", " who"),

@@ -6,7 +6,7 @@ from torch import nn
 
 import headwise as hw
 from headwise.analysis.causes import reuse
-from headwise.analysis.causes.deferred import Deferred
+from headwise.analysis.causes.lazy_logits import LazyLogits
 from tests.models.helpers import some_heads, tiny_tokenizer
 from tests.models.test_replace import plainly_hooked
 from tests.tiny_models import CAUSAL, FAMILIES, tiny_inputs, tiny_model
@@ -162,10 +162,10 @@ def test_another_thread_sees_nothing():
         lambda x: x[x > 0],
     ],
 )
-def test_deferred_logits_read_as_plain_ones(read):
+def test_lazy_logits_read_as_plain_ones(read):
     torch.manual_seed(0)
     project, states = nn.Linear(3, 5).requires_grad_(False), torch.randn(2, 4, 3)
-    torch.testing.assert_close(read(Deferred(project, states, project(states[0]))), read(project(states)))
+    torch.testing.assert_close(read(LazyLogits(project, states, project(states[0]))), read(project(states)))
 
 
 def test_prompts_that_do_not_line_up_are_shown_where_they_part():

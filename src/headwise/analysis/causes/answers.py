@@ -35,7 +35,7 @@ class Case(NamedTuple):
     answers: list[int]  # the answer, and what it is held against
 
 
-class Reader:
+class CaseReader:
     """Turns prompts into cases. Unless `exact`, an answer that lacks its leading space gets one, with a note."""
 
     def __init__(self, runner: Runner, tokenizer: "Tokenizer", *, exact: bool) -> None:
@@ -111,7 +111,7 @@ class Reader:
 
 
 def trace_cases(tracer: Tracer, cases: Sequence[Case]) -> Trace:
-    """The mean over the cases. Those of one length share a batch, so none is padded."""
+    """The mean over the cases. Only those of one length share a batch, so there is no padding."""
     alike: dict[tuple[int, int | None], list[Case]] = defaultdict(list)
     for case in cases:
         alike[len(case.clean["input_ids"]), case.position].append(case)

@@ -121,7 +121,7 @@ class _Reading:
         )
 
     def before_linear(self, module: nn.Module, direction: Tensor, x: Tensor | None = None) -> Tensor:
-        """By autograd, which needs no plain weights: they may be offloaded, or have an adapter."""
+        """`direction` @ weight, found by autograd because the weight may be offloaded or have an adapter."""
         like = self.rows[self.unembedding][0]
         with torch.enable_grad():
             x = (like if x is None else x.to(like)).detach().requires_grad_()

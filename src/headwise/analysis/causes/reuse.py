@@ -1,7 +1,7 @@
 """Make many nearly equal passes cheap, by computing only the tokens whose inputs have changed.
 
 A projection or a feed-forward module treats each token alone. So a token that reaches it as it did in the first pass
-leaves as it did then. That skips the layers before a patched head, the tokens before a causal model's prompts part,
+leaves as it did then. That skips the layers before a patched head, the shared start of a causal model's prompts,
 and whatever else the patch cannot reach, with no knowledge of how the model is wired.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.fast_path import FastPath
-from headwise.analysis.causes.deferred import Deferred
+from headwise.analysis.causes.lazy_logits import LazyLogits
 from headwise.models.edits import Edit, is_hooked
 from headwise.models.linear import Linear
 from headwise.models.structure import FeedForward, Structure, UnitGroup
@@ -23,7 +23,7 @@ _MOST_KEPT = 2 << 30  # bytes of the first pass; modules beyond that compute eve
 Forward = Callable[..., Tensor]
 
 
-class Reuse:
+class ActivationCache:
     """Changes a private copy of a model, for as long as `edit` lasts. Passes must not need gradients."""
 
     def __init__(self, edit: Edit, structure: Structure) -> None:
@@ -52,7 +52,7 @@ class Reuse:
             self._kept.clear()
 
     def _fastest(self, module: nn.Module, block: nn.Module | None = None) -> Forward:
-        """PyTorch rearranges the weights on each call, which with a few rows is most of its time."""
+        """The forward on packed weights. PyTorch repacks them in each call, which dominates when rows are few."""
         packs = self._packs and "forward" not in vars(module)
         return FastPath(module, block=block) if packs else module.forward
 
@@ -82,7 +82,7 @@ class _Unembedding:
     def __call__(self, states: Tensor) -> Tensor:
         if self.like is None:
             self.like = self.forward(states.flatten(0, -2)[:1])
-        return Deferred(self.forward, states, self.like)
+        return LazyLogits(self.forward, states, self.like)
 
 
 def _is_row_wise(part: UnitGroup | Linear) -> bool:

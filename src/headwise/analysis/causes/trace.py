@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.int8 import drop_int8
 from headwise.analysis.causes.positions import Positions, check_lined_up, chosen_places, real_queries
-from headwise.analysis.causes.reuse import Reuse
+from headwise.analysis.causes.reuse import ActivationCache
 from headwise.data.batching import Batch
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
@@ -64,7 +64,7 @@ def trace_heads(
 
 @contextmanager
 def tracing(model: nn.Module, method: Method, heads: Heads | None, progress: Progress) -> Iterator["Tracer"]:
-    """One private copy, for any number of batches."""
+    """A tracer on a private copy of `model`, which serves any number of batches."""
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
     with measuring(), Edit() as edit:
@@ -74,11 +74,11 @@ def tracing(model: nn.Module, method: Method, heads: Heads | None, progress: Pro
         chosen = choose_heads(runner.structure.heads, heads)
         if not chosen:
             raise ValueError("there are no heads to trace: heads is empty, or the model has none left")
-        yield Tracer(runner, chosen, Reuse(edit, runner.structure) if method == "patch" else None, progress)
+        yield Tracer(runner, chosen, ActivationCache(edit, runner.structure) if method == "patch" else None, progress)
 
 
 def one_batch(runner: Runner, given: AnyBatch) -> Batch:
-    """Ready for any number of passes."""
+    """The batch, checked and prepared so that it can be run many times."""
     batch = next(checked_batches([given]), None)
     if batch is None:
         raise ValueError("the batch is empty: give at least one sample")
@@ -90,7 +90,7 @@ def one_batch(runner: Runner, given: AnyBatch) -> Batch:
 
 
 class Tracer:
-    def __init__(self, runner: Runner, heads: list[Head], reuse: Reuse | None, progress: Progress) -> None:
+    def __init__(self, runner: Runner, heads: list[Head], reuse: ActivationCache | None, progress: Progress) -> None:
         self.runner, self.heads, self.reuse, self.progress = runner, heads, reuse, progress
         self.sites = [site for site in runner.sites if not set(heads).isdisjoint(site.heads)]
 
@@ -138,7 +138,7 @@ class Tracer:
             yield head, self._measure(batch, metric, partial(take, head))
 
     def _estimate(self, batch: Batch, metric: Metric, source: Callable) -> tuple[Tensor, dict[Head, float]]:
-        """The slope of the metric as each head's output sets off from the corrupt one towards the clean one."""
+        """Attribution patching: the metric's gradient along each head's change from its corrupt to its clean output."""
         shares = {site: torch.zeros(len(site.heads), 1, requires_grad=True) for site in self.sites}
 
         def move(site: Site, call: int, outputs: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ TOPICAL = Detector(
     ratio=1.5,
 )
 
-# Where heads rest when they have nothing to do. Any other label says more, and so comes first.
+# Heads attend to these when they have nothing to do (attention sinks), so these labels are listed last.
 RESTING = ("first", "delimiter")
 
 DESCRIPTIONS = {

@@ -201,7 +201,7 @@ def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_
 
 
 def _longest_taken(runner: Runner, most: int) -> int:
-    """A user's module states no limit, so it is found by trial. One that takes no length fails later, in its words."""
+    """Find a user's module's longest input by trial. If every length fails, the real pass raises its error."""
 
     def check(embedding: nn.Embedding, ids: tuple[Tensor, ...]) -> None:
         if ids and ids[0].max() >= embedding.num_embeddings:  # on a GPU, the lookup itself would end the process

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # "input_ids", perhaps "token_type_ids", and facts: an integer for each token.
 Row = dict[str, list[int]]
 
-_PERIODS = (23, 29, 34, 39, 44, 50)  # several, so that no fixed offset passes for copying
+_PERIODS = (23, 29, 34, 39, 44, 50)  # several, so that attending at a fixed offset is not mistaken for copying
 _WORD = re.compile(r"[^\s.,;:!?()\[\]\"“”«»。，、]+|\S")  # noqa: RUF001
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])")  # noqa: RUF001
 _MOST_PARTS = 4
@@ -45,7 +45,7 @@ class Prober:
         self.random = random.Random(0)
         self.special = set(tokenizer.all_special_ids) if tokenizer is not None else set()
         self.before, self.after = special_ends(tokenizer) if tokenizer is not None else ([], [])
-        # Idle heads park on the first token. GPT-2 and its like add none, so a word would be taken for their target.
+        # Idle heads attend to the first token. GPT-2 adds no start token, so add one, or a word would get that weight.
         ids = [getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id")]
         self.start = [] if self.before or self.after else [token for token in ids if token is not None][:1]
 

@@ -21,11 +21,11 @@ from headwise.running.runner import Runner
 
 _ARGUMENTS = ("input_ids", "token_type_ids", "attention_mask")
 _TOKENS_AT_ONCE = 512
-_ROWS_AT_ONCE = 256  # are held back, so that those of one length can share a batch
+_ROWS_AT_ONCE = 256  # rows to gather, so that those of one length can share a batch
 
 
 class Survey:
-    """No map outlives the call of its module."""
+    """Tallies the chosen heads during each pass, so that no attention map has to be kept."""
 
     def __init__(self, runner: Runner, heads: Sequence[Head]) -> None:
         self.runner, self.heads = runner, heads
@@ -40,7 +40,7 @@ class Survey:
         self._run(self.runner.prepare(batch), POSITIONAL, {}, {})
 
     def run_rows(self, rows: Iterable[Row], detectors: Sequence[Detector] = ()) -> None:
-        """With no detectors, the rows are treebank sentences. None is padded, so that any model can take them."""
+        """With no detectors, the rows are treebank sentences. Rows are never padded, so any model takes them."""
         pieces = (piece_of(row, pads=False) for row in rows if row["input_ids"])
         while some := list(islice(pieces, _ROWS_AT_ONCE)):
             for facts in batched(some, tokens=_TOKENS_AT_ONCE):
@@ -68,7 +68,7 @@ class Survey:
                 roles.baselines[head.name] = {finding.role: float(finding.baseline[index]) for finding in findings}
                 ranked = sorted((part.role in RESTING, -float(part.strength[index]), part.role) for part in findings)
                 earned = [role for _, weakness, role in ranked if weakness < 0]
-                # Any other role says more than the distance that comes with it.
+                # "local" and "distant" are given only to heads with no more specific role.
                 roles.labels[head.name] = earned or self.tallies[site.path].reach(index)
         return roles
 
@@ -117,7 +117,7 @@ class Survey:
             self.tallies[site.path].add(seen, usable, _placed(queries, query_position), _placed(keys, key_position))
 
     def _after_prompt(self, facts: Facts, position: Tensor) -> Facts:
-        """Nothing is known of a learnt prompt's tokens."""
+        """Pad the facts with -1 for the tokens of a learnt prompt, as in prompt tuning."""
         extra = self.runner.prompt_length
         return {
             name: nn.functional.pad(fact, (extra, 0), value=-1) if fact.shape[1] + extra == position.shape[1] else fact

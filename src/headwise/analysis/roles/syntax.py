@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headwise.analysis.roles.detectors import Facts
-from headwise.analysis.roles.tallies import STANDARD_ERRORS, Finding, evenly, weights_of
+from headwise.analysis.roles.tallies import STANDARD_ERRORS, Finding, uniform, weights_of
 from headwise.data.treebank import Sentence
 from headwise.nn.observers import Pass
 
@@ -21,7 +21,7 @@ class Relations:
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
         self.offsets: dict[str, Counter[int]] = {}
-        self.squares: Counter[str] = Counter()  # of how often each comes in a sentence
+        self.squares: Counter[str] = Counter()  # each relation's count in a sentence, squared and summed
 
     def add(self, sentence: Sentence) -> list[int]:
         """Count a sentence, and give each word's relation as a number, or -1."""
@@ -45,7 +45,7 @@ class Relations:
 class SyntaxTally:
     def __init__(self, relations: Relations) -> None:
         self.relations = relations
-        self.hits: dict[int, Tensor] = {}  # by relation: [the heads or even ones, direction, H]
+        self.hits: dict[int, Tensor] = {}  # by relation: [real or uniform attention, direction, H]
 
     def add(self, seen: Pass, facts: Facts) -> None:
         word = facts["word"]
@@ -54,8 +54,8 @@ class SyntaxTally:
         dependent, governor, relation = (facts[name][sample, token] for name in ("word", "governor", "relation"))
         words = int(max(word.max(), facts["governor"].max())) + 1
         pieces = (word[..., None] == torch.arange(words, device=word.device))[:, None]
-        choices = torch.stack([_most_attended(weights_of(part), pieces) for part in (seen, evenly(seen))], -2)
-        choices = choices.permute(0, 2, 4, 3, 1)  # [B, from, to, the heads or even ones, H]
+        choices = torch.stack([_most_attended(weights_of(part), pieces) for part in (seen, uniform(seen))], -2)
+        choices = choices.permute(0, 2, 4, 3, 1)  # [B, from, to, real or uniform attention, H]
         hits = torch.stack([choices[sample, dependent, governor], choices[sample, governor, dependent]], -2)
         hits, relation = hits.cpu().double(), relation.cpu()
         for number in relation.unique().tolist():
@@ -66,12 +66,12 @@ class SyntaxTally:
             if (hits := self.hits.get(self.relations.numbers[name])) is None:
                 continue
             # The largest that the error can be, if all of a sentence's words are right or wrong together.
-            luck = STANDARD_ERRORS * 0.5 * self.relations.squares[name] ** 0.5 / facts["count"]
+            noise = STANDARD_ERRORS * 0.5 * self.relations.squares[name] ** 0.5 / facts["count"]
             for direction, score, even in zip(("dep", "gov"), *hits / facts["count"], strict=True):
                 baseline = torch.full_like(score, facts["baseline"])
-                # An even head picks the word with the most pieces, which in some relations beats any offset.
+                # Uniform attention picks the word with the most pieces, which in some relations beats any offset.
                 chance = torch.maximum(baseline, even)
-                clear = score - chance > max(_MARGIN, luck)
+                clear = score - chance > max(_MARGIN, noise)
                 yield Finding(f"{direction}:{name}", score, baseline, clear * (score - chance))
 
 

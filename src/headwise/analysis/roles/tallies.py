@@ -16,7 +16,7 @@ STANDARD_ERRORS = 4  # with thousands of scores, fewer would label some heads by
 _FEWEST_QUERIES = 8
 _WEIGHTS_AT_ONCE = 2**22
 _FARTHEST = 1024  # pairs that are farther apart count as this far
-_HIDDEN = -1e4  # a bias this low is how some models spell a mask
+_HIDDEN = -1e4  # some models mask a key with a bias this low
 
 
 class Finding(NamedTuple):
@@ -34,7 +34,7 @@ class Mean:
     def __init__(self) -> None:
         self.count = self.sequences = 0
         self.sums = torch.zeros((), dtype=torch.float64)
-        self.products = torch.zeros((), dtype=torch.float64)  # of each sequence's lead and its number of queries
+        self.products = torch.zeros((), dtype=torch.float64)  # sums for the clustered standard error
 
     def add(self, totals: Tensor) -> None:
         """What `totals_of` gives, for whole sequences."""
@@ -46,10 +46,10 @@ class Mean:
         self.sequences += int(counts[:, 0].count_nonzero())
 
     def result(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, its baseline, and the least gap between them that is not luck."""
+        """The mean, its baseline, and the least gap between them that is statistically significant."""
         mean, squares, baseline = self.sums / self.count
         variance = (squares - mean.square()).clamp(min=0) / self.count
-        if self.sequences > 1:  # a text's queries rise and fall together, so cluster the error by text
+        if self.sequences > 1:  # a text's queries are correlated, so the standard error is clustered by text
             (leads, mixed, counts), lead = self.products / self.count**2, mean - baseline
             clustered = (leads - 2 * lead * mixed + lead.square() * counts) * self.sequences / (self.sequences - 1)
             variance = variance.maximum(clustered)
@@ -64,7 +64,7 @@ def totals_of(value: Tensor, even: Tensor, counted: Tensor) -> Tensor:
 
 
 class ByDistance:
-    """What a head would put on the targets if, among their rivals, it chose by signed distance alone."""
+    """A baseline: the weight on the targets if a head chose among all candidates (`rivals`) by distance alone."""
 
     def __init__(self) -> None:
         self.sums = torch.zeros((), dtype=torch.float64)
@@ -81,20 +81,22 @@ class ByDistance:
 
 
 class Tally:
+    """One attention module's sums for every role."""
+
     def __init__(self) -> None:
         self.detectors: dict[str, Detector] = {}
         self.means: dict[str, Mean] = defaultdict(Mean)
         self.matched: dict[str, ByDistance] = defaultdict(ByDistance)
 
     def add_spread(self, seen: Pass, real_queries: Tensor, aligned: bool) -> None:
-        ours, even = (attention_stats(part.q, part.k, part.mask, **part.options) for part in (seen, evenly(seen)))
+        ours, even = (attention_stats(part.q, part.k, part.mask, **part.options) for part in (seen, uniform(seen)))
         for name in ("entropy", "distance") if aligned else ("entropy",):
             value, baseline = (getattr(stats, name).reshape(-1, *seen.q.shape[-3:-1]) for stats in (ours, even))
             self.means[name].add(totals_of(value, baseline, real_queries))
 
     def add(self, seen: Pass, detectors: Sequence[Detector], queries: Facts, keys: Facts) -> None:
-        """Facts are [B, length], and the position of padding is -1."""
-        even_pass = evenly(seen)
+        """`queries` and `keys` hold integers [B, length] about each token. The position of padding is -1."""
+        even_pass = uniform(seen)
         k = {name: fact[:, None] for name, fact in keys.items()}
         step = max(1, _WEIGHTS_AT_ONCE // max(1, keys["position"].numel() * seen.q.shape[-3]))
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
@@ -120,11 +122,11 @@ class Tally:
     def findings(self) -> Iterator[Finding]:
         for name, detector in self.detectors.items():
             if self.means[name].count:
-                score, baseline, luck = self.means[name].result()
+                score, baseline, noise = self.means[name].result()
                 if name in self.matched:
                     baseline = self.matched[name].total() / self.means[name].count
                 lead = gain(score, baseline)
-                clear = (lead >= detector.margin) & (score >= detector.ratio * baseline) & (score - baseline > luck)
+                clear = (lead >= detector.margin) & (score >= detector.ratio * baseline) & (score - baseline > noise)
                 yield Finding(name, score, baseline, lead * clear)
         for name in ("entropy", "distance"):
             if self.means[name].count:
@@ -135,14 +137,14 @@ class Tally:
         """The label, if any, that a head's mean distance earns."""
         if not self.means["distance"].count:
             return []
-        distance, baseline, luck = (float(part[head]) for part in self.means["distance"].result())
-        if abs(distance - baseline) <= luck:
+        distance, baseline, noise = (float(part[head]) for part in self.means["distance"].result())
+        if abs(distance - baseline) <= noise:
             return []
         return ["local"] if distance < baseline / 2 else ["distant"] if distance > baseline * 1.25 else []
 
 
 def widened(seen: Pass) -> Pass:
-    """In float32 at least: weights rounded to half precision would tie."""
+    """The pass in float32 at least, since weights that are rounded to half precision would tie."""
     if seen.q.dtype in (torch.float32, torch.float64):
         return seen
     options = {
@@ -152,7 +154,7 @@ def widened(seen: Pass) -> Pass:
     return seen._replace(q=seen.q.float(), k=seen.k.float(), options=options)
 
 
-def evenly(seen: Pass) -> Pass:
+def uniform(seen: Pass) -> Pass:
     """The same pass by heads that give equal weight to every key that they may see."""
     options = {"offset": seen.options.get("offset")}
     if (bias := seen.options.get("score_bias")) is not None:
@@ -169,7 +171,7 @@ def weights_of(seen: Pass, rows: slice | None = None) -> Tensor:
 
 def key_positions(seen: Pass) -> Tensor:
     """[B, K], counted from each sample's first real key. A key that no query may see is padding, and gets -1."""
-    even = evenly(seen)
+    even = uniform(seen)
     totals = attention_stats(even.q, even.k, even.mask, **even.options).key_totals
     real = totals.reshape(-1, *totals.shape[-2:]).sum(1) > 0
     return torch.where(real, (real.cumsum(-1) > 0).cumsum(-1) - 1, -1)

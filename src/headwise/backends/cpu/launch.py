@@ -1,4 +1,4 @@
-"""Allocates what the core writes, runs it, and adds up what its threads kept apart."""
+"""Allocates what the core writes, runs it, and sums its threads' partial results."""
 
 import math
 from collections.abc import Sequence
@@ -124,7 +124,7 @@ def _run(task: int, job: Job, arrays: tuple[Tensor | None, ...]) -> None:
 
 
 def _readable(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """The core reads raw memory, and would miss a negation that torch has put off."""
+    """The core reads raw memory, and would miss torch's lazy negation (the neg bit)."""
     return tuple([t.resolve_neg() if t is not None and t.is_neg() else t for t in tensors])
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headwise.masks.kinds import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
 
-MOST_LEAVES = 128  # with the nodes that join them, 255
+MOST_LEAVES = 128  # the core takes 255 nodes, counting those that join them
 
 _BOTH, _EITHER, _WINDOW, _KEY_COUNT, _KEY_COUNTS, _QUERY_COUNTS, _PADDING, _DOCUMENTS, _DENSE = range(9)
 

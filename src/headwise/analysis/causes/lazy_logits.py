@@ -14,11 +14,11 @@ _FACTS = {Tensor.size, Tensor.dim, Tensor.__len__, Tensor.is_floating_point}
 _FACTS |= {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
 
 
-class Deferred(Tensor):
+class LazyLogits(Tensor):
     """Stands for `project(states)`. Indexing it computes the rows that it touches, and anything else computes all."""
 
     @staticmethod
-    def __new__(cls, project: Callable[[Tensor], Tensor], states: Tensor, like: Tensor) -> "Deferred":
+    def __new__(cls, project: Callable[[Tensor], Tensor], states: Tensor, like: Tensor) -> "LazyLogits":
         """`like` is any result of `project`."""
         shape = *states.shape[:-1], like.shape[-1]
         return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
@@ -46,7 +46,8 @@ class Deferred(Tensor):
         missing = self._missing
         numbers = torch.arange(missing.numel(), dtype=torch.int32, device=missing.device).view(*missing.shape, 1)
         touched = numbers.expand(self._computed.shape)[index]
-        once = touched[tuple(slice(None if stride else 1) for stride in touched.stride())]  # not for each of its logits
+        # Drop the expanded axis, so that each row is listed once and not for each of its logits.
+        once = touched[tuple(slice(None if stride else 1) for stride in touched.stride())]
         self._compute(torch.zeros_like(missing).view(-1).index_fill_(0, once.flatten().long(), True).view_as(missing))
         return self._computed[index]
 
