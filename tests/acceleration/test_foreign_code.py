@@ -30,8 +30,8 @@ def halved(function):
     return wrapper
 
 
-def build(family):
-    return tiny_model(family) if family.islower() else encoder(family)
+def build(family, **config):
+    return (tiny_model if family.islower() else encoder)(family, **config)
 
 
 REPLACEMENTS = [
@@ -41,6 +41,8 @@ REPLACEMENTS = [
     ("Bert", bert.BertLayer, "feed_forward_chunk", halved),
     ("Bert", bert.BertModel, "_create_attention_masks", lambda _: lambda *_, **__: (None, None)),
     ("Bert", bert, "apply_chunking_to_forward", halved),
+    ("Bert", bert, "eager_attention_forward", halved),
+    ("llama", llama, "eager_attention_forward", halved),
     ("Bert", nn.LayerNorm, "forward", halved),
     ("Bert", nn.Dropout, "forward", halved),
     ("Bert", nn.Embedding, "forward", lambda forward: lambda *args: forward(*args).square()),
@@ -63,7 +65,7 @@ REPLACEMENTS = [
 
 @pytest.mark.parametrize(("family", "owner", "name", "replace"), REPLACEMENTS)
 def test_code_that_is_replaced_before_or_after(family, owner, name, replace, monkeypatch):
-    stock = build(family)
+    stock = build(family, attn_implementation="eager" if "eager" in name else None)
     early, before = accelerated(stock), stock(**BATCH)[0]
     natively(early, **BATCH)
     with monkeypatch.context() as patched:
@@ -75,6 +77,15 @@ def test_code_that_is_replaced_before_or_after(family, owner, name, replace, mon
             if "autocast" not in repr(replace):  # which magnifies differences in rounding
                 assert_near(model(**BATCH)[0], expected)
     assert_near(natively(early, **BATCH)[0], before)
+
+
+@pytest.mark.parametrize("family", ["Bert", "llama"])
+def test_a_function_that_is_registered_over_sdpa(family, monkeypatch):
+    stock, functions = build(family), transformers.AttentionInterface._global_mapping
+    natively(model := accelerated(stock), **BATCH)
+    monkeypatch.setitem(functions, "sdpa", halved(functions["sdpa"]))
+    real = BATCH["attention_mask"]  # the function gets a finite mask, which differs where a query sees no key
+    assert_near(model(**BATCH)[0], stock(**BATCH)[0], keep=real)
 
 
 def test_the_reason_names_the_replaced_code(monkeypatch):
@@ -121,6 +132,15 @@ def _other_default_positions(model):
     model.embeddings.position_ids.data = model.embeddings.position_ids.flip(1)
 
 
+def _a_norm_that_runs_twice(model):
+    model.encoder.layer[0].output.dropout = model.encoder.layer[0].output.LayerNorm
+
+
+def _other_default_token_types(model):
+    model.embeddings.token_type_ids = (torch.arange(40)[None] > 30).long()
+    _other_default_positions(model)
+
+
 def _an_attention_function_of_ones_own(model):
     stock = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
     transformers.AttentionInterface.register("halved", halved(stock))
@@ -132,7 +152,7 @@ def _an_attention_function_of_ones_own(model):
     [
         *(_another_class, _a_method_of_one_module, _no_pooler_activation, _another_pooler_activation),
         *(_an_activation_with_another_function, _a_family_class_in_the_wrong_place, _other_default_positions),
-        _an_attention_function_of_ones_own,
+        *(_a_norm_that_runs_twice, _other_default_token_types, _an_attention_function_of_ones_own),
     ],
 )
 def test_a_module_that_is_altered_before_or_after(alter):
@@ -185,6 +205,14 @@ def test_another_window(local_attention):
     assert not torch.allclose(stock(**BATCH)[0], before, atol=1e-2)
     assert_near(natively(model, **BATCH)[0], stock(**BATCH)[0])
     assert is_fused(model)
+
+
+def test_a_config_that_was_taken_before():
+    stock, model = encoder("ModernBert"), encoder("ModernBert")
+    config = model.config
+    natively(hw.accelerate(model), **BATCH)
+    config.local_attention = stock.config.local_attention = 16
+    assert_near(natively(model, **BATCH)[0], stock(**BATCH)[0])
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -113,6 +114,21 @@ def test_a_head_of_torchs_modules_that_averages_over_tokens(family):
     early.classifier = stock.classifier = nn.Sequential(nn.AdaptiveAvgPool2d((1, 2)), nn.Flatten()).eval()
     for model in (early, accelerated(stock)):
         assert_near(natively(model, **batch).logits, stock(**batch).logits)
+
+
+def test_a_head_that_peft_has_wrapped_still_skips(skipped):
+    settings = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
+    stock = peft.get_peft_model(encoder("Roberta", "ForSequenceClassification"), settings).eval()
+    assert_near(accelerated(stock)(**texts()).logits, stock(**texts()).logits)
+    assert skipped() == {True}
+
+
+def test_a_hook_on_the_head_that_calls_the_encoder_again():
+    stock, seen = encoder("Bert", "ForSequenceClassification"), []
+    model = accelerated(stock)
+    model.classifier.register_forward_hook(lambda *_: seen.append(model.bert(**texts())[0]))
+    natively(model, **texts())
+    assert_near(seen[0], stock.bert(**texts())[0])
 
 
 @pytest.mark.parametrize("setting", [True, False])

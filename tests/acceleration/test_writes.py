@@ -127,14 +127,17 @@ def test_two_models_that_share_a_weight_both_see_a_write():
         assert_near(natively(model, **BATCH).pooler_output, stock(**BATCH).pooler_output)
 
 
-@pytest.mark.parametrize("memory", ["numpy's", "shared"])
-def test_memory_that_torch_does_not_own(memory):
+@pytest.mark.parametrize("memory", ["numpy's", "mapped by numpy", "shared"])
+def test_memory_that_torch_does_not_own(memory, tmp_path):
     stock = base_model("bert")
     model, array = copy.deepcopy(stock), stock.pooler.dense.weight.detach().numpy().copy()
     if memory == "shared":
         array = np.frombuffer(through_pointer(model.share_memory().pooler.dense.weight), np.float32).reshape(32, 32)
         del array.base.base.owner  # like another process, it holds no tensor
     else:
+        if memory == "mapped by numpy":
+            np.save(tmp_path / "weight.npy", array)
+            array = np.load(tmp_path / "weight.npy", mmap_mode="c")
         model.pooler.dense.weight.data = torch.from_numpy(array)
     natively(hw.accelerate(model), **BATCH)
     array[3, 4] += 2
@@ -164,6 +167,29 @@ def test_calls_read_no_float_weight_unless_a_view_is_held(family, precision, has
     assert (read_by_a_call(), read_by_a_call()) == ([weight.numel()], [])
     state = model.state_dict()  # aliases that are made later cannot write unseen
     assert state and read_by_a_call() == []
+
+
+def test_the_loss_of_an_earlier_step_costs_nothing(hashed):
+    model = accelerated(base_model("bert"))
+    with torch.enable_grad():
+        (loss := model(**BATCH).pooler_output.sum()).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    natively(model, **BATCH)
+    hashed.clear()
+    natively(model, **BATCH)
+    assert loss.grad_fn is not None and not hashed
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, torch.clone])
+def test_a_weight_that_is_no_parameter(kind):
+    stock = base_model("bert")
+    norm, weight = stock.embeddings.LayerNorm, stock.embeddings.LayerNorm.weight.data
+    del norm.weight
+    norm.weight = kind(weight)
+    natively(model := accelerated(stock), **BATCH)
+    for each in (model, stock):
+        each.embeddings.LayerNorm.weight[3] = 5
+    assert_near(natively(model, **BATCH)[0], stock(**BATCH)[0])
 
 
 def test_unpatch_leaves_weights_that_can_be_resized():

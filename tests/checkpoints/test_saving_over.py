@@ -108,3 +108,10 @@ def test_a_damaged_list_deletes_nothing_of_the_users(text, tmp_path):
     hw.save(model := tiny_model("bert", seed=1), folder)
     assert (folder / "notes.txt").read_text() == (tmp_path / "outside.txt").read_text() == "mine"
     assert_close(forward(hw.load(folder), "bert"), forward(model, "bert"))
+
+
+def test_the_tokenizer_stays_when_the_table_is_padded(tmp_path):
+    hw.save(model := tiny_model("bert"), tmp_path, tokenizer=tiny_tokenizer())
+    model.resize_token_embeddings(pad_to_multiple_of=128, mean_resizing=False)
+    hw.save(model, tmp_path)
+    assert (tmp_path / "tokenizer.json").is_file()

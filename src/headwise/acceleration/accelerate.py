@@ -19,7 +19,7 @@ from headwise.models.adapters.encoders import is_encoder, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
-from headwise.models.edits import REPLICATE, Edit, all_or_nothing, undo_attributes
+from headwise.models.edits import REPLICATE, Edit, undo_attributes
 from headwise.models.heads import unwrapped
 from headwise.models.linear import INPUT_SCALES
 from headwise.models.patching import patch_with
@@ -57,7 +57,7 @@ def accelerate(
     obstacle = obstacle_of(inner)
     if obstacle is not None and precision == "int8":
         raise ValueError(f"cannot run {type(inner).__name__} in int8, as {obstacle}. Nothing was changed")
-    with core.safe_to_fork_afterwards(), all_or_nothing(inner) as edit:
+    with core.safe_to_fork_afterwards(), Edit(lasting=True) as edit:
         reset(edit, inner)
         if obstacle is None:
             structure = structure_if_known(inner)
@@ -81,9 +81,10 @@ def obstacle_of(model: nn.Module) -> str | None:
 
 
 def reset(edit: Edit, model: nn.Module) -> None:
-    """Patch, and take off any earlier acceleration. The edit must come from `all_or_nothing`."""
+    """Patch, and take off any earlier acceleration."""
     if not any(map(has_own_attention_function, models_in(model))):  # patching would put ours in its place
         patch_with(edit, model)
+    edit.back_up(model)
     for module in model.modules():
         undo_attributes(module, [INPUT_SCALES, SETTINGS, REPLICATE, *(each.method for each in fast_paths_of(module))])
 

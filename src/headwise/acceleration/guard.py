@@ -28,7 +28,7 @@ class Guard:
 
     def __init__(self, module: nn.Module, method: str, inner: Sequence[nn.Module]) -> None:
         self._modules, self._inner = (module, *inner), inner
-        self.weights = [weight for each in self._modules for weight in each.parameters(recurse=False)]
+        self.weights = [weight for each in self._modules for weight in _weights_of(each)]
         buffers = [buffer for each in self._modules for buffer in each.buffers(recurse=False)]
         self._tensors = (*self.weights, *buffers)
         self._values = WeightGuard([])
@@ -53,7 +53,7 @@ class Guard:
     def follow_values(self) -> None:
         """From now on, a write to a weight is a change. Embedding tables are never copied, so they are left out."""
         owners = [each for each in self._modules if not isinstance(each, nn.Embedding)]
-        self._values = WeightGuard([weight for each in owners for weight in each.parameters(recurse=False)])
+        self._values = WeightGuard([weight for each in owners for weight in _weights_of(each)])
         self.take_snapshot()  # a weight may have moved out of its file
 
     def holds(self) -> bool:
@@ -90,6 +90,12 @@ def context_obstacle() -> str | None:
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
         return "it was being traced or transformed"
     return core.absence if allows_core() else "use_backend chose another backend"
+
+
+def _weights_of(module: nn.Module) -> list[Tensor]:
+    """A frozen weight or bias may be a buffer or a plain attribute."""
+    others = [table.get(name) for table in (module._buffers, vars(module)) for name in ("weight", "bias")]
+    return [*module.parameters(recurse=False), *(each for each in others if isinstance(each, Tensor))]
 
 
 def _tables_of(module: nn.Module) -> list[dict]:

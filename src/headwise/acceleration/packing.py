@@ -1,6 +1,7 @@
 """Turn the parts of a `Structure` into the core's, reusing the projections whose weights have not changed."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from headwise.models.linear import Linear
 from headwise.models.stock_code import is_library_function
 from headwise.models.structure import FeedForward, Norm, Site, Stack, UnitGroup
 
-_ACTIVATIONS: dict[specs.Activation, nn.Module] = {
-    "gelu": nn.GELU(),
-    "gelu_tanh": nn.GELU("tanh"),
-    "relu": nn.ReLU(),
-    "silu": nn.SiLU(),
-    "tanh": nn.Tanh(),
+_ACTIVATIONS: dict[specs.Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": torch.ops.aten.gelu,
+    "gelu_tanh": partial(torch.ops.aten.gelu, approximate="tanh"),
+    "relu": torch.ops.aten.relu,
+    "silu": torch.ops.aten.silu,
+    "tanh": torch.ops.aten.tanh,
 }
 
 
@@ -97,7 +98,7 @@ def activation_name(activation: Any) -> specs.Activation:
         probe = torch.cat([-sizes, sizes])
         found = getattr(activation, "forward", activation)(probe.clone())
         for name, formula in _ACTIVATIONS.items():
-            if found.shape == probe.shape and torch.allclose(found, formula.forward(probe), rtol=1e-5, atol=1e-6):
+            if found.shape == probe.shape and torch.allclose(found, formula(probe), rtol=1e-5, atol=1e-6):
                 return name
     raise Unsupported(f"the core lacks its activation, {activation!r:.40}")
 

@@ -14,13 +14,12 @@ from headwise.models.adapters.families import Reads
 from headwise.models.edits import is_hooked
 from headwise.models.stock_code import classes_built_by
 
-_reading: ContextVar["Pooling | None"] = ContextVar("reading", default=None)
+_reading: ContextVar[dict[nn.Module, Reads] | None] = ContextVar("reading", default=None)
 
 
 def positions_read(encoder: nn.Module) -> Reads | None:
-    """What the running call's caller reads of the encoder's last state. None where that is not known."""
-    pooling = _reading.get()
-    return pooling.reads if pooling is not None and encoder in pooling.encoders else None
+    """What the caller reads of the encoder's last state, or None. It holds for one call: a hook may make another."""
+    return (_reading.get() or {}).pop(encoder, None)
 
 
 class Pooling(Engine):
@@ -33,7 +32,7 @@ class Pooling(Engine):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_hooked(self.encoders) or not all(hasattr(each.forward, "is_fast_path") for each in self.encoders):
             raise Unsupported("a hook or a wrapper sees its encoder's output")
-        token = _reading.set(self)
+        token = _reading.set(dict.fromkeys(self.encoders, self.reads))
         try:
             return self._original(*args, **kwargs)
         finally:
@@ -44,7 +43,8 @@ class PoolingTaskHead(Pooling):
     """For a family's own classifier."""
 
     def __init__(self, module: Any, materials: Materials) -> None:
-        head, parts = task_head_of(module), self.inner_modules(module)
+        head = task_head_of(module)
+        parts = [part for part in self.inner_modules(module) if not _is_peft_wrapper(part)]
         if head is None or not all(isinstance(part, classes_built_by(type(module))) for part in parts):
             raise Unsupported("its head is not the family's own")
         if (reads := head.reads(module)) is None:
@@ -54,7 +54,9 @@ class PoolingTaskHead(Pooling):
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
         head = task_head_of(module)
-        part = getattr(module, head.pooler, None) if head and head.pooler else None
+        part: Any = getattr(module, head.pooler, None) if head and head.pooler else None
+        if _is_peft_wrapper(part):
+            return [part, part.original_module, *part.modules_to_save.values()]
         return [part] if isinstance(part, nn.Module) else []
 
 
@@ -64,8 +66,8 @@ class PoolingPipeline(Pooling):
     reads: Reads = "tokens"
 
     def __init__(self, module: nn.Module, materials: Materials) -> None:
-        if not sentence.pools_real_tokens(module):
-            raise Unsupported("a module of its pipeline may read padded positions")
+        if not (sentence.pools_real_tokens(module) and sentence.gives_pooled_output(module, (), {})):
+            raise Unsupported("its own code or a module of its pipeline may read padded positions")
         self.encoders, self._original, self._module = sentence.networks_of(module), materials.original, module
 
     @staticmethod
@@ -76,3 +78,8 @@ class PoolingPipeline(Pooling):
         if not sentence.is_pooled_output_wanted.get() or is_hooked([self._module]):
             raise Unsupported("its caller may read the tokens' states")
         return super().__call__(*args, **kwargs)
+
+
+def _is_peft_wrapper(module: object) -> bool:
+    """It runs the original head, or a copy that is being tuned."""
+    return (type(module).__module__, type(module).__name__) == ("peft.utils.other", "ModulesToSaveWrapper")

@@ -1,5 +1,6 @@
 """Find the parts of a model that can be packed, and check that an engine accounts for all that it replaces."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -73,12 +74,13 @@ def modules_around(stack: Stack) -> list[object]:
 
 def check_accounted_for(module: nn.Module, computed: Iterable[object]) -> None:
     """Each module inside must be one that the engine computes, do nothing, or be of a class that its parent builds."""
-    known = set(map(id, computed))
+    known = Counter(map(id, computed))  # a module that stands in a second slot runs a second time
     parents: list[tuple[nn.Module, Any]] = [(module, type(module))]
     built_by = cache(classes_built_by)
     for parent, builder in parents:
         for name, child in parent._modules.items():
-            if child is None or id(child) in known or type(child) in _INERT:
+            known[id(child)] -= 1
+            if child is None or known[id(child)] >= 0 or type(child) in _INERT:
                 continue
             if type(child) is nn.ModuleList:
                 parents.append((child, builder))

@@ -84,7 +84,7 @@ def _fast_part(name: str, fast_path: FastPath, pooled_by: nn.Module | None) -> P
     if isinstance(engine, FusedStack):
         notes.append(_padding_note(engine.skip_padding, pooled_by))
     if fast_path.guard.hashed_weights():
-        notes.append("weights that a view, an array or another process shares are read again at each call")
+        notes.append("some weights are read again at each call, as a view, an output's graph or a process holds them")
     return Part(name, str(engine.path), fast_path.precision, "; ".join(notes))
 
 

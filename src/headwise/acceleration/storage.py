@@ -14,7 +14,7 @@ from headwise.acceleration.rounding import dequantize, quantize
 from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import Quantized
 from headwise.models.adapters.sentence import pipeline_being_opened
-from headwise.models.edits import all_or_nothing
+from headwise.models.edits import Edit
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear, Rows
 
@@ -65,7 +65,7 @@ def resume(model: nn.Module, settings: Mapping[str, Any], weights: Mapping[str, 
     by_weight = {id(model.get_parameter(name)): pieces["input_scale"].clone() for name, pieces in weights.items()}
     held = [(module, name, weight) for module in model.modules() for name, weight in module._parameters.items()]
     scales = {(module, name): by_weight[id(weight)] for module, name, weight in held if id(weight) in by_weight}
-    with core.safe_to_fork_afterwards(), all_or_nothing(model) as edit:
+    with core.safe_to_fork_afterwards(), Edit(lasting=True) as edit:
         reset(edit, model)
         if obstacle_of(model) is None:
             install(edit, model, structure_if_known(model), scales, settings)

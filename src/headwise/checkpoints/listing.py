@@ -16,6 +16,7 @@ from headwise.models.saved_code import CODE_FILE
 
 LIST_FILE = "headwise_files.json"
 
+_MOST_SPARE_TOKENS = 256  # a table is often padded to a round size
 _MODEL_FILES = ("config.json", "generation_config.json", INDEX_FILE, INT8_FILE, CODE_FILE)
 _PROCESSOR_FILES = (
     "tokenizer.json",
@@ -35,7 +36,7 @@ def finish_draft(draft: Path, earlier: Path) -> None:
         # A user's file that was copied into the draft, as a pipeline's folders are, is still the user's.
         copied = {name for name in written - ours if _is_copy(draft / name, earlier / name)}
         # Without a new tokenizer, the earlier one stays if it fits the model, as it may be the only copy.
-        is_kept = not any(map(_is_of_processor, written)) and _vocabulary(draft) == _vocabulary(earlier)
+        is_kept = not any(map(_is_of_processor, written)) and _has_one_vocabulary(draft, earlier)
         kept = set(filter(_is_of_processor, ours)) if is_kept else set()
         written = written - copied | kept
         _carry_over(earlier, draft, {earlier / name for name in (*(ours - kept), LIST_FILE)})
@@ -64,9 +65,10 @@ def _written_by_us(folder: Path) -> set[str]:
     return names
 
 
-def _vocabulary(folder: Path) -> tuple[object, object]:
-    config = read_json(folder / "config.json")
-    return config.get("model_type"), config.get("vocab_size")
+def _has_one_vocabulary(*folders: Path) -> bool:
+    one, other = (read_json(folder / "config.json") for folder in folders)
+    spare = abs((one.get("vocab_size") or 0) - (other.get("vocab_size") or 0))
+    return one.get("model_type") == other.get("model_type") and spare <= _MOST_SPARE_TOKENS
 
 
 def _is_of_processor(name: str) -> bool:

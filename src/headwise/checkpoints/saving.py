@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from headwise.acceleration.storage import int8_weights, settings_of
+from headwise.backends.cpu import core
 from headwise.checkpoints.checksums import add_checksums
 from headwise.checkpoints.int8 import write_int8
 from headwise.checkpoints.listing import finish_draft
@@ -62,7 +63,7 @@ def check_checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -
 def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
     """Yield a draft for `write_checkpoint` and any other files. It becomes `folder` if the block finishes."""
     target = check_checkpoint_folder(folder, inputs)
-    with atomic_folder(target) as draft:
+    with core.safe_to_fork_afterwards(), atomic_folder(target) as draft:
         yield draft
         finish_draft(draft, check_checkpoint_folder(target))
 

@@ -16,7 +16,7 @@ from headwise.compression.search import Search
 from headwise.compression.speed import Timer
 from headwise.models.adapters.stock import check_stock
 from headwise.models.configs import unshare_configs
-from headwise.models.edits import all_or_nothing
+from headwise.models.edits import Edit
 from headwise.models.heads import structure_of
 from headwise.models.removal import check_cuttable, check_removable
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
@@ -92,7 +92,7 @@ class Job:
         """
         model, timer, result = self.structure.model, self.search.timer, self.result
         heads, parameters = sum(site.count for site in self.structure.sites), parameter_count(model)
-        with all_or_nothing(model) as edit:
+        with Edit(lasting=True) as edit:
             unshare_configs(edit, model)
             self.search.deployment.apply(self.structure, result.subnetwork, result.model, edit.write)
             self.smaller = structure_of(model)

@@ -10,7 +10,7 @@ from headwise import masks
 from headwise.functional import attention, attention_weights
 from headwise.masks import Mask
 from headwise.models.adapters.families import UNSUPPORTED_OPTIONS
-from headwise.models.adapters.transformers import NAME, was_eager
+from headwise.models.adapters.transformers import NAME, replaced_attention, was_eager
 from headwise.models.backend_masks import ModelMask, make_mask
 from headwise.nn.observers import Pass, is_observed, report
 
@@ -45,7 +45,9 @@ def attend(
     for keyword in UNSUPPORTED_OPTIONS:
         if kwargs.get(keyword) is not None:
             raise TypeError(f"{type(module).__name__} needs the option `{keyword}`, which headwise lacks")
+    users_own = None if torch.compiler.is_compiling() else replaced_attention(module)
     weights_wanted = kwargs.get("output_attentions") or _model_collects_weights()
+    given = {"softcap": softcap, "position_bias": position_bias, "s_aux": s_aux}
     offset: int | Tensor | None = None
     first_key, blind = 0, None
     if isinstance(attention_mask, ModelMask) and attention_mask.has_one_key and key.shape[2] > 1:
@@ -71,13 +73,18 @@ def attend(
             past = first_key + int(key.shape[2] - query.shape[2] if offset is None else offset)
             extends_cache = past > 0 and (offset is not None or _is_causal(module, kwargs))
             report(module, Pass(query, key, mask, options, extends_cache, first_key))
-        if weights_wanted:
+        if weights_wanted and users_own is None:
             # As in eager attention, the output is made from the weights returned, so that gradients reach them.
             weights = attention_weights(query, key, mask, **options)
             weights = weights if blind is None else weights.masked_fill(blind, 1 / key.shape[2])
             weights = nn.functional.dropout(weights, dropout)
             output = weights @ value.repeat_interleave(query.shape[1] // max(1, value.shape[1]), 1)
             return output.transpose(1, 2).contiguous(), weights
+
+    if users_own is not None:
+        dense = attention_mask.additive() if isinstance(attention_mask, ModelMask) else attention_mask
+        kwargs |= {name: value for name, value in given.items() if value is not None}
+        return users_own(module, query, key, value, dense, dropout=dropout, scaling=scaling, **kwargs)
 
     output = attention(
         query,

@@ -3,14 +3,15 @@
 import copy
 import gc
 import sys
+from collections import Counter
 from functools import cache, partial
+from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
-from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import is_frozen_copy
-from headwise.models.edits import Edit, lasting_attribute, replace_config
+from headwise.models.edits import Edit, changes, lasting_attribute, replace_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -30,10 +31,25 @@ def config_tree(config: "PreTrainedConfig") -> list["PreTrainedConfig"]:
     return [config, *(below for child in children if hasattr(child, "sub_configs") for below in config_tree(child))]
 
 
-def unshare_configs(edit: Edit, model: nn.Module) -> None:
-    """Give `model` copies of its configs, unless the edit fails. Call this before any lasting change to one."""
-    if configs_in(model) and not is_frozen_copy(model):
-        edit.back_up(whole := _outermost(model))
+def unshare_configs(edit: Edit, model: nn.Module, *, from_models_only: bool = False) -> None:
+    """Back `model` up, and give it copies of its configs if anything else has them. Call this first in an edit.
+
+    With `from_models_only`, a config that the user holds but no other model uses stays the model's own.
+    """
+    is_held = not is_frozen_copy(model) and _is_held_elsewhere(model)
+    edit.back_up(model)
+    if not is_held:
+        return
+    configs = {id(part) for config in configs_in(model).values() for part in config_tree(config)}
+    # A base model must keep one config with the task model around it, and does not know what holds it.
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    everything = gc.get_objects()
+    models = compress(everything, map(issubclass, map(type, everything), repeat(kind)))
+    models_in_use = [each for each in models if "config" in vars(each)]
+    users = [each for each in models_in_use if not configs.isdisjoint(map(id, config_tree(each.config)))]
+    whole = max([model, *(each for each in users if model in each.modules())], key=lambda each: len([*each.modules()]))
+    if not (from_models_only and set(users) <= set(whole.modules())):
+        edit.back_up(whole)
         own_copy = partial(copy.deepcopy, memo={})
         for module in _config_users(whole):
             replace_config(module, own_copy)
@@ -56,14 +72,13 @@ def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
         edit.set(module, "config", copy.deepcopy(lasting_attribute(module, "config"), views))
 
 
-def _outermost(part: nn.Module) -> nn.Module:
-    """A base model and the task model around it must keep one config, and a module does not know what holds it."""
-    if any(each.base_model is not each for each in models_in(part)):
-        return part
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    models = [each for each in gc.get_objects() if issubclass(type(each), kind) and "_modules" in vars(each)]
-    holders = [each for each in models if type(each) is not type(part) and part in each.modules()]
-    return max([part, *holders], key=lambda each: len(list(each.modules())))
+def _is_held_elsewhere(model: nn.Module) -> bool:
+    """By counting references, which spares most models a search of all objects."""
+    own = Counter(id(vars(module).get("config")) for module in model.modules())
+    own.update(id(change.config) for module in model.modules() for change in changes(module))
+    things = [object(), *{id(part): part for each in configs_in(model).values() for part in config_tree(each)}.values()]
+    unheld, *others = (sys.getrefcount(thing) - own[id(thing)] for thing in things)
+    return any(count > unheld for count in others)
 
 
 def _config_users(model: nn.Module) -> list[nn.Module]:

@@ -5,8 +5,8 @@ A module keeps the record of its own changes in one attribute, so any part of a 
 
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -99,7 +99,7 @@ class Edit:
         _overwrite(tensor, values)
 
     def back_up(self, model: nn.Module) -> None:
-        """If the block fails, also take back every plain assignment to the model's modules and configs."""
+        """If the block fails, also take back every assignment to the model's modules and configs, such as a cut's."""
         configs = (vars(module).get("config") for module in model.modules())
         for thing in {id(each): each for each in (*model.modules(), *configs) if hasattr(each, "__dict__")}.values():
             self._undo.callback(object.__setattr__, thing, "__class__", type(thing))
@@ -152,14 +152,6 @@ class _TemporaryHook(NamedTuple):
 
     def __call__(self, *args: object) -> object:
         return self.hook(*args) if self.applies() else None
-
-
-@contextmanager
-def all_or_nothing(model: nn.Module) -> Iterator[Edit]:
-    """A lasting edit for changes, such as cuts, that `undo` is not to take back: only a failure of the block does."""
-    with Edit(lasting=True) as edit:
-        edit.back_up(model)
-        yield edit
 
 
 def changes(module: object) -> tuple[Change, ...]:

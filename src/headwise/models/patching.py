@@ -10,7 +10,7 @@ from headwise import compat
 from headwise.models.adapters.layouts import Location
 from headwise.models.adapters.transformers import (
     NAME,
-    WAS_EAGER,
+    STOCK_ATTENTION,
     attention_name,
     is_attention,
     subclass_attributes,
@@ -19,7 +19,7 @@ from headwise.models.adapters.transformers import (
     uses_attention_interface,
 )
 from headwise.models.configs import ATTENTION, config_tree, configs_in, override_attention, unshare_configs
-from headwise.models.edits import Change, Edit, all_or_nothing, changes, lasting_attribute, note, undo
+from headwise.models.edits import Change, Edit, changes, lasting_attribute, note, undo
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.torch_layers import patch_torch_layers
 from headwise.models.writes import clear_flags
@@ -47,8 +47,8 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
     patch_torch_layers(edit, model)
     modules = dict(model.named_modules())
     for path in [path for path, module in modules.items() if is_attention(module)]:
-        if attention_name(Location(modules, path)) == "eager":
-            edit.set(modules[path], WAS_EAGER, True)
+        if (name := attention_name(Location(modules, path))) in ("eager", "sdpa"):
+            edit.set(modules[path], STOCK_ATTENTION, name)
     if configs := configs_in(model):
         from headwise.models.backend import attend
 
@@ -69,7 +69,8 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
 
 def unpatch(model: Model) -> Model:
     """Give `model` back the attention that it had before `patch`, in place."""
-    with all_or_nothing(unwrapped(model)) as edit:
+    with Edit(lasting=True) as edit:
+        unshare_configs(edit, unwrapped(model), from_models_only=True)
         for name, module in model.named_modules():
             _read_first_release(module)
             swapped = any(change.after is compat.MultiheadAttention for change in changes(module))
@@ -78,8 +79,6 @@ def unpatch(model: Model) -> Model:
                     f"cannot unpatch {name or 'the layer'}: it has lost heads, "
                     "and torch's layer cannot run without them"
                 )
-        if any(config._attn_implementation == NAME for _, config in _every_config(model)):
-            unshare_configs(edit, model)
         undo(model)
         # A model that was built from a patched config has no record, so it gets what transformers would have chosen.
         for holder, config in _every_config(model):
@@ -93,7 +92,7 @@ def _choose_attention(edit: Edit, model: nn.Module) -> None:
     if not edit.lasting:
         override_attention(edit, model, NAME)
     elif any(config._attn_implementation != NAME for _, config in _every_config(model)):
-        unshare_configs(edit, model)
+        unshare_configs(edit, model, from_models_only=True)
         # Each holder notes the change, so that any part of the model can be copied and then unpatched.
         earlier = [(holder, config, config._attn_implementation) for holder, config in _every_config(model)]
         for holder, config, name in earlier:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache, trial_inputs
 from headwise.models.configs import unshare_configs
 from headwise.models.copies import frozen_copy
-from headwise.models.edits import all_or_nothing, is_in_use, set_for_good
+from headwise.models.edits import Edit, is_in_use, set_for_good
 from headwise.models.heads import attention_sites, structure_of
 from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
@@ -38,7 +38,7 @@ def remove_heads(model: Model, heads: Heads) -> Model:
     cuts = {site: _kept(site, doomed) for site in present if doomed.intersection(site.heads)}
     check_cuttable(model, list(cuts))
     _try_out(model, {site: kept for site, kept in cuts.items() if site.is_guess})
-    with all_or_nothing(model) as edit:
+    with Edit(lasting=True) as edit:
         unshare_configs(edit, model)
         keep_units(model, cuts.items())
     return model

@@ -23,7 +23,11 @@ from headwise.backends.cpu import core
 _DIGESTS = "_headwise_digests"  # by layout, since its flag was set
 _IS_FROM_FILE = "_headwise_is_from_file"
 
-_PRIVATE_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) ...p \w+ \S+ [1-9]", re.MULTILINE)
+# A private mapping of a checkpoint. That of any other file may belong to a NumPy array, which must stay linked.
+_CHECKPOINT_MAPPING = re.compile(
+    rb"^(\w+)-(\w+) ...p .*(?:\.safetensors|\.pth?|/pytorch_model[^/\n]*\.bin|/blobs/[0-9a-f]+)(?: \(deleted\))?$",
+    re.MULTILINE,
+)
 
 _is_flagged = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _lock = threading.RLock()
@@ -57,16 +61,16 @@ class WeightGuard:
 def prepare_to_guard(weights: Sequence[Tensor]) -> None:
     """Once for all of a model's weights, ahead of the guards of its parts."""
     _find_file_mappings(weights)
-    if any(not _is_flagged(weight) and _holders(weight) != _ONE_HOLDER for weight in weights):
+    if any(not _is_flagged(weight) and _is_shared(weight) for weight in weights):
         gc.collect()  # the view that stands in the way may be garbage, such as a copy that was measured
 
 
 def _find_file_mappings(weights: Iterable[Tensor]) -> None:
-    """Note which weights lie in a private mapping of a file, as `from_pretrained` leaves them. Only Linux says."""
+    """Note which weights lie in a mapped checkpoint, as `from_pretrained` leaves them. Only Linux says."""
     storages = [weight.untyped_storage() for weight in weights]
     if storages := [each for each in storages if not each.resizable() and _IS_FROM_FILE not in vars(each)]:
         maps = Path("/proc/self/maps")
-        found = _PRIVATE_FILE_MAPPING.findall(maps.read_bytes()) if maps.exists() else []
+        found = _CHECKPOINT_MAPPING.findall(maps.read_bytes()) if maps.exists() else []
         ranges = [range(int(start, 16), int(stop, 16)) for start, stop in found]
         for storage in storages:
             address = storage.data_ptr()
@@ -94,7 +98,7 @@ def _digest(weight: Tensor) -> int:
 def _flag(weight: Tensor) -> dict | None:
     """Returns the storage's new table of digests, or None where a write could pass the flag by."""
     global _flags_set
-    if _holders(weight) != _ONE_HOLDER:
+    if _is_shared(weight):
         return None
     with torch.inference_mode(weight.is_inference()), torch.no_grad(), suppress(RuntimeError):
         if vars(weight.untyped_storage()).get(_IS_FROM_FILE):
@@ -116,10 +120,20 @@ def _move_into_memory(weight: Tensor) -> None:
         ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
 
 
-def _holders(tensor: Tensor) -> tuple[int, int]:
-    """A NumPy array or a DLPack capsule holds either the tensor, or another one on its storage."""
-    storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+def _is_shared(weight: Tensor) -> bool:
+    """A NumPy array or a DLPack capsule holds either the tensor itself, or another one on its storage."""
+    storage = weight.untyped_storage()
+    if _storage_holders(storage) > _LEAST_STORAGE_HOLDERS:
+        return True
+    # The loss of an earlier step holds the node that sums this weight's gradients. With that in hand, it counts once.
+    with torch.inference_mode(False), torch.enable_grad():
+        has_node = weight.requires_grad and weight.is_leaf and not weight.is_inference()
+        node = torch.autograd.graph.get_gradient_edge(weight).node if has_node else None
+    return weight._use_count() > 1 + (node is not None)  # type: ignore[attr-defined]
 
 
-_ONE_HOLDER = _holders(torch.empty(1, device="cpu"))
+def _storage_holders(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+_LEAST_STORAGE_HOLDERS = _storage_holders((_alone := torch.empty(1, device="cpu")).untyped_storage())

@@ -12,7 +12,12 @@ from torch import Tensor, nn
 
 from headwise.models.adapters.families import FAMILIES, OTHERS, ModelLayout, TaskHead
 from headwise.models.adapters.layouts import Location
-from headwise.models.adapters.transformers import family_of_class, has_own_attention_function, was_eager
+from headwise.models.adapters.transformers import (
+    family_of_class,
+    has_own_attention_function,
+    replaced_attention,
+    was_eager,
+)
 from headwise.models.linear import Linear
 from headwise.models.stock_code import class_defining, classes_built_by
 from headwise.models.structure import Embeddings, Pooler, Stack
@@ -76,7 +81,7 @@ class Encoder:
         assert layout is not None and stack.embeddings is not None
         self._stack, self._layout, self._embeddings = stack, layout, stack.embeddings
         self._find = Location({"": model}, "").find
-        self._rotations = stack.rotations
+        self._rotations, self._attention = stack.rotations, stack.sites[0].module
         self._is_eager = model.config._attn_implementation == "eager" or any(was_eager(s.module) for s in stack.sites)
         self._least_window = min((site.window for site in stack.sites if site.window is not None), default=None)
         self._defaults: dict[int, tuple[Tensor | None, Tensor | None]] = {}
@@ -101,6 +106,8 @@ class Encoder:
         for path in filter(None, (layout.tokens, layout.token_types, layout.positions, layout.relative_bias)):
             if type(table := self._find(path)) is not nn.Embedding or table.max_norm is not None:
                 return f"its {path} is not a plain nn.Embedding"
+        if (types := self._default_ids(sys.maxsize)[1]) is not None and types.any():
+            return "its default token types are not zeros"
         if layout.rotary and type(embeddings.rotary) not in classes_built_by(type(model)):
             return f"its {layout.rotary} is not the family's own"
         if self._stack.pooler is None and self._find(layout.pooler) is not None:
@@ -114,6 +121,8 @@ class Encoder:
             if len(named) < len(args) or not named.keys().isdisjoint(kwargs):
                 return "its arguments do not fit the model's"
             kwargs = named | dict(kwargs)
+        if replaced_attention(self._attention) is not None:
+            return "its attention function is not its library's own"
         get = kwargs.get
         wants_weights, wants_states, wants_dict = self._options
         if wants_weights or not _TAKEN.issuperset(kwargs):

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from headwise.models.adapters.families import FAMILIES, OTHERS, UNSUPPORTED_OPTIONS, AttentionLayout
 from headwise.models.adapters.layouts import BlockLayout, Location, site_at, split
-from headwise.models.edits import set_for_good
+from headwise.models.edits import lasting_attribute, set_for_good
 from headwise.models.linear import Linear
 from headwise.models.names import Head
 from headwise.models.stock_code import is_library_function
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 NAME = "headwise"  # of our attention function, in a transformers config
-WAS_EAGER = "_headwise_was_eager"  # on a patched attention module that had eager attention
+STOCK_ATTENTION = "_headwise_replaces"  # on a patched attention module: "eager" or "sdpa", if it had one of those
 # These act before the softmax. Any other part with weights might mix the heads' outputs, which would defeat a gate.
 _HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_attention_bias"}
 _HEAD_SIZES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
@@ -61,13 +61,27 @@ def _calls_interface(forward: Callable, name: str) -> bool:
 
 
 def attention_name(location: Location) -> str | None:
-    """Of the attention function that the module here uses now. A pruned module's config wraps the real one."""
-    config = getattr(location.nearest("config"), "config", None)
+    """Of the attention function that the module here uses, apart from temporary edits."""
+    config = lasting_attribute(location.module, "config")
+    if config is None and (above := location.up()) is not None:
+        return attention_name(above)
     return getattr(getattr(config, "real", config), "_attn_implementation", None)
 
 
 def was_eager(attention: nn.Module) -> bool:
-    return getattr(attention, WAS_EAGER, False)
+    return getattr(attention, STOCK_ATTENTION, None) == "eager"
+
+
+def replaced_attention(attention: nn.Module) -> Callable | None:
+    """The function that a patched module would call in stock, if that is no longer the library's own."""
+    if (name := getattr(attention, STOCK_ATTENTION, None)) is None:
+        return None
+    eager = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
+    function = getattr(sys.modules["transformers.modeling_utils"], _INTERFACE).get(name, eager)
+    return None if function is None or _is_library_function(function) else function
+
+
+_is_library_function = lru_cache(64)(is_library_function)
 
 
 def has_own_attention_function(model: "PreTrainedModel") -> bool:
