@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 
 import headwise as hw
 from headwise.bench import figures, layers, models
+from headwise.bench.sample_inputs import sample_inputs
 from headwise.bench.workloads import Texts
 from headwise.cli import app
 from headwise.data.examples import read_examples
-from headwise.data.sample_inputs import sample_inputs
 from headwise.support import timing
 from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import tiny_inputs, tiny_model

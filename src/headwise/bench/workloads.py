@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import nn
 
 from headwise.bench import limits
+from headwise.bench.sample_inputs import sample_inputs
 from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.data.batching import Batch
 from headwise.data.examples import Examples
 from headwise.data.for_task import task_batches
-from headwise.data.sample_inputs import sample_inputs
 from headwise.models.adapters.sentence import SETTINGS, network_of
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of

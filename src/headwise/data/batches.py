@@ -77,9 +77,9 @@ class Batcher:
         self.pieces: list[Piece] = []
         self.truncated = self.empty = 0
 
-    def encode(self, text: Value, pair: str | None = None, role: Role | None = None) -> Row:
+    def encode(self, text: Value, pair: str | None = None, role: Role | None = None, **options: Any) -> Row:
         if not is_pipeline(self.model):
-            encoding, cut = encode(self.tokenizer, self.max_length, text, pair)
+            encoding, cut = encode(self.tokenizer, self.max_length, text, pair, **options)
             self.truncated += cut
             return encoding
         most = self.max_length * _LONGEST_TOKEN
@@ -93,9 +93,7 @@ class Batcher:
             chat = None if is_pipeline(self.model) else rendered(example.turns, self.tokenizer)
             if chat is None:
                 return self.encode(example.text, example.pair)
-            encoding, cut = encode(self.tokenizer, self.max_length, chat, None, add_special_tokens=False)
-        self.truncated += cut
-        return encoding
+            return self.encode(chat, add_special_tokens=False)
 
     def add(self, text: Value, source: Source) -> None:
         role = source.role if source.role in ("query", "passage") else None
@@ -141,7 +139,9 @@ def make_batches(
                 row["labels"], cut = _target(joined(label), tokenizer, max_length)
                 batcher.truncated = max(batcher.truncated, truncated + cut)
             elif kind == "class":
-                row["labels"] = _class(label, ids)
+                if isinstance(label, tuple):
+                    raise ValueError("the label is a list, where the model predicts one class: pass --label none")
+                row["labels"] = ids(label)
             elif kind == "token":
                 row["labels"] = _word_classes(example.text, label, cast("BatchEncoding", encoding), ids)
             elif labels == "token" and tokenizer.is_fast:
@@ -215,12 +215,6 @@ def encode(
     if len(encoding["input_ids"]) <= max_length:
         return encoding, max(len(text), len(pair or "")) > most
     return tokenizer(*parts, is_split_into_words=split, truncation=True, max_length=max_length, **options), True
-
-
-def _class(label: Value, ids: LabelIds) -> int:
-    if isinstance(label, tuple):
-        raise ValueError("the label is a list, where the model predicts one class: pass --label none")
-    return ids(label)
 
 
 def _word_classes(text: Value, label: Value, encoding: "BatchEncoding", ids: LabelIds) -> list[int]:

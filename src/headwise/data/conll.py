@@ -50,7 +50,7 @@ def open_conll(file: TextFile) -> Conll | None:
     words = (cells for cells in rows if len(cells) == width > 1 and cells[0].count(" ") < 2)  # and not sentences
     tags = [cells[-1] for cells in words if _TAG.fullmatch(cells[-1])]
     is_tagged = len(tags) >= 0.75 * len(rows) and ("O" in tags or any("-" in tag for tag in tags))
-    if not is_tagged and (file.path.suffix.lower() not in _SUFFIXES or width < 2):
+    if not is_tagged and (file.suffix not in _SUFFIXES or width < 2):
         return None
     is_numbered = width > 2 and all(cells[0].isdecimal() for cells in rows)
     conll = Conll(file, tuple(str(place + 1) for place in range(width)), "2" if is_numbered else "1")

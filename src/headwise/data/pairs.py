@@ -97,12 +97,10 @@ def _found_candidates(chosen: Sequence[Example], limit: int) -> Iterator[tuple[E
     for group, example in enumerate(spread(chosen, len(chosen), max(1, limit // _CANDIDATES))):
         matches = Counter(dict.fromkeys(range(min(len(passages), 4 * _CANDIDATES)), 0))
         for word in _words(joined(example.text)):
-            matches.update(
-                dict.fromkeys(holders[word], round(100 * math.log(len(passages) / (len(holders[word]) or 1))))
-            )
-        others = [
-            passages[place] for place, _ in matches.most_common() if passages[place] not in relevant[example.text]
-        ]
+            rarity = round(100 * math.log(len(passages) / (len(holders[word]) or 1)))
+            matches.update(dict.fromkeys(holders[word], rarity))
+        ranked = (passages[place] for place, _ in matches.most_common())
+        others = [passage for passage in ranked if passage not in relevant[example.text]]
         yield example, Source(group, "candidate", score=1)
         for passage in others[: _CANDIDATES - 1]:
             yield example._replace(pair=passage), Source(group, "candidate", score=0)
