@@ -271,6 +271,7 @@ def test_a_total_is_left_out_only_under_the_table(tmp_path):
     examples = read_examples(write(tmp_path, "a.csv", content))
     assert ([example.text for example in examples], examples.skipped) == (["fine film", "total", "dull film"], 1)
     assert pairs(write(tmp_path, "a.csv", "text,label\nfine,1\nmean,0\n")) == [("fine", "1"), ("mean", "0")]
+    assert pairs(write(tmp_path, "a.csv", "text,label\nfine,5\nAverage,3\n")) == [("fine", "5"), ("Average", "3")]
 
 
 def test_a_very_wide_table_is_read_or_names_the_limit(tmp_path):
@@ -310,7 +311,7 @@ def test_rows_without_text_are_counted(tmp_path):
     assert examples.notes(2, with_label=True) == [
         "read a.csv with --text 'text' --label 'label'",
         "the first example, at line 2: 'The café was warm, and the soup was good.' | '1'",
-        "rows skipped because they have no text: 1",
+        "rows skipped because they have no text, or are totals: 1",
         "using 2 of 5 examples, spread through the file",
     ]
 

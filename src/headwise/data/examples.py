@@ -82,7 +82,7 @@ class Examples:
         shown = " | ".join(quote(joined(p) if isinstance(p, tuple) else p, _SHOWN) for p in parts if p is not None)
         notes += [f"the first example, at {self.unit} {first.line}: {shown}", *self.remarks]
         if self.skipped:
-            notes.append(f"rows skipped because they have no text: {self.skipped:,}")
+            notes.append(f"rows skipped because they have no text, or are totals: {self.skipped:,}")
         if limit is not None and limit < self.count:
             notes.append(f"using {limit:,} of {self.count:,} examples, spread through the file")
         return notes

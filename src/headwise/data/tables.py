@@ -15,7 +15,7 @@ from headwise.data.columns import NUMBER, SURE_HEADER, Columns, are_names, heade
 from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
-_TOTAL = re.compile(rf"(?i)((grand |sub-?)?tota(l[es]?|al)|sum(me)?|gesamt|average){NUMBER.pattern}")
+_TOTAL = re.compile(rf"(?i)((grand |sub-?)?tota(l[es]?|al)|sum(me)?|gesamt|(?P<average>average)){NUMBER.pattern}")
 _LOOK_AHEAD = 50  # lines
 _LONGEST_TITLE = 5  # lines, where a title is as wide as its table
 _LONGEST_HEADER, _LONGEST_CELL = 1 << 20, 1 << 26  # characters
@@ -45,7 +45,8 @@ class Table:
                 problem = f"{quote(self.separator.join(cells))} fills {len(cells)} of {width} columns"
                 raise mistake(self.file.path, line, f"{problem}: complete the row or remove it")
             held.append((line, dict(zip(self.names, cells, strict=False))))
-            if not (width > 1 and _TOTAL.fullmatch("\t".join(cells).strip())) or len(held) > _LONGEST_TITLE:
+            total = width > 1 and _TOTAL.fullmatch("\t".join(cells).strip())
+            if not total or (total["average"] and len(held) == 1) or len(held) > _LONGEST_TITLE:  # a review may say so
                 yield from held
                 held = []
         yield from ((line, {}) for line, _ in held)
