@@ -218,10 +218,12 @@ def test_distillation_widens_a_budget_if_it_gains_enough(gain):
 def test_distillation_that_does_harm_is_left_out(monkeypatch):
     monkeypatch.setattr("headwise.compression.distillation._RATE", 3.0)
     plain, model = tiny_model("bert"), tiny_model("bert")
-    compress(plain, family_batches("bert"), keep=0.7, eval_batches=family_batches("bert"))
     options = {"eval_batches": family_batches("bert"), "metric": closeness(model, tiny_inputs("bert"))}
     report = compress(model, family_batches("bert"), keep=0.7, distill=3, **options)
     assert not report.distilled and "did not help" in str(report)
+    # `distill` holds out more examples, so the model to compare with asks for it too, and is not trained.
+    monkeypatch.setattr("headwise.compression.search.distilled", lambda start, *_: start)
+    compress(plain, family_batches("bert"), keep=0.7, distill=3, **options)
     assert has_state(model, state_of(plain))
 
 

@@ -9,6 +9,7 @@ import transformers
 import headwise as hw
 from headwise.compression.calibration import split
 from headwise.data.samples import PASSAGES
+from headwise.running.inputs import identities
 from headwise.running.predictions import Predictor
 from tests.compression.helpers import Classifier, has_state, seeded, state_of, vectors
 from tests.tiny_models import tiny_inputs, tiny_model
@@ -66,6 +67,72 @@ def test_a_budget_is_refused_on_classes_that_are_numbered_differently(shrink, nu
             shrink(model, **data, max_drop=1, **QUICK)
     assert has_state(model, state)
     assert "numbered differently" in str(shrink(model, batches, keep=0.75, eval_batches=wrong, **QUICK))
+
+
+@both
+@pytest.mark.parametrize("examples", [20, 30])
+def test_swapped_classes_are_noticed_in_a_few_examples(shrink, examples):
+    model, _ = balanced()
+    x = vectors(1, examples)[0]["x"]
+    with pytest.raises(ValueError, match="labels seem to be numbered differently"):
+        shrink(model, [{"x": x, "labels": 1 - model(x).argmax(1)}], max_drop=1, **QUICK)
+
+
+@pytest.mark.parametrize("metric", ["agreement", lambda model: 1.0])
+def test_a_measure_that_reads_no_labels_is_not_refused_for_them(metric):
+    model, batches = balanced()
+    wrong = [{**batch, "labels": 1 - batch["labels"]} for batch in batches]
+    report = hw.prune(model, wrong, max_drop=30, metric=metric, **QUICK)
+    assert report.removed and "numbered differently" in str(report)
+
+
+@both
+def test_evaluation_batches_do_not_change_the_result(shrink):
+    (model, batches), (other, _) = balanced(), balanced()
+    report = shrink(model, batches[:10], max_drop=30, **QUICK)
+    evaluated = shrink(other, batches[:10], max_drop=30, eval_batches=batches[10:], **QUICK)
+    assert report.heads.after < report.heads.before and has_state(other, state_of(model))
+    assert report.calibration_examples == evaluated.calibration_examples == 160
+    assert "flattered" not in str(report) + str(evaluated)
+
+
+@pytest.mark.parametrize("target", [{"max_drop": 3}, {"keep": 0.5}])
+def test_a_function_is_not_said_to_be_judged_on_held_out_examples(target):
+    model, batches = balanced()
+    report = hw.prune(model, batches, metric=lambda model: len(hw.list_heads(model)), **target, **QUICK)
+    assert report.judged_on == "the metric function's own data; other figures on 32 held-out examples"
+    assert ("metric also chose the result" in str(report)) == ("max_drop" in target)
+    assert ", on 32 held-out examples" in str(report)
+
+
+def test_repeated_examples_are_calibrated_on_once():
+    (model, batches), (other, _) = balanced(), balanced()
+    once = hw.prune(model, batches[:2], keep=0.5, **QUICK)
+    repeated = hw.prune(other, batches[:2] * 15, keep=0.5, **QUICK)
+    assert (repeated.figures, repeated.calibration_examples) == (once.figures, 32)
+    assert has_state(other, state_of(model))
+
+
+def test_padding_and_labels_do_not_tell_examples_apart_but_zeros_and_other_inputs_do():
+    ids = torch.tensor([[5, 0, 7], [5, 0, 9], [0, 5, 7], [5, 0, 7]])
+    batch = {"input_ids": ids, "attention_mask": torch.tensor([[1, 1, 0]] * 4), "labels": torch.arange(4)}
+    found = identities(batch | {"token_type_ids": torch.tensor([[0, 0, 0]] * 3 + [[0, 1, 0]])}, 4, batch_first=True)
+    assert [found.index(each) for each in found] == [0, 0, 2, 3]
+
+
+def test_repeated_evaluation_examples_do_not_narrow_the_interval():
+    (model, batches), (other, _) = balanced(), balanced()
+    once = hw.prune(model, batches[:8], keep=0.25, eval_batches=batches[8:], **QUICK).figures[0]
+    repeated = hw.prune(other, batches[:8], keep=0.25, eval_batches=batches[8:] * 5, **QUICK).figures[0]
+    assert (repeated.examples, repeated.drop) == (64, pytest.approx(once.drop))
+    assert repeated.interval == pytest.approx(once.interval, abs=0.2)
+
+
+@both
+def test_evaluation_examples_that_repeat_calibration_are_named(shrink):
+    model, batches = balanced()
+    report = shrink(model, batches, max_drop=20, eval_batches=batches, **QUICK)
+    assert "83.3% of the evaluation examples repeat" in str(report)  # all but the sixth that chose nothing
 
 
 @pytest.mark.parametrize("classes", [2, 200])

@@ -91,7 +91,7 @@ def test_torchs_encoder_with_masks(batch_first):
         batch["mask"] = torch.ones(6, 6, dtype=torch.bool).triu(1)
     model = seeded(torch_encoder, batch_first)
     report = hw.prune(model, batches, keep=0.5, **QUICK)
-    assert (len(hw.list_heads(model)), report.measure, report.calibration_examples) == (4, "variance explained", 30)
+    assert (len(hw.list_heads(model)), report.measure, report.calibration_examples) == (4, "variance explained", 36)
     assert 50 < report.quality.after < report.quality.before == 100
 
 

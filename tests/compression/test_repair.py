@@ -1,5 +1,7 @@
 """The parts of pruning, against formulas written out in float64."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -81,15 +83,15 @@ def test_each_example_is_used_once_and_held_out_ones_are_never_fitted(family):
     data = split(Predictor(tiny_model(family)), batches, None, [1 / 3, 1 / 6], heads_only=False)
     parts = [contents(part) for part in (data.fitted, data.validation, *data.held_out)]
     assert sorted(row for part in parts for row in part) == sorted(contents(batches))
-    assert (list(map(len, parts)), data.examples, data.held_out_examples) == ([21, 3, 16, 8], 24, 24)
+    assert (list(map(len, parts)), data.examples, data.held_out_examples) == ([21, 3, 16, 8], 48, 24)
 
 
 def test_an_endless_stream_is_sampled():
-    data = split(Predictor(seeded(Classifier)), iter(lambda: vectors(1)[0], None), 300, [1 / 6], heads_only=True)
-    assert (data.examples, data.held_out_examples) == (60, 30)
+    data = split(Predictor(seeded(Classifier)), cycle(vectors(20)), 300, [1 / 6], heads_only=True)
+    assert (data.examples, data.held_out_examples) == (90, 30)
 
 
-@pytest.mark.parametrize(("share", "sizes"), [(1 / 6, (128, 128)), (1 / 3, (128, 256))])
+@pytest.mark.parametrize(("share", "sizes"), [(1 / 6, (256, 128)), (1 / 3, (384, 256))])
 def test_a_classifier_of_long_inputs_gets_enough_examples(share, sizes):
-    data = split(Predictor(seeded(Classifier)), vectors(1, 4, 200) * 200, None, [share], heads_only=True)
+    data = split(Predictor(seeded(Classifier)), vectors(200, 4, 200), None, [share], heads_only=True)
     assert (data.examples, data.held_out_examples) == sizes

@@ -11,7 +11,7 @@ from torch import Tensor
 from headwise.compression.options import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.data.batching import SOURCES, Batch, Piece, batched
 from headwise.models.gates import intercepting
-from headwise.running.inputs import AnyBatch, checked_batches, main_input
+from headwise.running.inputs import AnyBatch, checked_batches, identities, main_input
 from headwise.running.predictions import Predictor
 
 BATCH_TOKENS = 512
@@ -29,8 +29,20 @@ class Split:
     held_out: list[list[Batch]]  # a part for each share; the fitted batches, if there was too little to divide
     pieces: list[Piece]  # all that were not held out
     typical: Batch  # the batch to time
-    examples: int  # in `fitted` and `validation`
-    held_out_examples: int
+    used: list[Piece]  # in `fitted` and `validation`
+    held: list[list[Piece]]  # in each part of `held_out`
+
+    @property
+    def sample(self) -> list[Piece]:
+        return list(chain(self.used, *self.held))
+
+    @property
+    def examples(self) -> int:
+        return _examples(self.sample)
+
+    @property
+    def held_out_examples(self) -> int:
+        return sum(map(_examples, self.held)) * all(self.held)
 
 
 def split(
@@ -63,8 +75,8 @@ def split(
         held_out=[joined(part + passages, predictor) if part else fitted for part in held],
         pieces=rest,
         typical=timed[len(timed) // 2],
-        examples=_examples(used),
-        held_out_examples=sum(map(_examples, held)) * all(held),
+        used=used,
+        held=held,
     )
 
 
@@ -82,6 +94,12 @@ def joined(pieces: Sequence[Piece], predictor: Predictor, tokens: int = BATCH_TO
     # Without a pad token, a decoder that classifies takes one text at a time.
     alone = pad is None and predictor.task == "sequence-classification"
     return list(batched(pieces, pad, tokens=0 if alone else tokens))
+
+
+def identities_of(pieces: Iterable[Piece], predictor: Predictor) -> list[bytes]:
+    return [
+        each for piece in pieces for each in identities(piece.batch, piece.examples, batch_first=predictor.batch_first)
+    ]
 
 
 class _Undivided(Piece):
@@ -114,7 +132,7 @@ def _draw(
         raise ValueError(
             "there are no examples to prune with: attention_mask is 0 everywhere, and 1 marks a real token"
         )
-    return _shuffled(drawn), fewest, seen
+    return _shuffled(drawn, predictor), fewest, seen
 
 
 def _boundary(pieces: Sequence[Piece], start: int) -> int:
@@ -126,12 +144,15 @@ def _examples(pieces: Iterable[Piece]) -> int:
     return sum(piece.examples for piece in pieces)
 
 
-def _shuffled(pieces: list[Piece]) -> list[Piece]:
-    """The pieces of a group, such as a passage and its queries, stay side by side."""
+def _shuffled(pieces: list[Piece], predictor: Predictor) -> list[Piece]:
+    """The pieces of a group, such as a passage and its queries, stay side by side.
+
+    A repeated example is kept once, so that it cannot be both fitted and held out.
+    """
     groups: dict[object, list[Piece]] = {}
     for place, piece in enumerate(pieces):
         groups.setdefault((place,) if piece.group is None else piece.group, []).append(piece)
-    order = list(groups.values())
+    order = list({frozenset(identities_of(group, predictor)): group for group in groups.values()}.values())
     random.Random(0).shuffle(order)
     return list(chain.from_iterable(order))
 

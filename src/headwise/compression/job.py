@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headwise.compression.calibration import evaluation_batches, split
+from headwise.compression.calibration import evaluation_batches, identities_of, joined, split
 from headwise.compression.deployment import Deployment
 from headwise.compression.options import Options
 from headwise.compression.report import Change
@@ -27,6 +27,7 @@ from headwise.running.runner import measuring
 from headwise.support.progress import Progress
 
 _INT8_BATCHES = 4
+_ENOUGH_LABELS = 200  # with fewer held out, the labels of the whole sample are checked
 
 
 @contextmanager
@@ -52,17 +53,22 @@ class Job:
         progress = Progress(options.progress and ranks.is_first)
 
         # Examples that choose the result would flatter it, so others are then held out for the report.
+        # They are held out beside `eval_batches` too, which must not change the result.
         budget = options.max_drop
         chooses = budget is not None or options.distill > 0
-        shares = [1 / 6 if budget is None else 1 / 3] + [1 / 6] * (chooses and evaluation is None)
+        shares = [1 / 6 if budget is None else 1 / 3] + [1 / 6] * chooses
         self.data = data = split(original, batches, options.tokens, shares, heads_only=options.heads_only)
-        progress.say(f"calibrating on {data.examples:,} examples, and holding out {data.held_out_examples:,}")
+        progress.say(f"calibrating on {data.examples:,} examples, of which {data.held_out_examples:,} are held out")
         judge = final = Judge(original, data.held_out[0], ranks, progress, options.metric)
         if evaluation is not None or chooses:
             final = Judge(original, evaluation or data.held_out[1], ranks, progress, options.metric)
-        mismatch = judge.label_mismatch or final.label_mismatch
-        if mismatch and chooses:
-            raise ValueError(mismatch)
+        checked = [judge, final]
+        if chooses and judge.needs_labels and not original.is_language_model and judge.examples < _ENOUGH_LABELS:
+            checked.append(Judge(original, joined(data.sample, original), ranks, progress, options.metric))
+        mismatched = [each for each in checked if each.label_mismatch]
+        for each in mismatched:
+            if chooses and each.needs_labels:
+                raise ValueError(each.label_mismatch)
 
         spread = data.fitted[:: math.ceil(len(data.fitted) / _INT8_BATCHES)]
         deployment = Deployment(structure.model, options.precision, spread, options.saved_dtype)
@@ -74,9 +80,19 @@ class Job:
         kind = "evaluation" if evaluation is not None else "held-out" if data.held_out_examples else "calibration"
         self.judged_on = f"{final.examples:,} {kind} examples"
 
-        self.notes = [*search.notes, *filter(None, [mismatch])]
+        self.notes = [*search.notes, *(str(each.label_mismatch) for each in mismatched[:1])]
+        if callable(options.metric):
+            self.judged_on = f"the metric function's own data; other figures on {self.judged_on}"
+            if chooses and (not result.subnetwork.is_whole or deployment.in_float32):
+                self.notes.append(f"{final.measure} also chose the result, so it is flattered: measure on other data.")
+        shaping = [*(data.pieces if options.distill else data.used), *(data.held[0] if chooses else ())]
         if not data.held_out_examples:
             self.notes.append("Nothing was held out, so quality is flattered: give more data.")
+        if kind != "calibration" and (overlap := final.overlap(set(identities_of(shaping, original)))):
+            self.notes.append(
+                f"{100 * overlap:.3g}% of the {kind} examples repeat ones that were fitted or chose the result, so "
+                "quality is flattered: remove the repeats."
+            )
         if deployment.obstacle:
             self.notes.append(f"The model is patched but not accelerated, as {deployment.obstacle}.")
         if budget is not None and self.verdict.drop > budget:

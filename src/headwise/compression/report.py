@@ -83,8 +83,9 @@ class Report:
     def _text(self, sizes: list[Row], speed: str, *more: str) -> str:
         timing = f"ms a pass of {' x '.join(map(str, self.timed_shape))}", *_cells(self.seconds, 1000), speed
         rows = [("", "before", "after", ""), *sizes, timing]
+        kind = " ".join(self.judged_on.split()[-2:])
         for figure in self.figures or [Figure(self.measure, *self.quality, self.drop)]:
-            where = "" if figure.examples is None else f", on {figure.examples:,} {self.judged_on.partition(' ')[2]}"
+            where = "" if figure.examples is None else f", on {figure.examples:,} {kind}"
             against = ", against the original's answers" if figure.against == "original" else ""
             rows.append((figure.measure, *_cells(Change(figure.before, figure.after)), figure.change + where + against))
         return "\n".join([aligned(rows, ["left", "right", "right", "left"]), *map(printable, [*more, *self.notes])])

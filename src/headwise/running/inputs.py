@@ -1,5 +1,6 @@
 """What a batch says about its examples."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -84,6 +85,25 @@ def fingerprints(batch: Batch, examples: int, *, batch_first: bool) -> Tensor:
     rows = list(values) if real is None else [row[keep] for row, keep in zip(values, real.cpu(), strict=True)]
     # Zeros are skipped because they are the usual padding where there is no mask.
     return torch.tensor([zlib.crc32(row[row != 0].float().numpy().tobytes()) for row in rows])
+
+
+def identities(batch: Batch, examples: int, *, batch_first: bool) -> list[bytes]:
+    """A digest of each example's inputs, without labels or masked padding. Only equal examples share one."""
+    digests = [hashlib.sha256() for _ in range(examples)]
+    encoder = {name: value for name, value in batch.items() if not name.startswith(("tgt", "decoder"))}
+    for name in sorted(batch.keys() - LABELS):
+        if not isinstance(batch[name], Tensor):
+            continue
+        values = batch[name].detach().cpu()
+        if not batch_first and values.shape[1:2] == (examples,) and "mask" not in name:
+            values = values.transpose(0, 1)
+        if values.shape[:1] != (examples,):
+            values = values.expand(examples, *values.shape)
+        real = real_positions(encoder, values.shape[:2]) if name in encoder else None
+        for place, (digest, row) in enumerate(zip(digests, values, strict=True)):
+            kept = row if real is None else row[real[place].cpu()]
+            digest.update(kept.double().numpy().tobytes())
+    return [digest.digest() for digest in digests]
 
 
 def _from_mask(mask: masks.Mask, length: int) -> Tensor | None:

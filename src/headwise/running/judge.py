@@ -1,7 +1,9 @@
 """How good a changed model is, beside the original on the same examples."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
+from itertools import compress
 from numbers import Real
 from typing import NamedTuple
 
@@ -11,11 +13,13 @@ from headwise.data.batching import Batch
 from headwise.running import formulas
 from headwise.running.answers import Answer, Reference, answers_of, mean_harm
 from headwise.running.figures import Figure
+from headwise.running.inputs import identities
 from headwise.running.labels import label_mismatch
 from headwise.running.measures import Measure, Measures
 from headwise.running.metrics import Metric, check_metric, measure_named
 from headwise.running.predictions import Kind, Predictor
 from headwise.running.ranks import Ranks
+from headwise.running.retrieval import grouped
 from headwise.support.progress import Progress
 
 _NOTHING = "there is nothing to measure {} on: give more examples, with labels or tokens"
@@ -47,7 +51,9 @@ class Judge:
     ) -> None:
         check_metric(metric)
         self.ranks, self.progress = ranks, progress
-        self.batches = [original.prepare(batch) for batch in ranks.share(batches)]
+        self._given = list(ranks.share(batches))
+        self.batches = [original.prepare(batch) for batch in self._given]
+        self._identities: list[bytes] = []
         self._references: list[Reference] = []
         self._kind: Kind = "values"
         originals = self._answers(original)
@@ -57,15 +63,22 @@ class Judge:
             raise ValueError("the model's output is not finite: look for NaN in the batches, and try float32")
         measures = Measures(original, ranks.agree(self._kind), originals)
         self.label_mismatch = label_mismatch(measures)
+        self._copies, distinct = _repeats(originals, ranks.gathered(self._identities))
+        once = Measures(original, measures.kind, distinct)
         self._function = None if metric is None or isinstance(metric, str) else metric
         asked = measure_named(metric) if isinstance(metric, str) else measures.usual()[0]
-        wanted = [measures[name] for name in ([] if self._function else [asked]) + measures.usual()]
-        scales = [_Scale(measure, originals) for measure in {measure.name: measure for measure in wanted}.values()]
+        wanted = {measures[name].name: name for name in ([] if self._function else [asked]) + measures.usual()}
+        # Copies of an example err together, which multiplies the variance by Kish's design effect.
+        effect = sum(count**2 for count in self._copies.values()) / max(self._copies.total(), 1)
+        scales = [
+            _Scale(measures[name], originals, len(once[name].tallies(distinct)), effect) for name in wanted.values()
+        ]
         self._scales = [scale for scale in scales if scale.examples]
+        self.needs_labels = self._function is None and scales[0].measure.has_labels
         if self._function is not None:
             name = getattr(metric, "__name__", type(metric).__name__)
-            self.measure = name if name.isidentifier() and name not in (each.name for each in wanted) else "metric"
-            self.before, self.examples = self._called(self._function, original.model), len(originals)
+            self.measure = name if name.isidentifier() and name not in wanted else "metric"
+            self.before, self.examples = self._called(self._function, original.model), len(distinct)
             if not math.isfinite(self.before):
                 raise ValueError(f"metric must give a finite number for the original model; got {self.before}")
         elif scales[0].examples:
@@ -84,6 +97,11 @@ class Judge:
         figures = tuple(figure for figure, _ in found)
         return Verdict(first.after, first.drop, likely, harm, figures, tallies)
 
+    def overlap(self, others: set[bytes]) -> float:
+        """The share of these examples whose `identities` are among the `others`."""
+        repeated = sum(count for example, count in self._copies.items() if others.issuperset(example))
+        return repeated / max(self._copies.total(), 1)
+
     def _answers(self, predictor: Predictor) -> list[Answer]:
         """The answers of every process. The first model to be asked is the original."""
         answers = []
@@ -92,6 +110,8 @@ class Judge:
             if place == len(self._references):
                 self._references.append(Reference.of(prediction))
                 self._kind = prediction.kind
+                found = identities(self._given[place], len(prediction.real), batch_first=predictor.batch_first)
+                self._identities += compress(found, prediction.real.any(1).tolist())
             finds_spans = predictor.task == "question-answering"
             answers += answers_of(prediction, batch, self._references[place], finds_spans=finds_spans)
         return self.ranks.gathered(answers)
@@ -104,22 +124,36 @@ class Judge:
         return self.ranks.agree(float(value))
 
 
-class _Scale:
-    """One measure, and the original's score on it."""
+def _repeats(answers: list[Answer], digests: list[bytes]) -> tuple[Counter[frozenset[bytes]], list[Answer]]:
+    """How often each example comes, and the answers to the first copy of each. Rows that share a group are one."""
+    copies: Counter[frozenset[bytes]] = Counter()
+    first = []
+    for places in grouped(answers):
+        # Passages are what is searched, and are not examples.
+        if example := frozenset(digests[place] for place in places if answers[place].source.role != "passage"):
+            copies[example] += 1
+        if copies[example] <= 1:
+            first += places
+    return copies, [answers[place] for place in sorted(first)]
 
-    def __init__(self, measure: Measure, originals: list[Answer]) -> None:
+
+class _Scale:
+    """One measure, and the original's score on it. `examples` counts the distinct ones."""
+
+    def __init__(self, measure: Measure, originals: list[Answer], examples: int, design_effect: float) -> None:
         self.measure, self.is_loss = measure, measure.name == "perplexity"
         tallies = measure.tallies(originals)
-        self.examples = len(tallies)
+        self.examples = examples
+        self.design_effect = design_effect if examples < len(tallies) else 1.0
         if self.examples:
             self.value, self.influences = formulas.with_influences(measure.formula, tallies)
             self.before = self._shown(self.value)
-            self.step = 100 / (measure.predictions(tallies) + 2) if measure.predictions else 0.0
+            self.step = 100 / (measure.predictions(tallies) / self.design_effect + 2) if measure.predictions else 0.0
 
     def compare(self, tallies: Tensor) -> tuple[Figure, float]:
         """The figure, and its drop with one standard error added."""
         value, influences = formulas.with_influences(self.measure.formula, tallies)
-        error = formulas.standard_error(influences - self.influences)
+        error = formulas.standard_error(influences - self.influences) * math.sqrt(self.design_effect)
         interval = None
         if self.examples > 1:
             margin = formulas.margin(error, self.examples, self.step)
