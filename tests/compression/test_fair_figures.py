@@ -106,11 +106,11 @@ def test_a_function_is_not_said_to_be_judged_on_held_out_examples(target):
 
 
 def test_repeated_examples_are_calibrated_on_once():
-    (model, batches), (other, _) = balanced(), balanced()
-    once = hw.prune(model, batches[:2], keep=0.5, **QUICK)
-    repeated = hw.prune(other, batches[:2] * 15, keep=0.5, **QUICK)
-    assert (repeated.figures, repeated.calibration_examples) == (once.figures, 32)
-    assert has_state(other, state_of(model))
+    model, batches = balanced()
+    data = split(Predictor(model), batches[:2] * 15, None, [1 / 6], heads_only=True)
+    rows = torch.cat([batch["x"] for batch in (*data.fitted, *data.validation, *data.held_out[0])])
+    assert len(rows) == len(rows.unique(dim=0)) == 32
+    assert hw.prune(model, batches[:2] * 15, keep=0.5, **QUICK).judged_on == "5 held-out examples"
 
 
 def test_padding_and_labels_do_not_tell_examples_apart_but_zeros_and_other_inputs_do():

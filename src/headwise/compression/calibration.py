@@ -152,9 +152,10 @@ def _shuffled(pieces: list[Piece], predictor: Predictor) -> list[Piece]:
     groups: dict[object, list[Piece]] = {}
     for place, piece in enumerate(pieces):
         groups.setdefault((place,) if piece.group is None else piece.group, []).append(piece)
-    order = list({frozenset(identities_of(group, predictor)): group for group in groups.values()}.values())
+    order = list(groups.values())
     random.Random(0).shuffle(order)
-    return list(chain.from_iterable(order))
+    distinct = {frozenset(identities_of(group, predictor)): group for group in order}
+    return list(chain.from_iterable(distinct.values()))
 
 
 def _are_grouped(one: Piece, other: Piece) -> bool:
