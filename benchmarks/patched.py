@@ -13,8 +13,8 @@ import torch
 import headwise as hw
 from headwise.bench.figures import Timing, time_pair
 from headwise.bench.models import compare_models, stock_twin
+from headwise.bench.sample_inputs import sample_inputs
 from headwise.checkpoints.loading import load_processor
-from headwise.data.sample_inputs import sample_inputs
 
 MODELS = {
     "DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
