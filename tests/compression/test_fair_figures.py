@@ -100,9 +100,10 @@ def test_evaluation_batches_do_not_change_the_result(shrink):
 def test_a_function_is_not_said_to_be_judged_on_held_out_examples(target):
     model, batches = balanced()
     report = hw.prune(model, batches, metric=lambda model: len(hw.list_heads(model)), **target, **QUICK)
-    assert report.judged_on == "the metric function's own data; other figures on 32 held-out examples"
+    examples = f"{16 if 'keep' in target else 32} held-out examples"  # under `keep`, the other half chose the repair
+    assert report.judged_on == f"the metric function's own data; other figures on {examples}"
     assert ("metric also chose the result" in str(report)) == ("max_drop" in target)
-    assert ", on 32 held-out examples" in str(report)
+    assert f", on {examples}" in str(report)
 
 
 def test_repeated_examples_are_calibrated_on_once():
@@ -110,7 +111,7 @@ def test_repeated_examples_are_calibrated_on_once():
     data = split(Predictor(model), batches[:2] * 15, None, [1 / 6], heads_only=True)
     rows = torch.cat([batch["x"] for batch in (*data.fitted, *data.validation, *data.held_out[0])])
     assert len(rows) == len(rows.unique(dim=0)) == 32
-    assert hw.prune(model, batches[:2] * 15, keep=0.5, **QUICK).judged_on == "5 held-out examples"
+    assert hw.prune(model, batches[:2] * 15, keep=0.5, **QUICK).judged_on == "3 held-out examples"
 
 
 def test_padding_and_labels_do_not_tell_examples_apart_but_zeros_and_other_inputs_do():

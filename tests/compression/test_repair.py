@@ -88,10 +88,10 @@ def test_each_example_is_used_once_and_held_out_ones_are_never_fitted(family):
 
 def test_an_endless_stream_is_sampled():
     data = split(Predictor(seeded(Classifier)), cycle(vectors(20)), 300, [1 / 6], heads_only=True)
-    assert (data.examples, data.held_out_examples) == (90, 30)
+    assert (data.examples, data.held_out_examples) == (98, 30)
 
 
-@pytest.mark.parametrize(("share", "sizes"), [(1 / 6, (256, 128)), (1 / 3, (384, 256))])
+@pytest.mark.parametrize(("share", "sizes"), [(1 / 6, (272, 128)), (1 / 3, (400, 256))])
 def test_a_classifier_of_long_inputs_gets_enough_examples(share, sizes):
     data = split(Predictor(seeded(Classifier)), vectors(200, 4, 200), None, [share], heads_only=True)
     assert (data.examples, data.held_out_examples) == sizes

@@ -64,6 +64,13 @@ def split(
     # The repair holds every sublayer's stream for every token, so with feed-forward layers it affords fewer examples.
     used = _take(rest, tokens, fewest if heads_only else min(fewest, 2 * _FEWEST_EXAMPLES))
     validated = math.ceil((len(used) - 1) / _VALIDATION_EVERY)
+    if heads_only:
+        # Losing an eighth of the sample harms this fit. Spare examples validate instead, or else held-out ones.
+        spare = rest[len(used) :]
+        if len(spare) >= validated:
+            used = spare[:validated] + used
+        elif taken := len(held[0]) > 1 and _boundary(held[0], min(validated, len(held[0]) // 2)):
+            used, held[0], validated = held[0][:taken] + used, held[0][taken:], taken
     fitted = joined(used[validated:], predictor)
     # Among a few passages any search looks good, so the fitted ones stand beside them as wrong answers.
     passages = [piece for piece in used if SOURCES in piece.batch and piece.batch[SOURCES][0].role == "passage"]
