@@ -189,7 +189,8 @@ def test_a_taggers_interval_is_over_texts_and_not_their_tokens(texts):
     def flip(_, args, inputs, output):
         output.logits[inputs["input_ids"][:, 1] == tokenizer_for().convert_tokens_to_ids("b")] *= -1
 
-    texts.write_text("".join(f"{'b' if number < 5 else 'a'}{' c' * 29}\n" for number in range(20)))
+    lines = [f"{'b' if number < 5 else 'a'}{' c' * number}{' d' * (29 - number)}\n" for number in range(20)]
+    texts.write_text("".join(lines))
     stock, other = (tiny_model("bert", architecture="BertForTokenClassification") for _ in range(2))
     other.register_forward_hook(flip, with_kwargs=True)
     found = Texts(stock, tokenizer_for(), read_examples(texts), None, None, None).agreement(other)

@@ -115,7 +115,7 @@ class Texts:
             mean=figure.after / 100,
             interval=figure.interval and (1 - figure.interval[1] / 100, 1 - figure.interval[0] / 100),
             least=cosines.min().item() if kind == "embedding" else None,
-            examples=len(cosines),
+            examples=figure.examples or 0,
         )
 
 
