@@ -40,7 +40,7 @@ def unshare_configs(edit: Edit, model: nn.Module, *, from_models_only: bool = Fa
     edit.back_up(model)
     if not is_held:
         return
-    configs = {id(part) for config in configs_in(model).values() for part in config_tree(config)}
+    configs = set(_configs_by_id(model))
     # A base model must keep one config with the task model around it, and does not know what holds it.
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     everything = gc.get_objects()
@@ -57,7 +57,7 @@ def unshare_configs(edit: Edit, model: nn.Module, *, from_models_only: bool = Fa
 
 def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
     """For as long as a temporary edit lasts, `model` reads `name` as its attention. All other settings stay shared."""
-    trees = {id(part): part for config in configs_in(model).values() for part in config_tree(config)}
+    trees = _configs_by_id(model)
     if all(config._attn_implementation == name for config in trees.values()):
         return
     views = {key: object.__new__(_view_class(cast(type, type(config)))) for key, config in trees.items()}
@@ -72,11 +72,15 @@ def override_attention(edit: Edit, model: nn.Module, name: str) -> None:
         edit.set(module, "config", copy.deepcopy(lasting_attribute(module, "config"), views))
 
 
+def _configs_by_id(model: nn.Module) -> dict[int, "PreTrainedConfig"]:
+    return {id(part): part for config in configs_in(model).values() for part in config_tree(config)}
+
+
 def _is_held_elsewhere(model: nn.Module) -> bool:
     """By counting references, which spares most models a search of all objects."""
     own = Counter(id(vars(module).get("config")) for module in model.modules())
     own.update(id(change.config) for module in model.modules() for change in changes(module))
-    things = [object(), *{id(part): part for each in configs_in(model).values() for part in config_tree(each)}.values()]
+    things = [object(), *_configs_by_id(model).values()]
     unheld, *others = (sys.getrefcount(thing) - own[id(thing)] for thing in things)
     return any(count > unheld for count in others)
 
