@@ -137,7 +137,8 @@ def test_cutting_feed_forward_units_equals_zeroing_them(family, config, kept):
     zeroed, whole = copy.deepcopy(model), forward(model, family)
     for group in structure_of(zeroed).feed_forwards:
         group.output.weight[:, [unit for unit in range(group.count) if unit not in kept]] = 0
-    check_cuttable(model, groups := structure_of(model).feed_forwards)
+    structure = structure_of(model)
+    check_cuttable(structure, groups := structure.feed_forwards)
     for group in groups:
         cut(group, kept)
     assert {group.count for group in structure_of(model).feed_forwards} == {len(kept)}

@@ -25,7 +25,7 @@ from headwise.models.adapters.sentence import is_pipeline, network_of, reads_enc
 from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.edits import set_for_good
-from headwise.models.heads import attention_sites, unwrapped
+from headwise.models.heads import attention_sites, structure_of, unwrapped
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
 from headwise.models.saved_code import update_config, write_code
 from headwise.support.extras import require
@@ -82,11 +82,12 @@ def check_savable(model: nn.Module) -> dict[str, object]:
             f"save takes a model of one of transformers' own classes, got {name}. Save its state_dict, and reload it "
             "by remove_heads on a fresh model and then load_state_dict"
         )
+    structure = structure_of(model)
     with torch.device("meta"), quiet_transformers():
         rebuilt = native(copy.deepcopy(model.config))
         unbiased = {layer_name(site) for site in attention_sites(rebuilt) if site.output.bias is None}
-        biased = [layer_name(site) for site in attention_sites(model, emptied=True) if site.output.bias is not None]
-        entry = rebuilt.config.headwise = manifest_entry(model, [layer for layer in biased if layer in unbiased])
+        biased = [layer_name(site) for site in structure.sites if site.output.bias is not None]
+        entry = rebuilt.config.headwise = manifest_entry(structure, [layer for layer in biased if layer in unbiased])
         cut_to_config(rebuilt)
     ours, theirs = ({(key, value.shape) for key, value in m.state_dict().items()} for m in (model, rebuilt))
     if ours != theirs:

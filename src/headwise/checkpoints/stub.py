@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from headwise.checkpoints.checksums import verify_checksums
 from headwise.checkpoints.int8 import accelerate_as_saved, from_any_format
-from headwise.models.heads import attention_sites, structure_of
+from headwise.models.heads import structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
 from headwise.models.removal import check_cuttable, cut, note_removal
 from headwise.models.saved_code import NOTICE
-from headwise.models.structure import Site
+from headwise.models.structure import Site, Structure
 from headwise.support.files import PathLike
 
 if TYPE_CHECKING:
@@ -63,7 +63,8 @@ def cut_to_config(model: "PreTrainedModel") -> None:
     config = model.config
     if not hasattr(config, "headwise") and not getattr(config, "pruned_heads", None):
         return
-    sites = {layer_name(site): site for site in attention_sites(model)}
+    structure = structure_of(model)
+    sites = {layer_name(site): site for site in structure.sites if site.heads}
     manifest = (
         read_manifest(config.headwise) if hasattr(config, "headwise") else _from_version_4(config.pruned_heads, sites)
     )
@@ -74,10 +75,10 @@ def cut_to_config(model: "PreTrainedModel") -> None:
                 "that the model does not have"
             )
     pruned = {sites[name]: kept for name, kept in manifest.kept_heads.items()}
-    check_cuttable(model, list(pruned))
+    check_cuttable(structure, list(pruned))
     for site, kept in pruned.items():
         cut(site, [position for position, head in enumerate(site.heads) if head.index in kept])
-    _cut_to_widths(model, manifest.widths)
+    _cut_to_widths(structure, manifest.widths)
     for site in (sites[name] for name in manifest.added_biases):
         if site.output.bias is None:
             site.output.write(site.output.weight, site.output.weight.new_zeros(len(site.output.weight)))
@@ -85,12 +86,12 @@ def cut_to_config(model: "PreTrainedModel") -> None:
     note_removal(model, manifest.added_biases)
 
 
-def _cut_to_widths(model: "PreTrainedModel", widths: Mapping[str, int]) -> None:
-    groups = {layer_name(group): group for group in structure_of(model).feed_forwards}
+def _cut_to_widths(structure: Structure, widths: Mapping[str, int]) -> None:
+    groups = {layer_name(group): group for group in structure.feed_forwards}
     for name, width in widths.items():
         if name not in groups or width > groups[name].count:
             raise ValueError(
-                f"config.json is damaged, or is not for a {type(model).__name__}: it gives layer {name!r} "
+                f"config.json is damaged, or is not for a {type(structure.model).__name__}: it gives layer {name!r} "
                 "feed-forward units that the model does not have"
             )
         cut(groups[name], range(width))

@@ -42,8 +42,8 @@ class Job:
     def __init__(self, model: nn.Module, batches: Iterable[AnyBatch], options: Options) -> None:
         self.structure = structure = structure_of(model)
         if options.keep != 1:
-            check_removable(structure.model)
-            check_cuttable(structure.model, [] if options.heads_only else structure.feed_forwards)
+            check_removable(structure)
+            check_cuttable(structure, [] if options.heads_only else structure.feed_forwards)
         if options.portable:
             check_stock(structure)
         evaluation = evaluation_batches(options.eval_batches)

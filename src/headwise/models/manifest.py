@@ -3,10 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from torch import nn
-
-from headwise.models.heads import structure_of
-from headwise.models.structure import UnitGroup
+from headwise.models.structure import Structure, UnitGroup
 
 NEWEST_FORMAT = 2  # for int8 models and those that lost feed-forward units. Others keep format 1
 INT8_FILE = "model-int8.safetensors"  # not the usual name, so that no other tool takes its integers for weights
@@ -23,8 +20,7 @@ def layer_name(group: UnitGroup) -> str:
     return f"{group.stack}.{group.layer}" if group.stack else str(group.layer)
 
 
-def manifest_entry(model: nn.Module, added_biases: Iterable[str]) -> dict[str, object]:
-    structure = structure_of(model)
+def manifest_entry(structure: Structure, added_biases: Iterable[str]) -> dict[str, object]:
     kept = {layer_name(site): [head.index for head in site.heads] for site in structure.sites if site.is_cut}
     widths = {layer_name(group): group.count for group in structure.feed_forwards if group.is_cut}
     entry = {"format": 1, "kept_heads": kept, "added_biases": list(added_biases)}

@@ -17,7 +17,7 @@ from headwise.models.linear import features, keep_rows
 from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.saved_code import always_save_code
-from headwise.models.structure import Site, UnitGroup
+from headwise.models.structure import Site, Structure, UnitGroup
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -33,10 +33,10 @@ def remove_heads(model: Model, heads: Heads) -> Model:
     """
     if heads is None:
         raise TypeError('heads must be Heads or names, as in ["5.3"], got None')
-    present = attention_sites(model)
-    doomed = set(choose_heads([head for site in present for head in site.heads], heads))
-    cuts = {site: _kept(site, doomed) for site in present if doomed.intersection(site.heads)}
-    check_cuttable(model, list(cuts))
+    structure = structure_of(model)
+    doomed = set(choose_heads(structure.heads, heads))
+    cuts = {site: _kept(site, doomed) for site in structure.sites if doomed.intersection(site.heads)}
+    check_cuttable(structure, list(cuts))
     _try_out(model, {site: kept for site, kept in cuts.items() if site.is_guess})
     with Edit(lasting=True) as edit:
         unshare_configs(edit, model)
@@ -58,16 +58,16 @@ def keep_units(model: nn.Module, cuts: Iterable[tuple[UnitGroup, Sequence[int]]]
             note_removal(owner, getattr(owner.config, "headwise", {}).get("added_biases", ()))
 
 
-def check_removable(model: nn.Module) -> None:
+def check_removable(structure: Structure) -> None:
     """Raise unless every layer of the model can lose heads."""
-    sites = attention_sites(model)
-    check_cuttable(model, sites)
-    _try_out(model, {site: range(1, site.count) for site in sites if site.is_guess})
+    sites = [site for site in structure.sites if site.heads]
+    check_cuttable(structure, sites)
+    _try_out(structure.model, {site: range(1, site.count) for site in sites if site.is_guess})
 
 
-def check_cuttable(model: nn.Module, groups: Sequence[UnitGroup]) -> None:
+def check_cuttable(structure: Structure, groups: Sequence[UnitGroup]) -> None:
     """Raise unless these sublayers have plain weights of their own, and nothing counts on their shapes."""
-    structure = structure_of(model)
+    model = structure.model
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     users.update(id(part) for group in structure.groups for part in _projections(group))
     for group in groups:
@@ -109,10 +109,10 @@ def cut(group: UnitGroup, kept: Sequence[int]) -> None:
 
 def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
     """Let a transformers model generate, and let its own `save_pretrained` write a folder that opens again."""
-    sites = attention_sites(model, emptied=True)
-    model.config.headwise = entry = manifest_entry(model, added_biases)
+    smaller = structure_of(model)
+    model.config.headwise = entry = manifest_entry(smaller, added_biases)
     if entry["kept_heads"]:
-        size_static_cache(model, sites)
+        size_static_cache(model, smaller.sites)
     if entry["kept_heads"] or "widths" in entry:
         always_save_code(model)
 
