@@ -1,4 +1,4 @@
-"""The accelerated models that commit 39e228e stored open whole. Never write these fixtures anew."""
+"""The accelerated models that commits 39e228e and 1c4bb27 stored open whole. Never write these fixtures anew."""
 
 import gzip
 import io
@@ -11,47 +11,59 @@ import torch
 import headwise as hw
 from tests.acceleration.helpers import natively
 from tests.checkpoints.fixtures.make_accelerated import FOLDER, SENTENCES
+from tests.checkpoints.fixtures.make_marked import FOLDER as MARKED
 from tests.checkpoints.uses import run
 from tests.pipelines import library
 
 pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwarnings("ignore:The PyTorch API")]
-MODELS = ["float32_bert", "int8_roberta", "float32_llama", "int8_gpt2", "int8_torch"]
+MODELS = [FOLDER / name for name in ("float32_bert", "int8_roberta", "float32_llama", "int8_gpt2", "int8_torch")]
+MODELS += [MARKED / name for name in ("float32_bert", "int8_llama", "int8_loaded_gpt2", "int8_torch")]
+PRUNED = [FOLDER / "int8_roberta", MARKED / "float32_bert", MARKED / "int8_llama"]
+every_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}/{path.name}")
 
 
-def stored(name):
-    return torch.load(io.BytesIO(gzip.decompress((FOLDER / f"{name}.pt.gz").read_bytes())), weights_only=False)
+def stored(path):
+    return torch.load(io.BytesIO(gzip.decompress(path.with_suffix(".pt.gz").read_bytes())), weights_only=False)
 
 
-def assert_as_stored(found, name):
+def assert_as_stored(found, path):
     """On another processor a float may round to the next integer."""
-    error = (found - stored("expected")[name]).abs()
-    assert error.max() < (0.05 if name.startswith("int8") else 1e-5)
+    error = (found - stored(path.with_name("expected"))[path.name]).abs()
+    assert error.max() < (0.05 if path.name.startswith("int8") else 1e-5)
     assert error.median() < 1e-3
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_pickled_model_runs_as_it_did_and_unpatches(name):
-    model = stored(name)
+@every_model
+def test_a_pickled_model_runs_as_it_did_and_unpatches(path):
+    model = stored(path)
     for each in (model, pickle.loads(pickle.dumps(model))):
-        assert_as_stored(natively(run, each), name)
-    assert name.partition("_")[0] in {part.precision for part in hw.explain_model(model)}
-    if "roberta" not in name:  # which stays pruned
-        assert b"headwise" not in pickle.dumps(hw.unpatch(model))
+        assert_as_stored(natively(run, each), path)
+    assert path.name.partition("_")[0] in {part.precision for part in hw.explain_model(model)}
+    if path not in PRUNED:
+        assert b"headwise." not in pickle.dumps(hw.unpatch(model))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_new_pickle_names_no_engine(name):
-    words = {word for _, word, _ in pickletools.genops(pickle.dumps(hw.accelerate(stored(name)))) if type(word) is str}
+@every_model
+def test_a_new_pickle_names_no_engine(path):
+    words = {word for _, word, _ in pickletools.genops(pickle.dumps(hw.accelerate(stored(path)))) if type(word) is str}
     assert {word for word in words if word.startswith("headwise.acceleration")} == {"headwise.acceleration.fast_path"}
 
 
 def test_an_explanation():
-    assert stored("explanation") == stored("expected")["explanation"]
-    assert "packed" in repr(stored("explanation"))
+    assert stored(FOLDER / "explanation") == stored(FOLDER / "expected")["explanation"]
+    assert "packed" in repr(stored(FOLDER / "explanation"))
 
 
 def test_an_int8_embedders_folder():
     folder = str(FOLDER / "int8_embedder")
     for model in (hw.load(folder), library.SentenceTransformer(folder, trust_remote_code=True, device="cpu")):
-        assert_as_stored(natively(model.encode, SENTENCES, convert_to_tensor=True), "int8_embedder")
+        assert_as_stored(natively(model.encode, SENTENCES, convert_to_tensor=True), FOLDER / "int8_embedder")
         assert "skip_padding=True" in hw.explain_model(model)[0].reason
+
+
+def test_a_pickled_int8_pipeline():
+    model = stored(path := MARKED / "int8_pipeline")
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert_as_stored(natively(each.encode, SENTENCES, convert_to_tensor=True), path)
+        assert hw.explain_model(each)[0][1:3] == ("fused", "int8")
+        assert "skips padded" in hw.explain_model(each)[0].reason
