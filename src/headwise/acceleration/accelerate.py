@@ -15,7 +15,7 @@ from headwise.acceleration.int8 import int8_scales
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
 from headwise.backends.cpu import core
-from headwise.models.adapters.encoders import is_encoder, task_head_of
+from headwise.models.adapters.base_models import is_fusable, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
@@ -138,5 +138,5 @@ def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastP
                 yield FastPath(module, "_linear")
         elif module in feed_forwards:
             yield FastPath(module, block=feed_forwards[module])
-        elif is_encoder(module) or task_head_of(module) or linears_of(module) or int8_scales(module):
+        elif is_fusable(module) or task_head_of(module) or linears_of(module) or int8_scales(module):
             yield FastPath(module)

@@ -17,7 +17,7 @@ from headwise.acceleration.packing import Packer, Unsupported, check_weights
 from headwise.acceleration.padding import PoolingPipeline, PoolingTaskHead
 from headwise.acceleration.projections import PackedFeedForward, PackedInputs, PackedLinear, RoundedEmbedding
 from headwise.backends.cpu import core
-from headwise.models.adapters.encoders import is_encoder, task_head_of
+from headwise.models.adapters.base_models import is_fusable, task_head_of
 from headwise.models.adapters.sentence import gives_pooled_output, is_pipeline, wanting_pooled_output
 from headwise.models.copies import is_frozen_copy
 from headwise.models.heads import structure_of
@@ -72,7 +72,7 @@ class FastPath:
             return PoolingPipeline
         if self.block is not None:
             return PackedFeedForward
-        if is_encoder(module):
+        if is_fusable(module):
             return FusedStack
         if task_head_of(module) is not None:
             return PoolingTaskHead

@@ -14,7 +14,7 @@ from headwise.acceleration.padding import positions_read
 from headwise.acceleration.parts import check_accounted_for, modules_around, modules_of
 from headwise.acceleration.projections import rounded_rows
 from headwise.backends.cpu import specs
-from headwise.models.adapters.encoders import Encoder, Inputs
+from headwise.models.adapters.base_models import Encoder, Inputs
 
 _FIRST_SLOT = range(1)
 

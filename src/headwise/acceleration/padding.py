@@ -9,7 +9,7 @@ from torch import nn
 from headwise.acceleration.engine import Engine, Materials
 from headwise.acceleration.packing import Unsupported
 from headwise.models.adapters import sentence
-from headwise.models.adapters.encoders import task_head_of
+from headwise.models.adapters.base_models import task_head_of
 from headwise.models.adapters.families import Reads
 from headwise.models.edits import is_hooked
 from headwise.models.stock_code import classes_built_by

@@ -14,7 +14,7 @@ from headwise.acceleration.packing import Unsupported
 from headwise.acceleration.padding import Pooling
 from headwise.acceleration.parts import linears_of
 from headwise.acceleration.storage import settings_of
-from headwise.models.adapters.encoders import is_encoder
+from headwise.models.adapters.base_models import is_fusable
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear
@@ -63,7 +63,7 @@ def _parts(model: nn.Module) -> Iterator[Part]:
             with suppress(Unsupported):
                 if isinstance(engine := fast_path.prepare(), Pooling):
                     pooled_by |= dict.fromkeys(engine.encoders, module)
-        elif is_encoder(module):
+        elif is_fusable(module):
             yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {_why_not_fused(module)}")
         elif Linear(module).in_features and Linear(module).base is module:
             is_plain = linears_of(module) and "forward" not in vars(module)

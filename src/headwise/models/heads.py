@@ -7,7 +7,7 @@ from torch import nn
 
 from headwise.models.adapters import torch as torch_adapter
 from headwise.models.adapters import transformers as transformers_adapter
-from headwise.models.adapters.encoders import with_embeddings
+from headwise.models.adapters.base_models import with_embeddings
 from headwise.models.adapters.layouts import BlockLayout, Location, norm_at, read_block
 from headwise.models.names import Head
 from headwise.models.structure import Block, Site, Stack, Structure

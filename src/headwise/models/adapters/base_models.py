@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     wants_tuple: bool
 
 
-def is_encoder(module: nn.Module) -> bool:
+def is_fusable(module: nn.Module) -> bool:
     """Whether this has the forward of a base model that can be fused."""
     return _layout_of(module, "Model") is not None
 
