@@ -10,8 +10,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import headwise as hw
-from headwise.models.gates import gating
-from headwise.models.heads import attention_sites
 from headwise.models.names import choose_heads
 from tests.models.helpers import assert_close, forward, some_heads, zeroed
 from tests.tiny_models import (
@@ -132,7 +130,7 @@ def test_gates_for_each_example_on_torchs_own_layers(batch_first, grad):
     model = with_lively_weights(nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first), 2))
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, False], [False, False, True]])
     expected = torch.stack([run(zeroed(model, ["1.0"]))[0], run(zeroed(model, ["1.1"]))[1]])
-    with gating({attention_sites(model)[1]: torch.tensor([[0.0, 1.0], [1.0, 0.0]])}):
+    with hw.gate_heads(model, {"1.0": torch.tensor([0.0, 1.0]), "1.1": torch.tensor([1.0, 0.0])}):
         assert_close(run(model), expected)
         with hw.record(model), hw.gate_heads(model, {"1.0": 1.0}):
             assert_close(run(model), expected)

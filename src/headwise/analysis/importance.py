@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from headwise.data.batching import IGNORED, Batch
 from headwise.models.edits import Edit
-from headwise.models.gates import gating, intercept
+from headwise.models.gates import intercept
 from headwise.models.heads import check_unsharded
 from headwise.models.names import Head
 from headwise.models.structure import Site
@@ -146,9 +146,14 @@ def _ablation(predictor: Predictor, batch: Batch, loss: Loss | None) -> Tensor:
 
 def _each_off(sites: list[Site]) -> Iterator[Head]:
     """Each head, which is switched off until the next is asked for."""
+
+    def scale(gate: Tensor, outputs: Tensor) -> Tensor:
+        return outputs * gate.to(outputs)[:, None]
+
     for site in sites:
         for head, gate in zip(site.heads, 1 - torch.eye(len(site.heads)), strict=True):
-            with gating({site: gate}):
+            with Edit() as edit:
+                intercept(edit, site, partial(scale, gate))
                 yield head
 
 

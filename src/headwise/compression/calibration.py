@@ -10,7 +10,8 @@ from torch import Tensor
 
 from headwise.compression.options import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.data.batching import SOURCES, Batch, Piece, batched
-from headwise.models.gates import intercepting
+from headwise.models.edits import Edit
+from headwise.models.gates import intercept
 from headwise.running.inputs import AnyBatch, checked_batches, identities, main_input
 from headwise.running.predictions import Predictor
 
@@ -172,7 +173,8 @@ def _are_grouped(one: Piece, other: Piece) -> bool:
 def _size(predictor: Predictor, batch: Batch) -> tuple[int, int, int]:
     """The batch's examples, the positions of each, and its predictions. This also finds a bad batch early."""
     lengths: list[int] = []
-    with intercepting(predictor.sites[0], lambda outputs: lengths.append(outputs.shape[-3])):
+    with Edit() as edit:
+        intercept(edit, predictor.sites[0], lambda outputs: lengths.append(outputs.shape[-3]))
         prediction = predictor(predictor.prepare(batch))
     return len(prediction.real), max(lengths, default=1), len(prediction.rows)
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from headwise.models.cursor import Cursor, is_generating, notice_generation
 from headwise.models.edits import Edit
-from headwise.models.heads import attention_sites, list_heads
+from headwise.models.heads import structure_of
 from headwise.models.names import Head, HeadLike, choose_heads
 from headwise.models.patching import patch_with
-from headwise.models.structure import Site
+from headwise.models.structure import Site, Structure
 from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel, lend_forward
 
 Value = TypeVar("Value")
@@ -33,7 +33,8 @@ def gate_heads(model: nn.Module, gates: Mapping[HeadLike, float | Tensor], *, lo
     """
     if not isinstance(gates, Mapping):
         raise TypeError(f'gates must map heads to numbers, as in {{"5.3": 0.0}}, got {type(gates).__name__}')
-    chosen = _by_head(model, gates)
+    structure = structure_of(model)
+    chosen = _by_head(structure, gates)
     for head, gate in chosen.items():
         if not (isinstance(gate, Real) or (isinstance(gate, Tensor) and (gate.numel() == 1 or gate.ndim <= 2))):
             raise TypeError(f"the gate of head {head} must be one number, or a tensor [B] or [B, Q]; got {_told(gate)}")
@@ -41,7 +42,7 @@ def gate_heads(model: nn.Module, gates: Mapping[HeadLike, float | Tensor], *, lo
             raise ValueError(f"the gate of head {head} must be finite, got {gate}")
     shapes = [(*gate.shape, 1, 1, 1)[:3] for gate in chosen.values() if isinstance(gate, Tensor)]
     with Edit(local=local) as edit:
-        _change_heads(edit, model, {head: partial(_gated, head, gate) for head, gate in chosen.items()}, shapes)
+        _change_heads(edit, structure, {head: partial(_gated, head, gate) for head, gate in chosen.items()}, shapes)
         yield
 
 
@@ -55,30 +56,15 @@ def replace_heads(model: nn.Module, values: Mapping[HeadLike, Replacement], *, l
     """
     if not isinstance(values, Mapping):
         raise TypeError(f'values must map heads to tensors, as in {{"5.3": mean}}, got {type(values).__name__}')
-    chosen = _by_head(model, values)
+    structure = structure_of(model)
+    chosen = _by_head(structure, values)
     for head, value in chosen.items():
         if not (isinstance(value, Real | Tensor) or callable(value)):
             raise TypeError(f"the value of head {head} must be a tensor, a number or a function; got {_told(value)}")
     shapes = [(1, 1, 1, *value.shape)[-3:] for value in chosen.values() if isinstance(value, Tensor)]
     changes = {head: partial(_replaced, head, value) for head, value in chosen.items()}
     with Edit(local=local) as edit:
-        _change_heads(edit, model, changes, shapes)
-        yield
-
-
-@contextmanager
-def gating(gates: Mapping[Site, Tensor]) -> Iterator[None]:
-    """Scale each site's heads by its gates: [heads], or [B, heads] for one an example. Gradients reach the gates."""
-    with Edit() as edit:
-        for site, gate in gates.items():
-            intercept(edit, site, partial(_scale, gate))
-        yield
-
-
-@contextmanager
-def intercepting(site: Site, visit: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    with Edit() as edit:
-        intercept(edit, site, visit)
+        _change_heads(edit, structure, changes, shapes)
         yield
 
 
@@ -95,19 +81,16 @@ def intercept(edit: Edit, site: Site, visit: Callable[[Tensor], Tensor | None]) 
     edit.before(site.output.module, hook, prepend=True)
 
 
-def _scale(gate: Tensor, outputs: Tensor) -> Tensor:
-    if gate.ndim == 2:
-        gate = gate.reshape(len(gate), *[1] * (outputs.ndim - 3), -1)
-    return outputs * gate.to(outputs)[..., None]
-
-
-def _by_head(model: nn.Module, given: Mapping[HeadLike, Value]) -> dict[Head, Value]:
-    present = list_heads(model)
+def _by_head(structure: Structure, given: Mapping[HeadLike, Value]) -> dict[Head, Value]:
+    present = structure.heads
     return {head: value for name, value in given.items() for head in choose_heads(present, [name])}
 
 
-def _change_heads(edit: Edit, model: nn.Module, changes: Mapping[Head, Change], shapes: list[tuple[int, ...]]) -> None:
+def _change_heads(
+    edit: Edit, structure: Structure, changes: Mapping[Head, Change], shapes: list[tuple[int, ...]]
+) -> None:
     """`shapes` are those of the tensors that the changes hold, as [B, Q, Dv]."""
+    model, sites = structure.model, structure.sites
 
     def change(site: Site, cursor: Cursor | None, outputs: Tensor) -> Tensor:
         start = cursor.take() if cursor else 0
@@ -120,7 +103,6 @@ def _change_heads(edit: Edit, model: nn.Module, changes: Mapping[Head, Change], 
     if by_position or any(shape[0] > 1 for shape in shapes):
         notice_generation(edit, model)
     leave_fused_kernel(edit, model)
-    sites = attention_sites(model, emptied=True)
     for site in sites:
         if any(head in changes for head in site.heads):
             intercept(edit, site, partial(change, site, Cursor(site, sites).follow(edit) if by_position else None))

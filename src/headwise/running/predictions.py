@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from headwise.data.batching import IGNORED, Batch
-from headwise.models.gates import intercepting
+from headwise.models.edits import Edit
+from headwise.models.gates import intercept
 from headwise.running.inputs import fingerprints, main_input
 from headwise.running.runner import Runner
 
@@ -108,7 +109,8 @@ class Predictor(Runner):
 
     def _counted(self, batch: Batch) -> tuple[Any, int]:
         sizes: list[int] = []
-        with intercepting(self.sites[0], lambda outputs: sizes.append(len(outputs))):
+        with Edit() as edit:
+            intercept(edit, self.sites[0], lambda outputs: sizes.append(len(outputs)))
             result = self.run(batch)
         return result, sizes[0] if sizes else len(main_input(batch))
 
