@@ -5,21 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
-from headwise.cli.options import Device, Dtype, Json, Model
-from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling
-from headwise.cli.shrinking import EvalLimit, Evaluation, Folder, Job, MaxDrop, Tokens, target
+from headwise.cli.shrinking import Job, MaxDrop, target, with_job_flags
 from headwise.compression.options import COMPRESS_TOKENS, check_target
-from headwise.running.metrics import check_metric
 
 if TYPE_CHECKING:
     from headwise.compression.report import CompressionReport
 
 
+@with_job_flags
 def compress(
-    model: Model,
-    data: Data,
-    output: Folder,
+    job: Job,
     keep: Annotated[
         float | None, target("Keep this share of the layers' weights, such as 0.4. With 1, int8 alone.", "SHARE")
     ] = None,
@@ -32,50 +27,11 @@ def compress(
     portable: Annotated[
         bool, typer.Option("--portable", help="Write a stock checkpoint in float32, which opens without headwise.")
     ] = False,
-    metric: MetricName = None,
-    evaluation: Evaluation = None,
-    eval_limit: EvalLimit = None,
-    tokens: Tokens = None,
-    max_length: MaxLength = None,
-    pooling: Pooling = None,
-    text: TextColumn = None,
-    pair: PairColumn = None,
-    label: LabelColumn = None,
-    encoding: Encoding = None,
-    device: Device = "cpu",
-    dtype: Dtype = "float32",
-    json: Json = False,
 ) -> None:
     """Make the fastest model that a target allows: remove heads, units and sublayers, and run the rest in int8."""
     check_target(keep, max_drop, speedup, heads_only=False, as_flags=True)
-    check_metric(metric)
-    Job(
-        model=model,
-        data=data,
-        evaluation=evaluation,
-        output=output,
-        reading=(text, pair, label, encoding),
-        eval_limit=eval_limit,
-        tokens=tokens,
-        max_length=max_length,
-        pooling=pooling,
-        device=device,
-        dtype=dtype,
-        json=json,
-    ).run(
-        partial(
-            _compress,
-            keep=keep,
-            max_drop=max_drop,
-            speedup=speedup,
-            precision=precision,
-            distill=distill,
-            portable=portable,
-            metric=metric,
-        ),
-        "compression",
-        tokens or COMPRESS_TOKENS,
-    )
+    shrink = partial(_compress, keep=keep, max_drop=max_drop, speedup=speedup)
+    job.run(partial(shrink, precision=precision, distill=distill, portable=portable), "compression", COMPRESS_TOKENS)
 
 
 def _compress(*given: Any, **options: Any) -> "CompressionReport":

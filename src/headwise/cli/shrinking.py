@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from importlib.util import find_spec
+from inspect import Signature, signature
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headwise.cli.options import print_json
-from headwise.cli.scoring import Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
+from headwise.cli.options import Device, Dtype, Json, Model, print_json
+from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
+from headwise.running.metrics import check_metric
 from headwise.support.terminal import results
 
 if TYPE_CHECKING:
@@ -23,42 +27,45 @@ def target(help: str, metavar: str) -> typer.models.OptionInfo:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="Target (give one)")
 
 
-Folder = Annotated[Path, typer.Option("--output", "-o", help="The folder for the smaller model and its report.")]
 MaxDrop = Annotated[
     float | None, target("Lose at most these points of the measure, or percent of perplexity.", "POINTS")
 ]
-Evaluation = Annotated[
-    Path | None, typer.Option("--eval", help="Report quality on this file. It never affects the result.")
-]
-EvalLimit = Annotated[
-    int | None, typer.Option(min=1, help="The most examples or windows to use from --eval (2,000 or 32).")
-]
-Tokens = Annotated[int | None, typer.Option(min=1, help="About how many tokens of --data to calibrate on.")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The flags that say what to read and where to write."""
+    """The flags of both commands."""
 
-    model: str
-    data: Path
-    evaluation: Path | None
-    output: Path
-    reading: tuple[str | None, ...]  # the arguments of `read_examples` after the file
-    eval_limit: int | None
-    tokens: int | None
-    max_length: int | None
-    pooling: Pooling
-    device: str
-    dtype: str
-    json: bool
+    model: Model
+    data: Data
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the smaller model and its report.")]
+    metric: MetricName = None
+    evaluation: Annotated[
+        Path | None, typer.Option("--eval", help="Report quality on this file. It never affects the result.")
+    ] = None
+    eval_limit: Annotated[
+        int | None, typer.Option(min=1, help="The most examples or windows to use from --eval (2,000 or 32).")
+    ] = None
+    tokens: Annotated[int | None, typer.Option(min=1, help="About how many tokens of --data to calibrate on.")] = None
+    max_length: MaxLength = None
+    pooling: Pooling = None
+    text: TextColumn = None
+    pair: PairColumn = None
+    label: LabelColumn = None
+    encoding: Encoding = None
+    device: Device = "cpu"
+    dtype: Dtype = "float32"
+    json: Json = False
 
     def run(self, shrink: Callable[..., "PruningReport | CompressionReport"], report_name: str, fitted: int) -> None:
-        """`shrink` changes the model in place, and fits about `fitted` tokens."""
+        """`shrink` changes the model in place, and fits about `fitted` tokens unless --tokens is given."""
         from headwise.data.examples import read_examples
 
+        check_metric(self.metric)
         files = [self.data] if self.evaluation is None else [self.data, self.evaluation]
-        examples, *eval_examples = (read_examples(file, *self.reading) for file in files)
+        examples, *eval_examples = (
+            read_examples(file, self.text, self.pair, self.label, self.encoding) for file in files
+        )
 
         from headwise.checkpoints import saving
         from headwise.checkpoints.loading import load_pretrained
@@ -70,7 +77,7 @@ class Job:
         with processes(self.device) as ranks:
             network, tokenizer = load_pretrained(self.model, ranks.device, self.dtype)
             saving.check_savable(network)
-            amount = 3 * fitted  # others are held out or distilled on
+            amount = 3 * (self.tokens or fitted)  # others are held out or distilled on
             # Few texts are under four tokens, so this many are enough to sample from.
             batches = task_batches(
                 network, tokenizer, examples, limit=amount // 4 + 1, tokens=amount, max_length=self.max_length
@@ -86,6 +93,7 @@ class Job:
             report = shrink(
                 network,
                 batches.batches,
+                metric=self.metric,
                 eval_batches=eval_batches,
                 tokens=self.tokens,
                 output=chosen_pooling(network, self.pooling),
@@ -108,3 +116,17 @@ class Job:
             results.print(str(report), soft_wrap=True)
         missing = f'; for {plot} too, pip install "headwise[matplotlib]"'
         tell([f"saved the model in {self.output}, with {figures}" + (f" and {plot}" if can_draw else missing)])
+
+
+def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """typer has no groups of flags. So list a Job's fields in the signature, and pass them as the first argument."""
+    shared = signature(Job).parameters
+    _, *own = (each.replace(kind=each.KEYWORD_ONLY) for each in signature(command).parameters.values())
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        command(Job(**{name: flags.pop(name) for name in shared}), **flags)
+
+    required_first = sorted([*own, *shared.values()], key=lambda each: each.default is not each.empty)
+    run.__signature__ = Signature(required_first)  # type: ignore[attr-defined]
+    return run
