@@ -107,6 +107,29 @@ def test_a_pipeline_and_a_new_task_head(tmp_path):
     assert_close(forward(tagger.bert, "bert"), forward(model.bert, "bert"))
 
 
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_pipeline_that_does_not_trust_the_folder_says_only_the_cure(precision, tmp_path):
+    hw.save(hw.accelerate(pruned("bert"), precision=precision), tmp_path / "ours", tokenizer=tiny_tokenizer())
+    trusting = transformers.pipeline("sentiment-analysis", str(tmp_path / "ours"), trust_remote_code=True)
+    assert type(trusting) is transformers.TextClassificationPipeline
+    trusting.save_pretrained(tmp_path / "theirs")
+    for task, folder in [("text-classification", "ours"), ("sentiment-analysis", "theirs")]:
+        with pytest.raises(ValueError, match=r"^Loading this pipeline requires .* `trust_remote_code=True`"):
+            transformers.pipeline(task, str(tmp_path / folder))
+
+
+@pytest.mark.parametrize(("family", "precision"), [("bert", "float32"), ("albert", "float32"), ("bert", "int8")])
+def test_an_encoder_with_no_pooler_comes_back_with_none(family, precision, tmp_path):
+    model = tiny_model(family).base_model
+    model = hw.accelerate(type(model)(model.config, add_pooling_layer=False).eval(), precision=precision)
+    hw.save(model, tmp_path)
+    loaded = hw.load(tmp_path)
+    assert loaded.pooler is None
+    assert torch.equal(
+        forward(hw.accelerate(loaded) if precision == "float32" else loaded, family), forward(model, family)
+    )
+
+
 def test_the_tokenizer_follows_the_model(tmp_path):
     tiny_model("bert").save_pretrained(tmp_path / "stock")
     tiny_tokenizer().save_pretrained(tmp_path / "stock")

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import headwise as hw
 from headwise.checkpoints import loading
 from headwise.cli import app
+from headwise.models.adapters.sentence import networks_of
 from tests.models.helpers import assert_close, edit_config, tiny_tokenizer, zeroed
 from tests.pipelines import LONGEST, answers, batches, embedder, library, modules, reranker, stock_folder, texts
 
@@ -195,3 +196,53 @@ def test_stock_loaders_name_a_cure_that_works(precision, tmp_path):
             with pytest.raises(ValueError, match=r"headwise\.load, or pass trust_remote_code=True"):
                 open_(folder, local_files_only=True)
             assert len(hw.list_heads(open_(folder, local_files_only=True, trust_remote_code=True))) == 5
+
+
+def two_towers(folder, second):
+    stock = stock_folder(folder / second, second, {"roberta": "RobertaModel", "t5": "T5EncoderModel"}[second])
+    towers = [list(embedder(folder, "cls")), list(embedder(folder, "mean", stock=stock))]
+    return library.SentenceTransformer(modules=[modules.Router.for_query_document(*towers)], device="cpu")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda folder: two_towers(folder, "roberta"),
+        lambda folder: two_towers(folder, "t5"),
+        lambda folder: embedder(folder, "mean", stock=stock_folder(folder / "t5", "t5", "T5EncoderModel")),
+    ],
+    ids=["two families", "a tower of T5", "T5"],
+)
+def test_a_pruned_pipeline_reopens_from_its_own_save(make, tmp_path):
+    model = make(tmp_path)
+    for network in networks_of(model):  # the pipeline learns nothing of this
+        hw.remove_heads(network, hw.list_heads(network)[1::3])
+    first = published(model, tmp_path / "first")
+    for number, opened in enumerate((by_library(type(model), first), hw.load(first, **WHOLE))):
+        assert_close(answers(opened), answers(model))
+        assert_close(answers(by_library(type(model), published(opened, tmp_path / str(number)))), answers(model))
+
+
+def sparse_encoder(folder, legacy):
+    parts = library.sparse_encoder.modules
+    stock = stock_folder(folder / "stock", architecture="BertForMaskedLM")
+    first = parts.MLMTransformer(stock) if legacy else modules.Transformer(stock, transformer_task="fill-mask")
+    return library.SparseEncoder(modules=[first, parts.SpladePooling("sum")], device="cpu")
+
+
+def multi_vector_encoder(folder, _):
+    return library.MultiVectorEncoder(stock_folder(folder / "stock"), device="cpu", local_files_only=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "precision"), [(sparse_encoder, "float32"), (sparse_encoder, "int8"), (multi_vector_encoder, "int8")]
+)
+def test_the_librarys_other_encoders_are_saved_whole(make, precision, tmp_path):
+    def vectors(model):
+        return torch.cat([row.to_dense().flatten() for row in model.encode_document(texts(3))])
+
+    model = hw.accelerate(hw.remove_heads(make(tmp_path, precision == "int8").eval(), HEADS), precision=precision)
+    hw.save(model, folder := tmp_path / "saved")
+    for again in (hw.load(folder), by_library(type(model), folder)):
+        assert list(map(type, [again, *again])) == list(map(type, [model, *model]))
+        assert_close(vectors(again), vectors(model))

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from headwise.acceleration.packing import Unsupported
-from headwise.models.adapters.sentence import is_pipeline
+from headwise.models.adapters.sentence import is_saved_whole
 from headwise.models.adapters.torch import input_projections
 from headwise.models.adapters.transformers import models_in
 from headwise.models.heads import structure_of
@@ -38,7 +38,7 @@ def own_modules(model: nn.Module) -> list[nn.Module]:
         for part in child.modules()
     }
     # A pipeline's own modules are small, and are saved as they are.
-    parts = {part for inner in models_in(model) for part in inner.modules()} if is_pipeline(model) else None
+    parts = {part for inner in models_in(model) for part in inner.modules()} if is_saved_whole(model) else None
     modules = [module for module in model.modules() if parts is None or module in parts]
     return [module for module in modules if module not in adapters and "forward" not in vars(module)]
 

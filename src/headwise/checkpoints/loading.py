@@ -10,7 +10,7 @@ from headwise.checkpoints.networks import DTYPES, Device, Dtype, load_network, q
 from headwise.checkpoints.pipeline_files import described_kind
 from headwise.checkpoints.pipelines import load_pipeline
 from headwise.checkpoints.sources import check_reachable, checked_source, explaining_failure, file_of, read_json
-from headwise.models.adapters.sentence import KINDS, is_pipeline, network_of
+from headwise.models.adapters.sentence import KINDS, is_saved_whole, network_of
 from headwise.models.adapters.tokens import reads_text
 from headwise.support.extras import require
 from headwise.support.files import PathLike
@@ -77,7 +77,7 @@ def load_served(source: PathLike, device: Device = "cpu", dtype: Dtype = "float3
 
 def load_processor(model: "PreTrainedModel") -> "Processor | None":
     """A pipeline's own tokenizer or processor; or the one in the place that `model` came from; or None."""
-    if is_pipeline(model):
+    if is_saved_whole(model):
         return getattr(model, "processor", None)
     transformers = require("transformers", "transformers")
     name = model.name_or_path or ""

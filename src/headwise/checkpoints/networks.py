@@ -18,6 +18,7 @@ from headwise.checkpoints.stub import cut_to_config
 from headwise.models.edits import set_for_good
 from headwise.models.manifest import read_manifest
 from headwise.models.patching import patch
+from headwise.models.saved_code import CODE_ENTRIES
 from headwise.support.extras import require
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ def load_network(
             ignore_mismatched_sizes=True,
         )
         model, info = loaded.model, loaded.info
+        if is_ours and _lacks_whole_pooler(model, info):
+            model.pooler, info["missing_keys"] = None, set()  # type: ignore[assignment]
         lacks_only_head = kind is None and not is_ours and _lacks_only_head(model, info)
         if not lacks_only_head:
             _check_weights(info, exact=is_ours and type(model) is saved)
@@ -68,7 +71,8 @@ def load_network(
         )
         return load_network(name, device, dtype, kind=body)
     # The model is of transformers' own class, whose save_pretrained would not copy the code that this names.
-    vars(model.config).pop("auto_map", None)
+    for entry in CODE_ENTRIES:
+        vars(model.config).pop(entry, None)
     set_for_good(model, _LACKING, frozenset(info["missing_keys"]))
     patch(model.to(device).eval())
     accelerate_as_saved(loaded)
@@ -140,6 +144,12 @@ def _cut_when_built(model_class: "type[PreTrainedModel]", name: str) -> "type[Pr
         return model
 
     return type(model_class.__name__, (model_class,), {"__new__": build, "__module__": model_class.__module__})
+
+
+def _lacks_whole_pooler(model: "PreTrainedModel", info: LoadingInfo) -> bool:
+    """A bare encoder can be built without one, which its config does not record."""
+    pooler = {name for name, _ in model.named_parameters() if name.startswith("pooler.")}
+    return bool(pooler) and pooler == set(info["missing_keys"])
 
 
 def _lacks_only_head(model: "PreTrainedModel", info: LoadingInfo) -> bool:

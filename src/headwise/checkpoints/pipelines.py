@@ -8,7 +8,7 @@ from torch import nn
 from headwise.checkpoints.networks import Device, Dtype, load_network, parse_device, quiet_transformers, saved_class
 from headwise.checkpoints.pipeline_files import MODULES_FILE, POOLING_FOLDER, listed_modules
 from headwise.checkpoints.sources import explaining_failure, folder_of, read_config
-from headwise.models.adapters.sentence import ENCODER_ALONE, KINDS, reads_encoder_alone
+from headwise.models.adapters.sentence import ENCODER_ALONE, SAVED_KINDS, reads_encoder_alone
 from headwise.models.patching import patch
 from headwise.models.tasks import auto_classes
 from headwise.support.extras import require
@@ -20,6 +20,7 @@ _AUTO_CLASSES = {
     "feature-extraction": "AutoModel",
     "sequence-classification": "AutoModelForSequenceClassification",
     "text-generation": "AutoModelForCausalLM",
+    "fill-mask": "AutoModelForMaskedLM",
 }
 
 
@@ -28,34 +29,34 @@ def load_pipeline(name: str, described: str | None, device: Device, dtype: Dtype
     kind = _kind_to_build(name, described)
     library = require("sentence_transformers", "sentence-transformers")
     stock = library.base.modules.Transformer
-    opener, pipeline_class = _opener(stock, device, dtype), getattr(library, kind)
+    openers = {each: _opener(each, device, dtype) for each in (stock, library.sparse_encoder.modules.MLMTransformer)}
+    opener, pipeline_class = openers[stock], getattr(library, kind)
     options = {"device": str(parse_device(device)), "local_files_only": Path(name).is_dir()}
     with quiet_transformers(), explaining_failure(name):
         if listed := listed_modules(name):
-            classes = {
-                path: opener
-                for path, _ in listed
-                if path == ENCODER_ALONE or library.util.import_module_class(path, name) is stock
-            }
-            classes[f"{stock.__module__}.{stock.__name__}"] = opener  # inside a Router, which has a list of its own
+            classes = {ENCODER_ALONE: opener}
+            inside_routers = [f"{each.__module__}.{each.__name__}" for each in openers]  # they have lists of their own
+            for path in {*inside_routers, *(path for path, _ in listed)} - {ENCODER_ALONE}:
+                if (found := library.util.import_module_class(path, name)) in openers:
+                    classes[path] = openers[found]
             pipeline = pipeline_class._load_with_module_classes(name, classes, **options)
             del pipeline._module_classes
         else:
             pipeline = pipeline_class(modules=_implied_modules(library, opener, name, kind), **options)
     for module in pipeline.modules():
-        if type(module) is opener:
-            module.__class__ = stock  # saving writes the name of its class
+        if type(module) in openers.values():
+            module.__class__ = type(module).__bases__[0]  # saving writes the name of its class
     return patch(pipeline.eval())
 
 
 def _kind_to_build(name: str, described: str | None) -> str:
-    if described in KINDS:
+    if described in SAVED_KINDS:
         return described
     with explaining_failure(name):
         if saved_class(read_config(name)).__name__.endswith("ForSequenceClassification"):
             return "CrossEncoder"  # which needs no other module
         cause = f"it is a {described}" if described else f"it has no {MODULES_FILE} to say how it pools"
-        raise ValueError(f'{cause}, so it is no SentenceTransformer or CrossEncoder. Pass library="transformers"')
+        raise ValueError(f'{cause}, so headwise cannot open it as a pipeline. Pass library="transformers"')
 
 
 def _opener(stock: type, device: Device, dtype: Dtype | None) -> Any:

@@ -21,13 +21,13 @@ from headwise.checkpoints.networks import quiet_transformers
 from headwise.checkpoints.pipeline_files import copy_pipeline, open_encoder_alone
 from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
-from headwise.models.adapters.sentence import is_pipeline, network_of, reads_encoder_alone
+from headwise.models.adapters.sentence import is_saved_whole, reads_encoder_alone
 from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.edits import set_for_good
 from headwise.models.heads import attention_sites, structure_of, unwrapped
 from headwise.models.manifest import layer_name, manifest_entry, read_manifest
-from headwise.models.saved_code import update_config, write_code
+from headwise.models.saved_code import CODE_ENTRIES, update_config, write_code
 from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = None) -> None:
-    """Write a transformers model, a SentenceTransformer or a CrossEncoder to `folder`.
+    """Write a transformers model, or a pipeline of sentence-transformers, to `folder`.
 
     The folder must be new, empty or an earlier checkpoint of headwise's, whose own files are replaced. `tokenizer`,
     which may be a processor, defaults to the one in the place that the model came from. An int8 model is stored as
@@ -47,7 +47,7 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = 
     Path(folder).expanduser().parent.mkdir(parents=True, exist_ok=True)
     with checkpoint_folder(folder) as draft:
         write_checkpoint(model, draft, tokenizer)
-        if is_pipeline(model):
+        if is_saved_whole(model):
             update_config(draft, headwise=read_json(draft / "config.json")["headwise"] | {"library": PIPELINES})
 
 
@@ -71,8 +71,7 @@ def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iter
 def check_savable(model: nn.Module) -> dict[str, object]:
     """Raise unless `load` could rebuild this model from its class and its config. Returns the config's new entry."""
     transformers = require("transformers", "transformers")
-    if is_pipeline(model):
-        model = _sole_network(model)
+    model = _sole_network(model)
     name = type(model).__name__
     if hasattr(model, "peft_config"):
         raise TypeError(f"cannot save {name} with its adapters: call merge_and_unload() first")
@@ -89,6 +88,8 @@ def check_savable(model: nn.Module) -> dict[str, object]:
         biased = [layer_name(site) for site in structure.sites if site.output.bias is not None]
         entry = rebuilt.config.headwise = manifest_entry(structure, [layer for layer in biased if layer in unbiased])
         cut_to_config(rebuilt)
+    if getattr(model, "pooler", True) is None and model.base_model is model:
+        rebuilt.pooler = None
     ours, theirs = ({(key, value.shape) for key, value in m.state_dict().items()} for m in (model, rebuilt))
     if ours != theirs:
         raise ValueError(
@@ -100,7 +101,7 @@ def check_savable(model: nn.Module) -> dict[str, object]:
 
 def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = None) -> None:
     """Write a model or a pipeline into an empty folder. By default, `load` opens it as a transformers model."""
-    model = network_of(whole)
+    model = _sole_network(whole)
     entry = check_savable(whole)
     if pieces := int8_weights(model):
         entry |= {"format": 2, "acceleration": settings_of(model)}
@@ -128,14 +129,16 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
             raise
         raise OSError(f"cannot write the checkpoint: {error}") from error
     add_checksums(draft, read_manifest(entry))
-    update_config(draft, headwise=entry, auto_map=None)
+    update_config(draft, headwise=entry, **dict.fromkeys(CODE_ENTRIES))
     if entry["format"] != 1 or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)
         if reads_encoder_alone(model.config):
             open_encoder_alone(draft)
 
 
-def _sole_network(pipeline: Any) -> nn.Module:
+def _sole_network(pipeline: Any) -> Any:
+    if not is_saved_whole(pipeline):
+        return pipeline
     first = getattr(pipeline[0], "model", None)
     if first is None or not getattr(pipeline[0], "save_in_root", False) or models_in(pipeline) != models_in(first):
         raise TypeError(
@@ -148,7 +151,7 @@ def _sole_network(pipeline: Any) -> nn.Module:
 def _write_around_network(pipeline: Any, draft: Path) -> None:
     """Let the library save all but the transformers model. Its model card would describe the original model."""
     twin = frozen_copy(pipeline)
-    set_for_good(network_of(twin), "save_pretrained", lambda *_, **__: None)
+    set_for_good(_sole_network(twin), "save_pretrained", lambda *_, **__: None)
     twin.save(str(draft), create_model_card=False)
 
 

@@ -26,6 +26,7 @@ class PrunedModel:
     def __init__(self, config: "PreTrainedConfig", *args: Any, **kwargs: Any) -> None:
         if config._attn_implementation == NOTICE:
             config._attn_implementation = None
+        vars(config).pop("custom_pipelines", None)  # saving names them again if the folder needs them
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
         cut_to_config(self)  # type: ignore[arg-type]
 

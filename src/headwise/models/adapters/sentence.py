@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal
 
 import torch
@@ -15,6 +17,7 @@ from headwise.models.stock_code import class_defining, stock_method
 Role = Literal["query", "passage"]
 
 KINDS = ("SentenceTransformer", "CrossEncoder")
+SAVED_KINDS = (*KINDS, "SparseEncoder", "MultiVectorEncoder")  # the last two are saved and opened, but not measured
 _ENTRIES = ("encode", "predict")  # the method that serves each kind
 # The library still reads the names that each family's settings once had.
 NETWORK_SETTINGS_FILES = tuple(
@@ -44,6 +47,12 @@ def is_pipeline(model: object) -> bool:
     return kind_of(model) is not None
 
 
+def is_saved_whole(model: object) -> bool:
+    """Whether it is of one of SAVED_KINDS."""
+    library = sys.modules.get("sentence_transformers")
+    return any(isinstance(model, getattr(library, kind, ())) for kind in SAVED_KINDS)
+
+
 def network_of(model: Any) -> Any:
     """The transformers model in a pipeline. Any other model is its own."""
     network = model.transformers_model if is_pipeline(model) else None
@@ -52,8 +61,29 @@ def network_of(model: Any) -> Any:
 
 def pipeline_being_opened() -> nn.Module | None:
     """The pipeline whose constructor is loading a model on this thread. The library gives that model no way to ask."""
-    constructors = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
-    return next(filter(is_pipeline, (frame.f_locals.get("self") for frame in constructors)), None)
+    return next(filter(is_pipeline, (names.get("self") for names in _calls_of("__init__"))), None)
+
+
+def folder_being_saved() -> Path | None:
+    """That of the pipeline which is saving its modules on this thread. It tells each only of its own subfolder."""
+    calls = (names for names in _calls_of("save") if is_saved_whole(names.get("self")) and "path" in names)
+    return next((Path(names["path"]) for names in calls), None)
+
+
+def list_as_encoder_alone() -> None:
+    """Make a pipeline that is saving a model on this thread name ENCODER_ALONE as the class of that model's module."""
+    for names in _calls_of("save"):
+        step = names.get("self")
+        kind = _step_name(step) if isinstance(step, nn.Module) else ""
+        if kind == "Router" and "model_types" in names:  # it has already noted its modules' classes
+            names["model_types"][names["model_id"]] = ENCODER_ALONE
+        elif kind == "Transformer" and type(step) is resolve_name(ENCODER_ALONE).__base__:
+            step.__class__ = resolve_name(ENCODER_ALONE)
+
+
+def _calls_of(function: str) -> list[dict[str, Any]]:
+    """The local names in each call of that name that is under way on this thread, innermost first."""
+    return [frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == function]
 
 
 def entry_of(pipeline: nn.Module) -> str:
