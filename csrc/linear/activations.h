@@ -1,7 +1,7 @@
 // Activations, within about 3e-7 of their formulas. NaN stays NaN.
 #pragma once
 
-#include "linear/matrix.h"
+#include "linear/kernels.h"
 #include "simd/simd.h"
 
 namespace headwise::HEADWISE_ISA {

@@ -1,5 +1,7 @@
 // Chooses among the builds of linear/kernels.cpp.
-#include "linear/matrix.h"
+#include <string_view>
+
+#include "linear/kernels.h"
 #include "runtime/request.h"
 
 #if defined(__x86_64__)
@@ -25,7 +27,7 @@ HW_DECLARE(neon)
 HW_DECLARE(baseline)
 
 const LinearKernels& selected_linear_kernels([[maybe_unused]] bool wants_dot) {
-    [[maybe_unused]] const std::string name = selected_kernels().name;
+    [[maybe_unused]] const std::string_view name = selected_kernels().name;
 #if defined(HEADWISE_WIDE)
     // That build has the baseline alone.
 #elif defined(__x86_64__)

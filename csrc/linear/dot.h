@@ -63,4 +63,35 @@ HW_INLINE void accumulate(Words& sum, Words codes, Words weights) {
 
 #endif
 
+// The same for one group of int4: `widened` takes the sum of its steps to 32 bits.
+#if defined(__AVX2__) && !defined(HEADWISE_DOT)
+
+constexpr float kNibbleUnit = 1;
+
+HW_INLINE Words integers_in(Words cells, bool high) {
+    typedef std::int8_t Bytes __attribute__((vector_size(4 * kLanes)));
+    return Words(Bytes((high ? cells >> 4 : cells) & 0x0f0f0f0f) - 8);
+}
+
+// Sixteen products of 4 by 8 bits fit a 16-bit sum.
+HW_INLINE void accumulate_in_group(Words& sum, Words codes, Words weights) {
+    Words products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(codes), "v"(weights));
+}
+
+HW_INLINE Ints widened(Words sum) {
+    asm("vpmaddwd %1, %0, %0" : "+v"(sum) : "v"(Words{} + 0x10001));
+    return Ints(sum);
+}
+
+#else
+
+constexpr float kNibbleUnit = 1.0f / 16;  // the integers stay in the high halves of their bytes
+
+HW_INLINE Words integers_in(Words cells, bool high) { return ((high ? cells : cells << 4) ^ 0x80808080) & 0xf0f0f0f0; }
+HW_INLINE void accumulate_in_group(Words& sum, Words codes, Words weights) { accumulate(sum, codes, weights); }
+HW_INLINE Ints widened(Words sum) { return Ints(sum); }
+
+#endif
+
 }  // namespace headwise::HEADWISE_ISA

@@ -1,10 +1,23 @@
 // Built once for each instruction set, with and without its dot instruction. HEADWISE_ISA names the namespace.
+#include "linear/paged.h"
 #include "linear/project.h"
 
 namespace headwise::HEADWISE_ISA {
 
 extern const LinearKernels linear_kernels;
-const LinearKernels linear_kernels = {
-    HW_NAME(HEADWISE_ISA), kLanes, kPanelWidth, kSaturates, project, normalize, add_row, rotate};
+const LinearKernels linear_kernels = {HW_NAME(HEADWISE_ISA),
+                                      kLanes,
+                                      kPanelWidth,
+                                      kSaturates,
+                                      project,
+                                      attend,
+                                      normalize,
+                                      gate,
+                                      read_row,
+                                      write_row,
+                                      add_row,
+                                      clamp,
+                                      turn,
+                                      rotate};
 
 }  // namespace headwise::HEADWISE_ISA

@@ -1,73 +1,75 @@
-// A packed matrix and the row-wise jobs of a model, as the kernels see them. Like problem.h, this is included once for
-// each instruction set. Axis letters: M rows of input, K inputs, N outputs.
+// A weight, packed for the instruction set that was selected when it was built.
 #pragma once
 
-#include "runtime/fields.h"
+#include "linear/kernels.h"
+#include "runtime/checks.h"
+#include "runtime/memory.h"
 
 namespace headwise {
 
-HW_ENUM(Activation, none, gelu, gelu_tanh, relu, silu, tanh)
-
-struct FloatRows {
-    float* data = nullptr;
-    Index stride = 0;
-
-    HW_INLINE float* operator[](Index row) const { return data + row * stride; }
-    HW_INLINE FloatRows from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
+// backends/cpu/specs.py has the same structs, and explains them.
+struct MatrixSpec {
+    Weight weight, scale, input_scale;
+    bool turned, is_table, uses_dot_instructions;
+    HW_FIELDS(weight, scale, input_scale, turned, is_table, uses_dot_instructions)
 };
 
-// A cell is what one lane multiplies at once: one float, or the int8 weights of four consecutive inputs.
-using Cell = std::uint32_t;
-
-// One vector of cells that was set aside, because with it a pair of products could have saturated.
-struct Spills {
-    const Index* starts;  // for each vector of outputs, and one more
-    const std::int32_t* steps;
-    const Cell* cells;
+struct UnpackCall {
+    View weight, scale;
+    HW_FIELDS(weight, scale)
 };
 
-// Outputs are padded with zeros to whole vectors, and cut into panels of a few vectors each: [panel][step][output].
-struct Matrix {
-    Index inputs, outputs, steps;
-    bool is_int8;
-    const Cell* cells;
-    const float* bias;
-    // For int8 alone:
-    const float* input_scales;
-    const float* scales;
-    const std::int32_t* sums;  // of each output's weights
-    Spills spills;
+struct LookupCall {
+    View ids, out;
+    HW_FIELDS(ids, out)
 };
 
-// out = activation(in @ matrix + bias), plus or times `other`, which may be `out` itself.
-struct Product {
-    const Matrix* matrix;
-    Index rows, columns;  // whole panels are computed, until they cover these columns
-    FloatRows in, out;
-    Activation activation = Activation::none;
-    FloatRows other{};
-    bool multiplies = false;
-    const Matrix* following = nullptr;  // is fetched as this one ends
+// It never changes once it is built, so any number of threads may read it.
+class Matrix {
+public:
+    explicit Matrix(const MatrixSpec& spec);
+    Matrix(const Matrix&) = delete;
+    void unpack(const UnpackCall& call) const;
+    void look_up(const LookupCall& call) const;
+    void expand_row(Index row, float* to) const;
+    Index bytes() const;
+
+    const Panels& panels() const { return panels_; }
+    const LinearKernels& kernels() const { return kernels_; }
+    bool is_table() const { return panel_width_ == 1; }
+    bool rounds_inputs_like(const Matrix& other) const;
+
+private:
+    // Where one output's weights lie: each step has `pieces` of them, and in int4 a scale too.
+    struct Place {
+        char *first, *first_scale;
+        Index piece_stride, step_stride;
+    };
+
+    void expect_arrays(const View& weight, const View& scale) const;
+    Place place_of(Index row) const;
+    template <class Copy>
+    void for_each_piece(Index row, Copy copy) const;
+    void pack_row(Index row, const char* plain, const char* scales);
+    void unpack_row(Index row, char* plain, char* scales) const;
+    void spill_large_pairs();
+    Index row_bytes() const;  // unpacked, and padded to whole steps
+
+    const LinearKernels& kernels_;
+    const Type type_;
+    const Index panel_width_;
+    Panels panels_{};
+    Index padded_outputs_;
+    Memory weights_;
+    std::vector<float> scales_, input_scales_;
+    std::vector<std::int32_t> sums_, spill_steps_;
+    std::vector<Index> spill_starts_;
+    std::vector<Cell> spill_cells_;
 };
 
-struct Scaling {
-    Index width;
-    const float *weight, *bias;  // padded to whole vectors
-    float eps;
-    bool centred;
-};
+// A copy that any kernel can read in whole vectors. An array that is not given is all `usual`.
+std::vector<float> padded_copy(const View& array, const char* name, Index size, float usual);
 
-struct LinearKernels {
-    const char* name;
-    Index lanes, panel_width;
-    bool saturates;  // its integer multiply adds pairs of products in 16 bits
-    void (*project)(const Product&);
-    void (*normalize)(const Scaling&, Index rows, FloatRows in, FloatRows out);
-    void (*add_row)(const float* from, Index step, Index width, bool rounds_to_int8, float* to);
-    void (*rotate)(float* head, Index size, const float* cos, const float* sin);
-};
-
-// Those of the selected instruction set, with its dot instruction where that is wanted and present.
-const LinearKernels& selected_linear_kernels(bool wants_dot = true);
+void check_id(Index id, Index rows);
 
 }  // namespace headwise

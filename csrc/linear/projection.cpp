@@ -1,26 +1,8 @@
 #include "linear/projection.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
-
-#include "runtime/threads.h"
 
 namespace headwise {
-namespace {
-
-constexpr Index kWidestVector = 16;
-constexpr Index kMostInt8Inputs = 65536;  // 255 x 128 times this just fits in 32 bits
-constexpr int kLargestPair = 128;         // and 255 times this in 16
-
-}  // namespace
-
-std::vector<float> padded_copy(const View& array, const char* name, Index size, float usual) {
-    if (array.given) expect(array, name, Type::float32, {size});
-    std::vector<float> copy(ceil_div(size, kWidestVector) * kWidestVector);
-    for (Index i = 0; i < size; ++i) copy[i] = array.given ? *array.at<float>(i) : usual;
-    return copy;
-}
 
 FlatRows::FlatRows(const View& array, const char* name, Index width) {
     const int last = array.rank - 1;
@@ -38,99 +20,58 @@ FlatRows::FlatRows(const View& array, const char* name, Index width) {
     if (width == 0) stride = 0;
 }
 
-Projection::Projection(const ProjectionSpec& spec) : kernels_(selected_linear_kernels(spec.uses_dot_instructions)) {
-    const View& weight = spec.weight;
-    const Index outputs = weight.shape[0], inputs = weight.shape[1];
-    const bool is_int8 = weight.type == Type::int8;
-    expect(weight, "weight", is_int8 ? Type::int8 : Type::float32, {outputs, inputs});
-    require(!is_int8 || inputs <= kMostInt8Inputs, "an int8 projection has at most 65536 inputs");
-    matrix_.inputs = inputs, matrix_.outputs = outputs, matrix_.is_int8 = is_int8;
-    matrix_.steps = is_int8 ? ceil_div(inputs, sizeof(Cell)) : inputs;
-    padded_outputs_ = ceil_div(outputs, kernels_.lanes) * kernels_.lanes;
-
-    matrix_.bias = (bias_ = padded_copy(spec.bias, "bias", outputs, 0)).data();
-    cells_ = Memory::on_huge_pages(padded_outputs_ * matrix_.steps * sizeof(Cell));
-    matrix_.cells = cells_.as<Cell>();
-    if (!is_int8) {
-        pack<float>(weight);
-        return;
+Projection::Projection(const ProjectionSpec& spec) {
+    require(!spec.parts.empty(), "a projection needs at least one part");
+    for (const Part& part : spec.parts) {
+        const Matrix &matrix = *part.matrix, &first = *spec.parts[0].matrix;
+        require(!matrix.is_table(), "a table cannot multiply");
+        require(part.start >= 0 && part.start <= part.stop && part.stop <= matrix.panels().outputs,
+                "a part lies outside its matrix");
+        require(matrix.panels().inputs == first.panels().inputs, "the parts differ in their inputs");
+        require(&matrix.kernels() == &first.kernels(), "the parts were packed for different instruction sets");
+        add(part);
     }
-    matrix_.scales = (scales_ = padded_copy(spec.scale, "scale", outputs, 1)).data();
-    matrix_.input_scales = (input_scales_ = padded_copy(spec.input_scale, "input_scale", inputs, 1)).data();
-    pack<std::int8_t>(weight);
-    sum_weights(weight);
-    if (kernels_.saturates) spill_large_pairs();
 }
 
-Cell* Projection::vector_at(Index step, Index column) const {
-    const Index first = column / kernels_.panel_width * kernels_.panel_width;
-    const Index width = lesser(kernels_.panel_width, padded_outputs_ - first);
-    return cells_.as<Cell>() + first * matrix_.steps + step * width + column - first;
-}
-
-template <class Value>
-void Projection::pack(const View& weight) {
-    constexpr Index kInCell = sizeof(Cell) / sizeof(Value), kSquare = 16;
-    const Index steps = matrix_.steps, panel_width = kernels_.panel_width;
-    const Index panels = ceil_div(padded_outputs_, panel_width);
-    for_each_index(panels, threads_for(16 * work()), [&](Index panel) {
-        const Index first = panel * panel_width, width = lesser(panel_width, padded_outputs_ - first);
-        Cell* cells = vector_at(0, first);
-        for (Index top = 0; top < steps; top += kSquare)
-            for (Index column = 0; column < width; ++column)
-                for (Index step = top; step < lesser(top + kSquare, steps); ++step) {
-                    Value cell[kInCell] = {};
-                    const Index count = first + column < outputs() ? lesser(kInCell, inputs() - step * kInCell) : 0;
-                    for (Index i = 0; i < count; ++i) cell[i] = *weight.at<Value>(first + column, step * kInCell + i);
-                    std::memcpy(cells + step * width + column, cell, sizeof cell);
-                }
-    });
-}
-
-void Projection::sum_weights(const View& weight) {
-    sums_.resize(padded_outputs_);
-    for (Index output = 0; output < outputs(); ++output) {
-        std::int32_t sum = 0;
-        for (Index input = 0; input < inputs(); ++input) sum += *weight.at<std::int8_t>(output, input);
-        sums_[output] = sum;
+void Projection::add(const Part& part) {
+    const Panels& panels = part.matrix->panels();
+    const Index width = part.matrix->kernels().panel_width, count = part.stop - part.start;
+    // Neighbouring rows of one matrix make one stretch, or the panel between them would be computed twice.
+    if (stretches_.empty() || stretches_.back().matrix != &panels || stretches_.back().rows.end != part.start) {
+        const auto is_alike = [&](const Shared<Matrix>& other) { return other->rounds_inputs_like(*part.matrix); };
+        const Index encoding = std::find_if(matrices_.begin(), matrices_.end(), is_alike) - matrices_.begin();
+        const Index item = stretches_.empty() ? 0 : stretches_.back().items.end;
+        stretches_.push_back({&panels, {part.start, part.start}, {item, item}, outputs_, nullptr, encoding});
+        matrices_.push_back(part.matrix), biases_.emplace_back();
     }
-    matrix_.sums = sums_.data();
+    Stretch& stretch = stretches_.back();
+    const Index first_panel = stretch.rows.begin / width;
+    stretch.rows.end = part.stop;
+    stretch.items.end = stretch.items.begin + (stretch.rows.empty() ? 0 : ceil_div(part.stop, width) - first_panel);
+    std::vector<float>& bias = biases_.back();
+    bias.resize(stretch.items.size() * width);
+    const std::vector<float> given = padded_copy(part.bias, "bias", count, 0);
+    for (Index i = 0; i < count; ++i) bias[part.start - first_panel * width + i] = given[i];
+    stretch.bias = bias.data();
+    outputs_ += count;
+    work_ += double(count) * double(is_integer(panels.format) ? ceil_div(panels.inputs, 4) : panels.inputs);
 }
 
-// Few pairs are too large, so setting one weight of each aside keeps the sums exact for about a tenth more work.
-void Projection::spill_large_pairs() {
-    const Index lanes = kernels_.lanes, weights = lanes * sizeof(Cell);
-    spill_starts_ = {0};
-    for (Index column = 0; column < padded_outputs_; column += lanes) {
-        for (Index step = 0; step < matrix_.steps; ++step) {
-            std::int8_t* kept = reinterpret_cast<std::int8_t*>(vector_at(step, column));
-            const auto is_large = [&](Index i) { return std::abs(kept[i] + kept[i + 1]) > kLargestPair; };
-            int large = 0;
-            for (Index i = 0; i < weights; i += 2) large += is_large(i);
-            if (!large) continue;
-            spill_steps_.push_back(std::int32_t(step));
-            spill_cells_.resize(spill_cells_.size() + lanes);
-            std::int8_t* spilled = reinterpret_cast<std::int8_t*>(&spill_cells_.back() + 1 - lanes);
-            for (Index i = 0; i < weights; i += 2)
-                if (is_large(i)) std::swap(kept[i], spilled[i]);
-        }
-        spill_starts_.push_back(Index(spill_steps_.size()));
-    }
-    spill_cells_.shrink_to_fit();
-    matrix_.spills = {spill_starts_.data(), spill_steps_.data(), spill_cells_.data()};
-}
-
-Index Projection::bytes() const {
-    const std::size_t words =
-        bias_.size() + scales_.size() + input_scales_.size() + sums_.size() + spill_steps_.size() + spill_cells_.size();
-    return cells_.bytes() + Index(words * sizeof(Cell));
+void Projection::apply_first(Index columns, Index rows, FloatRows in, FloatRows out, Stretches following) const {
+    const LinearKernels& kernels = matrices_[0]->kernels();
+    Stretches wanted{stretches_.data(), 0};
+    for (const Stretch& each : stretches_)
+        if (const Index count = lesser(each.rows.size(), columns - each.first_column); count > 0)
+            wanted.items =
+                each.items.begin + ceil_div(each.rows.begin % kernels.panel_width + count, kernels.panel_width);
+    kernels.project({wanted, rows, in, out, Activation::none, {}, following});
 }
 
 void Projection::run(const ProjectionCall& call) const {
     const FlatRows in(call.x, "x", inputs()), out(call.out, "out", outputs());
     const FlatRows residual = call.residual.given ? FlatRows(call.residual, "residual", outputs()) : out;
     require(in.count == out.count && residual.count == out.count, "x, residual and out differ in their rows");
-    apply(in.count, in, out, nullptr, call.residual.given ? FloatRows(residual) : FloatRows{}, call.activation);
+    apply(in.count, in, out, {}, call.residual.given ? FloatRows(residual) : FloatRows{}, call.activation);
 }
 
 }  // namespace headwise

@@ -1,14 +1,13 @@
-// What is done to one token's row at a time: norms, quantizing, embeddings and rotation.
+// What is done to one token's row at a time: norms, gates, conversions and rotation.
 #pragma once
 
-#include "linear/dot.h"
-#include "linear/matrix.h"
+#include "linear/activations.h"
+#include "linear/kernels.h"
 #include "simd/rows.h"
 
 namespace headwise::HEADWISE_ISA {
 
-constexpr int kChains = 4;             // sums kept apart, so that they do not wait on each other
-constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest whole number in the lowest bits
+constexpr int kChains = 4;  // sums kept apart, so that they do not wait on each other
 
 // Calls visit(column, how many columns are left, chain) for each vector of a row.
 template <class Visit>
@@ -49,61 +48,49 @@ inline void normalize(const Scaling& norm, Index rows, FloatRows in, FloatRows o
     }
 }
 
-HW_INLINE void store_low_bytes(char* to, Words values) {
-#if defined(__AVX512F__)
-    const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(values));
-#elif defined(__AVX2__)
-    const __m256i gathered = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
-    const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
-#else
-    typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
-    const Bytes bytes = __builtin_convertvector(values, Bytes);
-#endif
-    __builtin_memcpy(to, &bytes, kLanes);
+// units = activation(gates) * units
+inline void gate(Activation activation, Index rows, Index width, FloatRows gates, FloatRows units) {
+    with_activation(activation, [&](auto activate) HW_LAMBDA {
+        for (Index row = 0; row < rows; ++row)
+            for_each_vector_of(width, [&](Index i, Index left, int) HW_LAMBDA {
+                write(units[row] + i, 1, left, activate(read(gates[row] + i, 1, left)) * read(units[row] + i, 1, left));
+            });
+    });
 }
 
-// A row stands for (codes - zero) * scale.
-struct Coding {
-    float scale;
-    std::int32_t zero;
-};
-
-// Spreads the row's own range over the 256 codes, so no other row has a say. What is not finite makes the scale NaN.
-inline Coding quantize(const float* from, const float* factors, Index width, char* codes) {
-    const auto value = [=](Index i, Index left) HW_LAMBDA { return read(from + i, 1, left) * load(factors + i); };
-    Vec lows[kChains] = {}, highs[kChains] = {};
-    Words poison{};
-    for_each_vector_of(width, [&](Index i, Index left, int c) HW_LAMBDA {
-        const Vec x = value(i, left);
-        lows[c] = min(x, lows[c]), highs[c] = max(x, highs[c]), poison |= Words(x - x);
-    });
-    for (Vec& low : lows) low = -low;
-    const float below = largest(lows), span = largest(highs) * (1.0f / 255) + below * (1.0f / 255);
-    const float scale = span > 1e-37f ? span : 1e-37f, inverse = 1.0f / scale;
-    const float lowest = kRounder + kLowestCode, shift = below * inverse + lowest;
-    for_each_vector_of(width, [&](Index i, Index left, int) HW_LAMBDA {
-        const Vec code = fma(value(i, left), splat(inverse), splat(shift));
-        store_low_bytes(codes + i, Words(min(max(code, splat(lowest)), splat(lowest + 255))));
-    });
-    const bool is_finite = lane_sum(Vec(poison)) == 0;
-    return {is_finite ? scale : __builtin_nanf(""), is_finite ? std::int32_t(shift - kRounder) : 0};
+// Calls use(the row's first element), with the pointer in the row's own type.
+template <class Use>
+HW_INLINE void with_type(TypedRow row, Use use) {
+    row.type == Type::float32    ? use(static_cast<float*>(row.data))
+    : row.type == Type::bfloat16 ? use(static_cast<Bfloat16*>(row.data))
+                                 : use(static_cast<Float16*>(row.data));
 }
 
-// An int8 model rounds each row of an embedding table as its checkpoint does, to 127 steps of a bfloat16 size.
-inline void add_row(const float* from, Index step, Index width, bool rounds_to_int8, float* to) {
-    Vec size{};
-    if (rounds_to_int8) {
-        Vec peaks[kChains] = {};
-        for_each_vector_of(width, [&](Index i, Index left, int c)
-                                      HW_LAMBDA { peaks[c] = max(abs(read(from + i * step, step, left)), peaks[c]); });
-        Bfloat16 narrowed[kLanes];
-        write(narrowed, splat(largest(peaks) / 127));
-        size = read(narrowed);
-    }
+inline void read_row(TypedRow from, Index width, float* to) {
+    with_type(from, [&](const auto* first) HW_LAMBDA {
+        for (Index i = 0; i < width; i += kLanes)
+            write(to + i, 1, width - i, read(first + i * from.step, from.step, width - i));
+    });
+}
+
+inline void write_row(const float* from, Index width, TypedRow to) {
+    with_type(to, [&](auto* first) HW_LAMBDA {
+        for (Index i = 0; i < width; i += kLanes)
+            write(first + i * to.step, to.step, width - i, read(from + i, 1, width - i));
+    });
+}
+
+inline void add_row(const float* from, float factor, Index width, float* to) {
     for_each_vector_of(width, [&](Index i, Index left, int) HW_LAMBDA {
-        Vec x = read(from + i * step, step, left);
-        if (rounds_to_int8) x = size[0] == 0 ? x * 0.0f : (x / size + kRounder - kRounder) * size;
-        write(to + i, 1, left, read(to + i, 1, left) + x);
+        write(to + i, 1, left, read(to + i, 1, left) + read(from + i, 1, left) * factor);
+    });
+}
+
+// What is not finite becomes NaN.
+inline void clamp(float* row, Index width, float largest) {
+    for_each_vector_of(width, [&](Index i, Index left, int) HW_LAMBDA {
+        const Vec x = read(row + i, 1, left);
+        write(row + i, 1, left, min(max(x, splat(-largest)), splat(largest)) + (x - x));
     });
 }
 

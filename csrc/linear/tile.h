@@ -4,44 +4,56 @@
 
 #include <type_traits>
 
-#include "linear/rowwise.h"
+#include "linear/quantize.h"
 
 namespace headwise::HEADWISE_ISA {
 
 constexpr Index kPanelWidth = kPanel * kLanes;
 constexpr Index kLine = 64;
-constexpr Index kRoundBytes = 4 * kLine;  // of a whole panel, that are read between two looks ahead
-constexpr int kRound = kRoundBytes / (kPanelWidth * sizeof(Cell));
+constexpr float kZeros[kPanelWidth] = {};
 
-// Without a dot instruction, sixteen registers cannot hold a full tile and the steps between.
-template <class Sum>
-constexpr int kHeight = kAccumulators / kPanel - (std::is_same_v<Sum, Words> && kSaturates && kLanes == 8);
+// The steps between two looks ahead, and the bytes that they read of a whole panel.
+HW_INLINE constexpr int steps_in_round(Format format) {
+    return format == Format::int4 ? 1 : int(4 * kLine / (kPanelWidth * bytes_in_step(format)));
+}
+HW_INLINE constexpr Index bytes_in_round(Format format) {
+    return steps_in_round(format) * kPanelWidth * bytes_in_step(format);
+}
+
+// Sixteen registers cannot hold a full tile and the steps between, unless a dot instruction takes them all at once.
+HW_INLINE constexpr int tallest_tile(Format format) {
+    return kAccumulators / kPanel - (kLanes == 8 && (format == Format::int4 || (format == Format::int8 && kSaturates)));
+}
 
 // Weights come from memory at an even pace, while those before them are multiplied.
 struct Fetch {
     std::uintptr_t next;
-    Index pace;  // bytes a round, up to kRoundBytes
+    Index pace;  // bytes a round, up to bytes_in_round
 
+    template <Format format>
     HW_INLINE void round() {
+        constexpr Index kLines = (bytes_in_round(format) + kLine - 1) / kLine;
         const auto line = [&](Index i)
                               HW_LAMBDA { __builtin_prefetch(reinterpret_cast<void*>(next + i * kLine), 0, 2); };
-        line(0);
-        if (pace > kLine) line(1), line(2), line(3);
+        HW_UNROLL for (Index i = 0; i < (kLines + 3) / 4; ++i)
+            line(i);
+        if (pace > (kLines + 3) / 4 * kLine) HW_UNROLL
+            for (Index i = (kLines + 3) / 4; i < kLines; ++i) line(i);
         next += pace;
     }
 };
 
 struct Tile {
-    const char* in;  // a cell a step
+    const char* in;  // floats, or for integer weights a byte for each input
     Index in_stride;
-    const Cell* weights;
+    const char* weights;
     Index steps;
     Fetch fetch;
     const float* bias;
     FloatRows addend, out;
-    // For int8 alone:
+    // For integers alone:
     const Coding* codings;
-    const Matrix* matrix;
+    const Panels* matrix;
     Index column;
 };
 
@@ -53,10 +65,21 @@ HW_INLINE Sum broadcast(const char* cell) {
         return Words{} + load<Cell>(cell);
 }
 
+template <Format format>
+HW_INLINE auto weights_at(const char* place) {
+    if constexpr (is_integer(format)) return load<Words>(place);
+    if constexpr (format == Format::float32) return load(place);
+    if constexpr (format == Format::bfloat16) return read(reinterpret_cast<const Bfloat16*>(place));
+    if constexpr (format == Format::float16) return read(reinterpret_cast<const Float16*>(place));
+}
+
 // By value, since GCC leaves an array in memory once assembly code has been given a part of it.
-template <class Sum>
+template <Format format, class Sum>
 HW_INLINE Sum added(Sum sum, Sum left, Sum right) {
-    accumulate(sum, left, right);
+    if constexpr (format == Format::int4)
+        accumulate_in_group(sum, left, right);
+    else
+        accumulate(sum, left, right);
     return sum;
 }
 
@@ -75,66 +98,96 @@ HW_INLINE void unrolled(Visit visit) {
 #endif
 }
 
-// Sum is Vec for float32 weights, and Words for int8.
-template <class Sum, int height, int vectors>
+template <Format format, int height, int vectors>
 void multiply(const Tile& tile) {
-    constexpr bool is_int8 = std::is_same_v<Sum, Words>;
+    using Sum = std::conditional_t<is_integer(format), Words, Vec>;
+    constexpr Index kStepBytes = vectors * kLanes * bytes_in_step(format);
+    constexpr Index kVectorBytes = is_integer(format) ? sizeof(Words) : kLanes * bytes_in_step(format);
     Sum sums[height][vectors];
     const auto each_sum = [&](auto visit) HW_LAMBDA {
         unrolled<height * vectors>(
             [&](auto i) HW_LAMBDA { visit(sums[i / vectors][i % vectors], i / vectors, i % vectors * kLanes); });
     };
     const Coding* codings = tile.codings;
+    [[maybe_unused]] const float* scales = is_integer(format) ? tile.matrix->scales + tile.column : nullptr;
+    [[maybe_unused]] alignas(Vec) float totals[height][vectors * kLanes];  // of int4's groups
     each_sum([&](Sum& sum, [[maybe_unused]] int row, [[maybe_unused]] int column) HW_LAMBDA {
-        if constexpr (is_int8)
+        sum = Sum{};
+        if constexpr (format == Format::int8)
             sum = load<Words>(tile.matrix->sums + tile.column + column) * Cell(-codings[row].zero);
-        else
-            sum = Vec{};
+        if constexpr (format == Format::int4)
+            store(totals[row] + column, load(scales + column) * (float(-codings[row].zero) / kNibbleUnit));
     });
 
     const char* in[height];
     unrolled<height>([&](auto r) HW_LAMBDA { in[r] = tile.in + r * tile.in_stride; });
-    const Cell* weights = tile.weights;
-    const auto add_step = [&](Index step) HW_LAMBDA {
+    const char* weights = tile.weights;
+    // Multiplies each row's cell at `place` by right(the vector's number).
+    const auto add_cell = [&](Index place, auto right_of) HW_LAMBDA {
         Sum right[vectors];
-        unrolled<vectors>([&](auto c) HW_LAMBDA { right[c] = load<Sum>(weights + c * kLanes); });
-        weights += vectors * kLanes;
+        unrolled<vectors>([&](auto c) HW_LAMBDA { right[c] = right_of(c); });
         unrolled<height>([&](auto r) HW_LAMBDA {
-            const Sum left = broadcast<Sum>(in[r] + step * sizeof(Cell));
-            unrolled<vectors>([&](auto c) HW_LAMBDA { sums[r][c] = added(sums[r][c], left, right[c]); });
+            const Sum left = broadcast<Sum>(in[r] + place);
+            unrolled<vectors>([&](auto c) HW_LAMBDA { sums[r][c] = added<format>(sums[r][c], left, right[c]); });
         });
     };
+    const auto add_step = [&](Index step) HW_LAMBDA {
+        if constexpr (format == Format::int4) {
+            HW_UNROLL_BY(1) for (Index cell = 0; cell < kGroupCells; ++cell)
+                unrolled<2>([&](auto high) HW_LAMBDA {
+                    add_cell(step * kGroup + (2 * cell + high) * sizeof(Cell), [&](int c) HW_LAMBDA {
+                        return integers_in(load<Words>(weights + (cell * vectors + c) * kVectorBytes), high);
+                    });
+                });
+            const auto* sizes = reinterpret_cast<const Float16*>(weights + kGroupCells * vectors * kVectorBytes);
+            each_sum([&](Sum& sum, int row, int column) HW_LAMBDA {
+                float* total = totals[row] + column;
+                store(total, fma(to_floats(widened(sum)), read(sizes + column), load(total)));
+                sum = Sum{};
+            });
+        } else {
+            add_cell(step * sizeof(Cell),
+                     [&](int c) HW_LAMBDA { return weights_at<format>(weights + c * kVectorBytes); });
+        }
+        weights += kStepBytes;
+    };
+    constexpr int kRound = steps_in_round(format);
     Fetch fetch = tile.fetch;
     const Index steps = tile.steps;
     Index step = 0;
     HW_UNROLL_BY(1) for (; step + kRound <= steps; step += kRound) {
-        fetch.round();
-        unrolled<kRound>([&](auto i) HW_LAMBDA { add_step(step + i); });
+        fetch.round<format>();
+        if constexpr (format == Format::float32 || is_integer(format))
+            unrolled<kRound>([&](auto i) HW_LAMBDA { add_step(step + i); });
+        else HW_UNROLL_BY(1)
+            for (int i = 0; i < kRound; ++i) add_step(step + i);
     }
     if constexpr (kRound > 1) HW_UNROLL_BY(1)
         for (; step < steps; ++step) add_step(step);
 
-    if constexpr (is_int8 && kSaturates) {
+    if constexpr (format == Format::int8 && kSaturates) {
         const Spills& spills = tile.matrix->spills;
         const Index* starts = spills.starts + tile.column / kLanes;
         unrolled<vectors>([&](auto c) HW_LAMBDA {
             HW_UNROLL_BY(1) for (Index i = starts[c], end = starts[c + 1]; i < end; ++i) {
                 const Words right = load<Words>(spills.cells + i * kLanes);
                 const Index place = spills.steps[i] * sizeof(Cell);
-                unrolled<height>(
-                    [&](auto r) HW_LAMBDA { sums[r][c] = added(sums[r][c], broadcast<Words>(in[r] + place), right); });
+                unrolled<height>([&](auto r) HW_LAMBDA {
+                    sums[r][c] = added<format>(sums[r][c], broadcast<Words>(in[r] + place), right);
+                });
             }
         });
     }
 
     const float* bias = tile.bias;
-    [[maybe_unused]] const float* scales = is_int8 ? tile.matrix->scales + tile.column : nullptr;
     const FloatRows out = tile.out, addend = tile.addend;
     const auto store_sums = [&](auto has_addend) HW_LAMBDA {
-        each_sum([&](Sum sum, int row, int column) HW_LAMBDA {
+        each_sum([&]([[maybe_unused]] Sum sum, int row, int column) HW_LAMBDA {
             Vec value = load(bias + column);
-            if constexpr (is_int8)
+            if constexpr (format == Format::int8)
                 value = fma(to_floats(Ints(sum)), load(scales + column) * codings[row].scale, value);
+            else if constexpr (format == Format::int4)
+                value = fma(load(totals[row] + column), splat(codings[row].scale * kNibbleUnit), value);
             else
                 value += sum;
             store(out[row] + column, has_addend ? value + load(addend[row] + column) : value);
@@ -143,15 +196,29 @@ void multiply(const Tile& tile) {
     addend.data ? store_sums(std::true_type{}) : store_sums(std::false_type{});
 }
 
-template <class Sum, int... shape>
-HW_INLINE void multiply(const Tile& tile, Index height, Index vectors, std::integer_sequence<int, shape...>) {
-    static constexpr void (*kernels[])(const Tile&) = {multiply<Sum, shape / kPanel + 1, shape % kPanel + 1>...};
-    kernels[(height - 1) * kPanel + vectors - 1](tile);
+using TileKernel = void (*)(const Tile&);
+
+template <Format format, int... shape>
+HW_INLINE TileKernel tile_kernel(Index index, std::integer_sequence<int, shape...>) {
+    static constexpr TileKernel kernels[] = {multiply<format, shape / kPanel + 1, shape % kPanel + 1>...};
+    return kernels[index];
 }
 
-template <class Sum>
-HW_INLINE void multiply(const Tile& tile, Index height, Index vectors) {
-    multiply<Sum>(tile, height, vectors, std::make_integer_sequence<int, kHeight<Sum> * kPanel>{});
+template <int format = 0>
+HW_INLINE void multiply(Format wanted, const Tile& tile, Index height, Index vectors) {
+    constexpr auto kShapes = std::make_integer_sequence<int, tallest_tile(Format(format)) * kPanel>{};
+    if (wanted == Format(format))
+        tile_kernel<Format(format)>((height - 1) * kPanel + vectors - 1, kShapes)(tile);
+    else if constexpr (Format(format) != Format::int4)
+        multiply<format + 1>(wanted, tile, height, vectors);
+}
+
+// Calls visit(rows) for the fewest tiles that cover `count` rows, all of about one height.
+template <class Visit>
+HW_INLINE void for_each_tile(Index count, Format format, Visit visit) {
+    const Index tiles = ceil_div(count, tallest_tile(format)), low = count / tiles, tall_tiles = count % tiles;
+    for (Index i = 0, row = 0; i < tiles; row += low + (i++ < tall_tiles))
+        visit(Span{row, row + low + (i < tall_tiles)});
 }
 
 }  // namespace headwise::HEADWISE_ISA

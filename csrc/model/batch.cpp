@@ -3,69 +3,100 @@
 #include <algorithm>
 
 namespace headwise {
-namespace {
 
-void require_rows(const View& array) {
-    const int last = array.rank - 1;
-    require(array.stride[last] == 1 || array.shape[last] <= 1 || !array.data, "an array's rows are not contiguous");
+TypedRow row_of(const View& state, Index sample, Index slot) {
+    const Index offset = sample * state.stride[0] + slot * state.stride[1];
+    return {static_cast<char*>(state.data) + offset * bytes_of(state.type), state.type, state.stride[state.rank - 1]};
 }
 
-}  // namespace
-
-const float* row_of(const Embedding& embedding, Index sample, Index slot) {
-    const View& values = embedding.values;
-    if (!embedding.ids.given) return values.at<float>(sample, slot);
-    const Index id = *embedding.ids.at<Index>(sample, slot);
-    if (id < 0 || id >= values.shape[0])
-        throw std::out_of_range("index out of range: " + std::to_string(id) + " in an embedding table of " +
-                                std::to_string(values.shape[0]) + " rows");
-    return values.at<float>(id);
-}
-
-Batch::Batch(const StackCall& call, Index embedding_width, Index width, bool reads_positions) : StackCall(call) {
+Batch::Batch(const StackCall& call, Index embedding_width, Index width, bool reads_positions)
+    : StackCall(call), past(cache.empty() ? 0 : cache[0]->slots()) {
     const Index samples = out.shape[0];
     require(length > 0, "a text needs at least one token");
     require(padding_until >= 0 && padding_until <= length, "padding_until lies outside the texts");
     require(first_output >= 0 && first_output <= length - out.shape[1], "out lies outside the texts");
-    expect(out, "out", Type::float32, {samples, out.shape[1], width});
+    expect_floats(out, "out", {samples, out.shape[1], width});
     require_rows(out);
     for (const View& state : block_inputs) {
-        expect(state, "a block's input", Type::float32, {samples, length, width});
+        expect_floats(state, "a block's input", {samples, length, width});
         require_rows(state);
     }
     check_embeddings(samples, embedding_width);
-    for (const Rotation& rotation : rotations)
-        for (const View& table : {rotation.cos, rotation.sin}) {
-            expect_broadcast(table, "a rotation", Type::float32, {samples, length, table.shape[2]});
-            require_rows(table);
-        }
+    for (const Rotation& rotation : rotations) check_rotation(rotation, samples);
     if (relative_bias.given)
         expect(relative_bias, "relative_bias", Type::float32, {relative_bias.shape[0], 2 * length - 1});
 
     const bool is_int64 = keep.type == Type::int64;
-    if (keep.given) expect(keep, "keep", is_int64 ? Type::int64 : Type::boolean, {samples, length});
-    keep_.assign(samples * length, 1);
+    const Index slots = past + length;
+    if (keep.given) expect(keep, "keep", is_int64 ? Type::int64 : Type::boolean, {samples, slots});
+    keep_.assign(samples * slots, 1);
     for (Index sample = 0; sample < samples; ++sample) {
-        for (Index slot = 0; keep.given && slot < length; ++slot)
-            keep_[sample * length + slot] =
+        for (Index slot = 0; keep.given && slot < slots; ++slot)
+            keep_[sample * slots + slot] =
                 (is_int64 ? *keep.at<Index>(sample, slot) : *keep.at<char>(sample, slot)) != 0;
         texts.push_back(text_of(sample, reads_positions));
+        runs.push_back(runs_of(sample));
     }
 }
 
 void Batch::check_embeddings(Index samples, Index width) const {
-    for (const Embedding& embedding : embeddings) {
-        const auto& [values, ids, rounds_to_int8] = embedding;
-        if (!ids.given) {
-            expect_broadcast(values, "embeddings", Type::float32, {samples, length, width});
+    for (const auto& [values, ids, matrix, scale] : embeddings) {
+        if (!ids.given && !matrix) {
+            expect_floats(values, "embeddings", {samples, length, width}, true);
             continue;
         }
-        expect(values, "an embedding table", Type::float32, {values.shape[0], width});
-        expect_broadcast(ids, "ids", Type::int64, {samples, length});
+        if (matrix)
+            require((*matrix)->panels().inputs == width, "an embedding table has the wrong width");
+        else
+            expect_floats(values, "an embedding table", {values.shape[0], width});
         // PyTorch refuses a wrong id under the padding too.
-        for (Index sample = 0; sample < ids.shape[0]; ++sample)
-            for (Index slot = 0; slot < ids.shape[1]; ++slot) row_of(embedding, sample, slot);
+        check_ids(ids, samples, matrix ? (*matrix)->panels().outputs : values.shape[0]);
     }
+}
+
+void Batch::check_ids(const View& ids, Index samples, Index rows) const {
+    expect_broadcast(ids, "ids", Type::int64, {samples, length});
+    for (Index sample = 0; sample < ids.shape[0]; ++sample)
+        for (Index slot = 0; slot < ids.shape[1]; ++slot) check_id(*ids.at<Index>(sample, slot), rows);
+}
+
+void Batch::check_rotation(const Rotation& rotation, Index samples) const {
+    const auto& [cos, sin, positions] = rotation;
+    for (const View& table : {cos, sin}) {
+        if (positions.given)
+            expect(table, "a rotation", Type::float32, {cos.shape[0], cos.shape[1]});
+        else
+            expect_broadcast(table, "a rotation", Type::float32, {samples, length, table.shape[2]});
+        require_rows(table);
+    }
+    if (positions.given) check_ids(positions, samples, cos.shape[0]);
+}
+
+void Batch::add_embeddings(Index sample, Index slot, Index width, float* spare, float* sums) const {
+    const LinearKernels& kernels = selected_linear_kernels();
+    for (const auto& [values, ids, matrix, scale] : embeddings) {
+        const Index id = ids.given ? *ids.at<Index>(sample, slot) : 0;
+        if (matrix)
+            (*matrix)->expand_row(id, spare);
+        else
+            kernels.read_row(ids.given ? row_of(values, id, 0) : row_of(values, sample, slot), width, spare);
+        kernels.add_row(spare, float(scale), width, sums);
+    }
+}
+
+const float* Batch::angles(const Rotation& rotation, const View& table, Index sample, Index slot) const {
+    const View& positions = rotation.positions;
+    return positions.given ? table.at<float>(*positions.at<Index>(sample, slot)) : table.at<float>(sample, slot);
+}
+
+Runs Batch::runs_of(Index sample) const {
+    Runs found;
+    const unsigned char *first = kept(sample) - past, *last = kept(sample) + length;
+    for (const unsigned char *end = first, *begin; (begin = std::find(end, last, 1)) < last;) {
+        end = std::find(begin, last, 0);
+        found.push_back({begin - first, end - first});
+    }
+    return found;
 }
 
 Text Batch::text_of(Index sample, bool reads_positions) const {
@@ -92,9 +123,10 @@ Text Batch::text_of(Index sample, bool reads_positions) const {
 }
 
 bool Batch::has_one_embedding(Index sample, Span slots) const {
-    for (const Embedding& embedding : embeddings)
+    for (const auto& [values, ids, matrix, scale] : embeddings)
         for (Index slot = slots.begin + 1; slot < slots.end; ++slot)
-            if (row_of(embedding, sample, slot) != row_of(embedding, sample, slots.begin)) return false;
+            if (ids.given ? *ids.at<Index>(sample, slot) != *ids.at<Index>(sample, slots.begin) : values.stride[1] != 0)
+                return false;
     return true;
 }
 

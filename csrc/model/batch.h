@@ -23,19 +23,29 @@ public:
     Batch(const StackCall& call, Index embedding_width, Index width, bool reads_positions);
 
     Span output_slots() const { return {first_output, first_output + out.shape[1]}; }
-    const unsigned char* kept(Index sample) const { return &keep_[sample * length]; }
+    const unsigned char* kept(Index sample) const { return &keep_[sample * (past + length) + past]; }
     bool is_shown(Index sample, Index slot) const { return slot < padding_until || kept(sample)[slot]; }
 
+    void add_embeddings(Index sample, Index slot, Index width, float* spare, float* sums) const;
+    // The place of a slot's angles in a rotation's cos or sin.
+    const float* angles(const Rotation& rotation, const View& table, Index sample, Index slot) const;
+
+    const Index past;  // the slots that are in the cache. Those of a Text count from this call's first
     std::vector<Text> texts;
+    std::vector<Runs> runs;  // of each text, counting the past
 
 private:
     void check_embeddings(Index samples, Index width) const;
+    void check_ids(const View& ids, Index samples, Index rows) const;
+    void check_rotation(const Rotation& rotation, Index samples) const;
+    Runs runs_of(Index sample) const;
     Text text_of(Index sample, bool reads_positions) const;
     bool has_one_embedding(Index sample, Span slots) const;
 
     std::vector<unsigned char> keep_;
 };
 
-const float* row_of(const Embedding& embedding, Index sample, Index slot);
+// One slot of an array of [B, L, D].
+TypedRow row_of(const View& state, Index sample, Index slot);
 
 }  // namespace headwise

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "linear/projection.h"
+#include "model/cache.h"
 
 namespace headwise {
 
@@ -33,15 +34,17 @@ struct AttentionSpec {
     Index rotation;
     std::vector<Index> bias_rows;
     SublayerNorms norms;
-    HW_FIELDS(qkv, output, head_size, kv_index, scale, softcap, causal, window, positions, rotation, bias_rows, norms)
+    std::optional<NormSpec> query_norm, key_norm;
+    HW_FIELDS(qkv, output, head_size, kv_index, scale, softcap, causal, window, positions, rotation, bias_rows, norms,
+              query_norm, key_norm)
 };
 
 struct FeedForwardSpec {
     Shared<Projection> up, down;
     Activation activation;
-    std::optional<Shared<Projection>> gate;
+    bool is_gated;
     SublayerNorms norms;
-    HW_FIELDS(up, down, activation, gate, norms)
+    HW_FIELDS(up, down, activation, is_gated, norms)
 };
 
 struct BlockSpec {
@@ -55,7 +58,8 @@ struct StackSpec {
     std::optional<NormSpec> first_norm;
     std::optional<Shared<Projection>> widen;
     std::optional<NormSpec> last_norm;
-    HW_FIELDS(blocks, first_norm, widen, last_norm)
+    CacheType cache_type;
+    HW_FIELDS(blocks, first_norm, widen, last_norm, cache_type)
 };
 
 struct FeedForwardCall {
@@ -66,13 +70,14 @@ struct FeedForwardCall {
 struct Embedding {
     Weight values;
     View ids;
-    bool rounds_to_int8;
-    HW_FIELDS(values, ids, rounds_to_int8)
+    std::optional<Shared<Matrix>> matrix;
+    double scale;
+    HW_FIELDS(values, ids, matrix, scale)
 };
 
 struct Rotation {
-    View cos, sin;
-    HW_FIELDS(cos, sin)
+    View cos, sin, positions;
+    HW_FIELDS(cos, sin, positions)
 };
 
 struct StackCall {
@@ -84,7 +89,11 @@ struct StackCall {
     std::vector<View> block_inputs;
     View relative_bias;
     std::vector<Rotation> rotations;
-    HW_FIELDS(length, embeddings, keep, padding_until, first_output, out, block_inputs, relative_bias, rotations)
+    std::vector<std::shared_ptr<Cache>> cache;
+    std::optional<Shared<Projection>> output_layer;
+    View logits;
+    HW_FIELDS(length, embeddings, keep, padding_until, first_output, out, block_inputs, relative_bias, rotations, cache,
+              output_layer, logits)
 };
 
 }  // namespace headwise

@@ -13,14 +13,29 @@ constexpr Index kGroupRows = 576;
 
 // Gives the slots of `state` that were not computed their value: a copy of the same padding, or zeros.
 void fill_uncomputed(const Batch& batch, const Text& text, const View& state, Index first_slot) {
-    const Index width = state.shape[2];
-    const auto row = [&](Index slot) { return state.at<float>(text.sample, slot - first_slot); };
+    const Index bytes = state.shape[2] * bytes_of(state.type);
+    const auto row = [&](Index slot) { return static_cast<char*>(row_of(state, text.sample, slot - first_slot).data); };
     for (const Span copies : text.copies)
         for (Index slot = copies.begin; slot < copies.end; ++slot)
             if (slot >= first_slot && slot < first_slot + state.shape[1])
-                std::copy_n(row(copies.begin - 1), width, row(slot));
+                std::copy_n(row(copies.begin - 1), bytes, row(slot));
     for (Index slot = first_slot; slot < first_slot + state.shape[1]; ++slot)
-        if (!batch.is_shown(text.sample, slot)) std::fill_n(row(slot), width, 0.0f);
+        if (!batch.is_shown(text.sample, slot)) std::fill_n(row(slot), bytes, 0);
+}
+
+// The output layer reads the last state as the caller gets it, so it gives the bits that it would give by itself.
+void write_logits(const Batch& batch) {
+    const Projection& output_layer = **batch.output_layer;
+    const FlatRows logits(batch.logits, "logits", output_layer.outputs());
+    const Index slots = batch.out.shape[1];
+    for_each_block(logits.count, output_layer.work(), [&](Span rows) {
+        Scratch scratch;
+        const FloatRows states = take_rows(scratch, rows.size(), output_layer.inputs());
+        for (Index row = rows.begin; row < rows.end; ++row)
+            selected_linear_kernels().read_row(row_of(batch.out, row / slots, row % slots), output_layer.inputs(),
+                                               states[row - rows.begin]);
+        output_layer.apply(rows.size(), states, logits.from(rows.begin));
+    });
 }
 
 }  // namespace
@@ -45,6 +60,7 @@ public:
     void run() {
         const std::size_t blocks = stack_.blocks_.size();
         for (std::size_t next = 0;; ++next) {
+            if (next < blocks && stack_.blocks_[next].attention.causal) find_cache(next);
             for_each_block(layout_.rows(), stack_.work_, [&](Span rows) {
                 next == 0 ? embed(rows) : close_block(next - 1, rows);
                 next == blocks ? finish(rows) : open_block(next, rows);
@@ -104,24 +120,34 @@ private:
         layout_ = std::move(fewer);
     }
 
-    const Matrix* first_matrix_of(std::size_t block) const {
-        return block < stack_.blocks_.size() ? stack_.blocks_[block].attention.first_matrix() : nullptr;
+    Stretches first_weights_of(std::size_t block) const {
+        if (block < stack_.blocks_.size()) return stack_.blocks_[block].attention.first_weights();
+        return batch_.output_layer ? (*batch_.output_layer)->stretches() : Stretches{};
+    }
+
+    // Where the caller keeps no cache, one lasts for just this block.
+    void find_cache(std::size_t block) {
+        if (!batch_.cache.empty()) {
+            cached_ = batch_.cache[block]->texts() + texts_[0].sample;
+            return;
+        }
+        own_cache_.assign(text_count_, CachedText(stack_.cache_spec(block, text_count_)));
+        for (Index i = 0; i < text_count_; ++i) own_cache_[i].extend(batch_.runs[texts_[i].sample], 0);
+        cached_ = own_cache_.data();
     }
 
     void embed(Span rows) const {
         Scratch scratch;
         const Index width = stack_.embedding_width_;
         const FloatRows x = x_.from(rows.begin), sums = stack_.widen_ ? take_rows(scratch, rows.size(), width) : x;
-        const auto add_row = selected_linear_kernels().add_row;
+        float* spare = scratch.take(width);
         for (Index i = 0; i < rows.size(); ++i) {
             const auto [sample, slot] = layout_.slots[rows.begin + i];
             std::fill_n(sums[i], width, 0.0f);
-            for (const Embedding& each : batch_.embeddings)
-                add_row(row_of(each, sample, slot), each.values.stride[each.values.rank - 1], width,
-                        each.rounds_to_int8, sums[i]);
+            batch_.add_embeddings(sample, slot, width, spare, sums[i]);
         }
         if (stack_.first_norm_) stack_.first_norm_->apply(rows.size(), sums, sums);
-        if (stack_.widen_) stack_.widen_->apply(rows.size(), sums, x, first_matrix_of(0));
+        if (stack_.widen_) stack_.widen_->apply(rows.size(), sums, x, first_weights_of(0));
     }
 
     void open_block(std::size_t block, Span rows) const {
@@ -131,13 +157,44 @@ private:
             const Span part = overlap(rows, is_padding ? Span{token_rows_, rows.end} : Span{0, token_rows_});
             if (part.empty()) continue;
             attention.project(part.size(), x_.from(part.begin), qkv_.from(part.begin), is_padding);
-            const Index turned = attention.heads + (is_padding ? 0 : attention.kv_heads());
-            for (Index row = part.begin; row < part.end; ++row)
-                rotate(attention, batch_, layout_.slots[row].sample, layout_.slots[row].slot, turned, qkv_[row]);
+            if (!attention.causal && !attention.reads_positions() && !attention.query_norm && !attention.key_norm)
+                continue;
+            for_each_index(part.size(), threads_for(64 * double(part.size() - 1) * double(attention.qkv_width())),
+                           [&](Index i) {
+                               const Index row = part.begin + i;
+                               const auto [sample, slot] = layout_.slots[row];
+                               place_heads(attention, batch_, sample, slot, !is_padding, qkv_[row]);
+                               if (attention.causal && batch_.kept(sample)[slot]) cache_row(attention, row);
+                           });
         }
     }
 
+    void cache_row(const Attention& attention, Index row) const {
+        const auto [sample, slot] = layout_.slots[row];
+        const CachedText& text = cached_[sample - texts_[0].sample];
+        const FloatRows keys{qkv_[row] + attention.query_width(), attention.head_size};
+        const Index token = text.tokens_before(batch_.past + slot);
+        for (Index head = 0; head < attention.kv_heads(); ++head)
+            text.write(token, head, keys[head], keys[attention.kv_heads() + head]);
+    }
+
+    // Calls visit(slots, their queries, where their answers go) for each run of a text that has outputs.
+    template <class Visit>
+    void for_each_run(Index text, const Layout& outputs, Visit visit) const {
+        for (int run = 0; run < kRuns; ++run)
+            if (const auto [slots, row] = outputs.runs[text][run]; !slots.empty())
+                visit(slots, qkv_.from(layout_.runs[text][run].row_of(slots.begin)), attended_.from(row));
+    }
+
     void attend_all(const Attention& attention, const Layout& outputs) const {
+        if (attention.causal) {
+            CausalQueries all(attention, batch_, stack_.cache_type_, outputs.rows());
+            for (Index i = 0; i < text_count_; ++i)
+                for_each_run(i, outputs, [&](Span slots, FloatRows queries, FloatRows out) {
+                    all.add(cached_[i], slots, queries, out);
+                });
+            return all.attend();
+        }
         const Index groups = attention.kv_heads();
         // The kernel shares one text among the threads more finely than by heads.
         const Index threads = text_count_ == 1 ? 1 : threads_for(2 * pairs_ * double(attention.query_width()));
@@ -145,10 +202,9 @@ private:
             for (Index i = items.begin / groups; i * groups < items.end; ++i) {
                 const Span mine = overlap({0, groups}, {items.begin - i * groups, items.end - i * groups});
                 const FloatRows tokens = qkv_.from(layout_.runs[i][0].first_row);
-                for (int run = 0; run < kRuns; ++run)
-                    if (const auto [slots, row] = outputs.runs[i][run]; !slots.empty())
-                        attend(attention, batch_, texts_[i], mine, slots,
-                               qkv_.from(layout_.runs[i][run].row_of(slots.begin)), tokens, attended_.from(row));
+                for_each_run(i, outputs, [&](Span slots, FloatRows queries, FloatRows out) {
+                    attend(attention, batch_, texts_[i], mine, slots, queries, tokens, out);
+                });
             }
         });
     }
@@ -156,8 +212,8 @@ private:
     void close_block(std::size_t block, Span rows) const {
         const auto& [attention, feed_forward] = stack_.blocks_[block];
         const FloatRows x = x_.from(rows.begin);
-        attention.close(rows.size(), attended_.from(rows.begin), x, x, feed_forward.first_matrix());
-        feed_forward.apply(rows.size(), x, x, x, first_matrix_of(block + 1));
+        attention.close(rows.size(), attended_.from(rows.begin), x, x, feed_forward.first_weights());
+        feed_forward.apply(rows.size(), x, x, x, first_weights_of(block + 1));
     }
 
     void finish(Span rows) const {
@@ -168,7 +224,7 @@ private:
     void store(Span rows, const View& state, Index first_slot) const {
         for (Index row = rows.begin; row < rows.end; ++row) {
             const auto [sample, slot] = layout_.slots[row];
-            std::copy_n(x_[row], stack_.width_, state.at<float>(sample, slot - first_slot));
+            selected_linear_kernels().write_row(x_[row], stack_.width_, row_of(state, sample, slot - first_slot));
         }
     }
 
@@ -179,11 +235,13 @@ private:
     Index token_rows_ = 0;
     double pairs_ = 0;
     Layout layout_;
+    const CachedText* cached_ = nullptr;  // for each text, in the block that is running
+    std::vector<CachedText> own_cache_;
     Scratch scratch_;
     FloatRows x_, qkv_, attended_;
 };
 
-Stack::Stack(const StackSpec& spec) : widen_(spec.widen.value_or(nullptr)) {
+Stack::Stack(const StackSpec& spec) : cache_type_(spec.cache_type), widen_(spec.widen.value_or(nullptr)) {
     require(!spec.blocks.empty(), "a stack needs at least one block");
     for (const BlockSpec& block : spec.blocks)
         blocks_.push_back({Attention(block.attention), FeedForward(block.feed_forward)});
@@ -199,13 +257,51 @@ Stack::Stack(const StackSpec& spec) : widen_(spec.widen.value_or(nullptr)) {
     }
 }
 
+CacheSpec Stack::cache_spec(std::size_t block, Index texts) const {
+    const Attention& attention = blocks_[block].attention;
+    return {texts, attention.kv_heads(), attention.head_size, cache_type_, attention.window};
+}
+
+void Stack::check_cache(const Batch& batch) const {
+    require(batch.cache.empty() || batch.cache.size() == blocks_.size(), "the cache needs one layer for each block");
+    for (std::size_t i = 0; i < batch.cache.size(); ++i) {
+        const Cache& cache = *batch.cache[i];
+        require(blocks_[i].attention.causal, "only causal attention takes a cache");
+        require(cache.spec.texts == Index(batch.texts.size()), "the cache holds another number of texts");
+        require(can_stand_for(cache.spec, cache_spec(i, 0)), "the cache was made for other layers");
+        require(cache.slots() == batch.past, "the cache's layers differ in their lengths");
+        cache.check_extension(batch.runs);
+    }
+}
+
 void Stack::run(const StackCall& call) const {
+    std::vector<Cache::Lease> leases;
+    for (const auto& cache : call.cache) leases.push_back(cache->lease());
     const Batch batch(call, embedding_width_, width_, reads_positions_);
     require(batch.block_inputs.empty() || batch.block_inputs.size() == blocks_.size(),
             "block_inputs needs one array for each block");
     require(batch.block_inputs.empty() || batch.first_output == 0, "with block_inputs, out starts at the first slot");
     for (const Block& block : blocks_) check_positions(block.attention, batch);
+    check_cache(batch);
+    if (batch.output_layer) {
+        require((*batch.output_layer)->inputs() == width_, "the output layer does not fit the stack's width");
+        expect(batch.logits, "logits", Type::float32,
+               {batch.out.shape[0], batch.out.shape[1], (*batch.output_layer)->outputs()});
+    }
 
+    try {
+        for (const auto& cache : batch.cache) cache->extend(batch.runs, batch.length);
+        with_team(double(greater(8, batch.out.shape[0] * batch.length)) * work_, [&] {
+            run_texts(batch);
+            if (batch.output_layer) write_logits(batch);
+        });
+    } catch (...) {
+        for (const auto& cache : batch.cache) cache->crop(batch.past);
+        throw;
+    }
+}
+
+void Stack::run_texts(const Batch& batch) const {
     const Index texts = Index(batch.texts.size());
     Index rows = 0;
     for (const Text& text : batch.texts) rows += text.rows();

@@ -5,6 +5,8 @@
 
 namespace headwise {
 
+class Batch;
+
 // It never changes once it is built, so any number of threads may run it.
 class Stack {
 public:
@@ -18,7 +20,12 @@ private:
         FeedForward feed_forward;
     };
 
+    CacheSpec cache_spec(std::size_t block, Index texts) const;
+    void check_cache(const Batch& batch) const;
+    void run_texts(const Batch& batch) const;
+
     std::vector<Block> blocks_;
+    CacheType cache_type_;
     std::optional<Norm> first_norm_, last_norm_;
     Shared<Projection> widen_;
     Index width_, embedding_width_, widest_qkv_ = 0, widest_queries_ = 0;

@@ -39,7 +39,7 @@ FloatRows Sublayer::normalized(Index rows, FloatRows x, Scratch& scratch) const 
     return result;
 }
 
-void Sublayer::close(Index rows, FloatRows units, FloatRows residual, FloatRows out, const Matrix* following) const {
+void Sublayer::close(Index rows, FloatRows units, FloatRows residual, FloatRows out, Stretches following) const {
     if (norm_output_) {
         Scratch scratch;
         const FloatRows change = take_rows(scratch, rows, width());
@@ -54,21 +54,16 @@ void Sublayer::close(Index rows, FloatRows units, FloatRows residual, FloatRows 
 }
 
 FeedForward::FeedForward(const FeedForwardSpec& spec)
-    : Sublayer(spec.up, spec.down, spec.norms), gate_(spec.gate.value_or(nullptr)), activation_(spec.activation) {
-    require(output_->inputs() == input_->outputs(), "up and down differ in their units");
-    require(!gate_ || (gate_->inputs() == width() && gate_->outputs() == input_->outputs()), "gate and up differ");
-    if (gate_) work_ += gate_->work();
+    : Sublayer(spec.up, spec.down, spec.norms), activation_(spec.activation), is_gated_(spec.is_gated) {
+    require(output_->inputs() * (1 + is_gated_) == input_->outputs(), "up and down differ in their units");
 }
 
-void FeedForward::apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, const Matrix* following) const {
+void FeedForward::apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, Stretches following) const {
     Scratch scratch;
-    const FloatRows in = normalized(rows, x, scratch), units = take_rows(scratch, rows, input_->outputs());
-    if (gate_) {
-        input_->apply(rows, in, units, gate_->matrix());
-        gate_->apply(rows, in, units, output_->matrix(), units, activation_, true);
-    } else {
-        input_->apply(rows, in, units, output_->matrix(), {}, activation_);
-    }
+    const FloatRows in = normalized(rows, x, scratch), up = take_rows(scratch, rows, input_->outputs());
+    const FloatRows units = up.from(0, input_->outputs() - output_->inputs());
+    input_->apply(rows, in, up, output_->stretches(), {}, is_gated_ ? Activation::none : activation_);
+    if (is_gated_) selected_linear_kernels().gate(activation_, rows, output_->inputs(), up, units);
     close(rows, units, residual, out, following);
 }
 
@@ -77,7 +72,7 @@ void FeedForward::run(const FeedForwardCall& call) const {
     require(in.count == out.count, "x and out differ in their rows");
     if (width() == 0) return;
     for_each_block(in.count, work(),
-                   [&](Span rows) { apply(rows.size(), in.from(rows.begin), {}, out.from(rows.begin), nullptr); });
+                   [&](Span rows) { apply(rows.size(), in.from(rows.begin), {}, out.from(rows.begin), {}); });
 }
 
 Attention::Attention(const AttentionSpec& spec)
@@ -102,15 +97,16 @@ Attention::Attention(const AttentionSpec& spec)
     require(has_size && heads * head_size == query_width() && qkv_width() == query_width() + 2 * key_width(),
             "qkv and output do not fit those heads");
     require(softcap >= 0 && window.value_or(0) >= 0, "a soft-cap or a window is negative");
-    require(positions != Positions::rotary || head_size % 2 == 0, "a rotated head needs an even size");
+    require(!causal || positions != Positions::relative, "causal attention takes no relative positions");
     require(Index(bias_rows.size()) == (positions == Positions::relative ? heads : 0),
             "relative positions, and no others, need a bias row for each head");
+    if (heads) query_norm = norm_of(spec.query_norm, head_size), key_norm = norm_of(spec.key_norm, head_size);
 }
 
 void Attention::project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const {
     Scratch scratch;
     input_->apply_first(queries_only ? query_width() : qkv_width(), rows, normalized(rows, x, scratch), qkv,
-                        output_->matrix());
+                        output_->stretches());
 }
 
 }  // namespace headwise

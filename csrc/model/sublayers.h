@@ -39,10 +39,10 @@ std::optional<Norm> norm_of(const std::optional<NormSpec>& spec, Index width);
 class Sublayer {
 public:
     Index width() const { return input_->inputs(); }
-    const Matrix* first_matrix() const { return input_->matrix(); }
+    Stretches first_weights() const { return input_->stretches(); }
     double work() const { return work_; }  // for each row
     // From the units to the new x.
-    void close(Index rows, FloatRows units, FloatRows residual, FloatRows out, const Matrix* following) const;
+    void close(Index rows, FloatRows units, FloatRows residual, FloatRows out, Stretches following) const;
 
 protected:
     Sublayer(Shared<Projection> input, Shared<Projection> output, const SublayerNorms& norms);
@@ -57,11 +57,11 @@ class FeedForward : public Sublayer {
 public:
     explicit FeedForward(const FeedForwardSpec& spec);
     void run(const FeedForwardCall& call) const;  // with no residual
-    void apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, const Matrix* following) const;
+    void apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, Stretches following) const;
 
 private:
-    Shared<Projection> gate_;
     Activation activation_;
+    bool is_gated_;
 };
 
 class Attention : public Sublayer {
@@ -86,6 +86,7 @@ public:
     Positions positions;
     Index rotation;
     std::vector<Index> bias_rows;
+    std::optional<Norm> query_norm, key_norm;
 
 private:
     std::vector<Index> first_heads_;  // of each key-value head, and then the number of heads

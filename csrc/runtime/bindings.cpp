@@ -6,6 +6,7 @@
 #include "model/stack.h"
 #include "runtime/digest.h"
 #include "runtime/fingerprint.h"
+#include "runtime/mersenne.h"
 #include "runtime/request.h"
 #include "runtime/tensors.h"
 
@@ -14,10 +15,10 @@ using namespace headwise;
 
 namespace {
 
-// Something built, as Python holds it.
+// Something built, as Python holds it. Only a cache is not const.
 template <class T>
 struct Handle {
-    Shared<T> built;
+    std::shared_ptr<T> built;
 };
 
 // Python's values as C++'s. The caller's tuples keep the tensors alive while the core reads them.
@@ -25,8 +26,10 @@ struct Reader {
     static void read(nb::handle from, View& to) { to = from.is_none() ? View{} : view_of(from); }
     static void read(nb::handle from, Weight& to) { to = from.is_none() ? Weight{} : weight_of(from); }
 
-    static void read(nb::handle from, Shared<Projection>& to) {
-        to = nb::cast<const Handle<Projection>&>(from.attr("native")).built;
+    template <class T>
+    static void read(nb::handle from, std::shared_ptr<T>& to) {
+        static PyObject* const name = PyUnicode_InternFromString("native");
+        to = nb::cast<const Handle<T>&>(nb::getattr(from, name)).built;
     }
 
     template <class T>
@@ -68,20 +71,38 @@ T read(nb::handle from) {
     return to;
 }
 
-// The class `name`, which is built from a Spec and runs a Call.
-template <class T, class Spec, class Call>
+// The class `name`, which is built from a Spec.
+template <class T, class Spec>
 nb::class_<Handle<T>> bind(nb::module_& module, const char* name) {
-    const auto build = [](Handle<T>* handle, nb::handle given) {
+    return nb::class_<Handle<T>>(module, name).def("__init__", [](Handle<T>* handle, nb::handle given) {
         const auto spec = read<Spec>(given);
         const nb::gil_scoped_release released;
-        new (handle) Handle<T>{std::make_shared<const T>(spec)};
-    };
-    const auto run = [](const Handle<T>& handle, nb::handle given) {
+        new (handle) Handle<T>{std::make_shared<T>(spec)};
+    });
+}
+
+// A method that takes a struct, and lets other threads run.
+template <class T, class Call>
+auto released(void (T::*method)(const Call&) const) {
+    return [method](const Handle<const T>& handle, nb::handle given) {
         const auto call = read<Call>(given);
         const nb::gil_scoped_release released;
-        handle.built->run(call);
+        (*handle.built.*method)(call);
     };
-    return nb::class_<Handle<T>>(module, name).def("__init__", build).def("run", run);
+}
+
+// These hold the GIL, so several threads may copy or read one cache.
+void bind_cache(nb::module_& module) {
+    using Held = const Handle<Cache>&;
+    bind<Cache, CacheSpec>(module, "Cache")
+        .def("slots", [](Held cache) { return cache.built->lease()->slots(); })
+        .def("bytes", [](Held cache) { return cache.built->lease()->bytes(); })
+        .def("crop", [](Held cache, Index slots) { cache.built->lease()->crop(slots); })
+        .def("append", [](Held cache, nb::handle dense) { cache.built->lease()->append(read<CacheSlots>(dense)); })
+        .def("read", [](Held cache, nb::handle dense) { cache.built->lease()->read(read<CacheSlots>(dense)); })
+        .def("share", [](Held cache, nb::handle other, const std::vector<Index>& texts) {
+            cache.built->lease()->share(*read<std::shared_ptr<Cache>>(other)->lease(), texts);
+        });
 }
 
 void attend(int task, const nb::tuple& inputs, std::vector<Index> mask_program, const nb::tuple& mask_operands,
@@ -98,10 +119,14 @@ void attend(int task, const nb::tuple& inputs, std::vector<Index> mask_program, 
 
 NB_MODULE(_core, module) {
     nb::set_leak_warnings(false);  // models often outlive the interpreter
-    bind<Projection, ProjectionSpec, ProjectionCall>(module, "Projection")
-        .def("bytes", [](const Handle<Projection>& handle) { return handle.built->bytes(); });
-    bind<FeedForward, FeedForwardSpec, FeedForwardCall>(module, "FeedForward");
-    bind<Stack, StackSpec, StackCall>(module, "Stack");
+    bind<const Matrix, MatrixSpec>(module, "Matrix")
+        .def("unpack", released(&Matrix::unpack))
+        .def("look_up", released(&Matrix::look_up))
+        .def("bytes", [](const Handle<const Matrix>& handle) { return handle.built->bytes(); });
+    bind<const Projection, ProjectionSpec>(module, "Projection").def("run", released(&Projection::run));
+    bind<const FeedForward, FeedForwardSpec>(module, "FeedForward").def("run", released(&FeedForward::run));
+    bind<const Stack, StackSpec>(module, "Stack").def("run", released(&Stack::run));
+    bind_cache(module);
     module.def("run", attend);
     module.def("fingerprint", fingerprint);
     module.def("digest", [](nb::handle tensor) {
@@ -109,6 +134,7 @@ NB_MODULE(_core, module) {
         const nb::gil_scoped_release released;
         return digest(weight);
     });
+    module.def("draw_words", [](nb::handle state, nb::handle out) { draw_words(view_of(state), view_of(out)); });
     module.def("use_torch", use_torch);
     module.def("instruction_sets", instruction_sets);
     module.def("select_instruction_set", select_instruction_set);

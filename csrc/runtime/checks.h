@@ -32,6 +32,11 @@ inline void expect_broadcast(const View& view, const char* name, Type type, std:
     expect_shape(view, name, view.type == type, shape, true);
 }
 
+inline void require_rows(const View& array) {
+    const int last = array.rank - 1;
+    require(array.stride[last] == 1 || array.shape[last] <= 1 || !array.data, "an array's rows are not contiguous");
+}
+
 // A mask or a bias of [Q, K] stands for [1, 1, Q, K].
 inline View with_four_axes(const View& view) {
     if (view.rank != 2) return view;

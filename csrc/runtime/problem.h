@@ -14,7 +14,7 @@ namespace headwise {
 
 using Index = std::int64_t;
 
-enum class Type { float32, bfloat16, float16, int64, boolean, int8 };
+enum class Type { float32, bfloat16, float16, int64, boolean, int8, uint8 };
 
 HW_INLINE Index bytes_of(Type type) {
     return type == Type::int64 ? 8 : type == Type::float32 ? 4 : type <= Type::float16 ? 2 : 1;

@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
+
 #include "runtime/checks.h"
 #include "runtime/threads.h"
 
@@ -16,6 +18,9 @@ struct Exchange {
     const void* unused[4];
     int (*describe)(void* tensor, nb::dlpack::dltensor* description);
 };
+
+constexpr const char* kTypeNames[] = {"float32", "bfloat16", "float16", "int64",
+                                      "bool",    "int8",     "uint8"};  // as in Type
 
 // A getter of the stable ABI. It takes the address of an at::Tensor, which is one pointer to a TensorImpl.
 template <class Result>
@@ -36,7 +41,8 @@ struct {
     Getter<Index> rank;
     Getter<const Index*> shape, strides;
     Getter<void*> data;
-    std::int32_t strided, cpu, float32, int8, int64;
+    std::int32_t strided, cpu;
+    std::int32_t dtypes[std::size(kTypeNames)];
 } torch;
 
 Type type_of(nb::dlpack::dtype dtype) {
@@ -49,6 +55,7 @@ Type type_of(nb::dlpack::dtype dtype) {
     if (is(Code::Float, 16)) return Type::float16;
     if (is(Code::Int, 64)) return Type::int64;
     if (is(Code::Int, 8)) return Type::int8;
+    if (is(Code::UInt, 8)) return Type::uint8;
     require(is(Code::Bool, 8), "an array has a dtype that the core does not take");
     return Type::boolean;
 }
@@ -88,8 +95,8 @@ void use_torch(nb::type_object tensor_type, nb::callable find) {
     bind(torch.layout, "aoti_torch_get_layout"), torch.strided = constant("aoti_torch_layout_strided");
     bind(torch.device_type, "aoti_torch_get_device_type"), torch.cpu = constant("aoti_torch_device_type_cpu");
     bind(torch.dtype, "aoti_torch_get_dtype");
-    torch.float32 = constant("aoti_torch_dtype_float32"), torch.int8 = constant("aoti_torch_dtype_int8");
-    torch.int64 = constant("aoti_torch_dtype_int64");
+    for (std::size_t i = 0; i < std::size(kTypeNames); ++i)
+        torch.dtypes[i] = constant(("aoti_torch_dtype_" + std::string(kTypeNames[i])).c_str());
     bind(torch.rank, "aoti_torch_get_dim"), bind(torch.shape, "aoti_torch_get_sizes");
     bind(torch.strides, "aoti_torch_get_strides"), bind(torch.data, "torch_get_const_data_ptr");
     borrow_threads(address("torch_parallel_for"), address("torch_get_num_threads"));
@@ -111,10 +118,9 @@ Weight weight_of(nb::handle tensor) {
     const auto impl = nb::cast<std::uintptr_t>(nb::getattr(tensor, name));
     require(torch.layout(impl) == torch.strided && torch.device_type(impl) == torch.cpu,
             "a weight is not a dense tensor on the CPU");
-    const std::int32_t dtype = torch.dtype(impl);
-    require(dtype == torch.float32 || dtype == torch.int8 || dtype == torch.int64,
-            "a weight has a dtype that the core does not take");
-    const Type type = dtype == torch.int8 ? Type::int8 : dtype == torch.int64 ? Type::int64 : Type::float32;
+    const auto* found = std::find(std::begin(torch.dtypes), std::end(torch.dtypes), torch.dtype(impl));
+    require(found != std::end(torch.dtypes), "a weight has a dtype that the core does not take");
+    const Type type = Type(found - torch.dtypes);
     return {checked_view(tensor, torch.data(impl), type, torch.rank(impl), torch.shape(impl), torch.strides(impl))};
 }
 

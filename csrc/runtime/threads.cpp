@@ -4,6 +4,7 @@
 #include <exception>
 #include <new>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "runtime/memory.h"
@@ -52,24 +53,94 @@ struct Buffers {
 thread_local Buffers buffers;
 thread_local bool is_in_shared_job = false;
 
-// Calls job(thread) on each thread, and throws again what one of them threw.
-template <class Job>
-void fork_and_join(Index threads, Job job) {
-    if (threads <= 1) return job(0);
+// Spins for about as long as a small job takes. After that the awaited thread may have no core, so this gives up its
+// own.
+template <class Condition>
+void wait_until(Condition holds) {
+    constexpr int kMostSpins = 1000;
+    for (int spins = 0; !holds(); spins += spins < kMostSpins) {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");
+#endif
+        if (spins == kMostSpins) std::this_thread::yield();
+    }
+}
+
+struct Job {
+    void (*run)(const void* context, Index thread);
+    const void* context;
+};
+
+template <class Run>
+Job job_of(const Run& run) {
+    return {[](const void* context, Index thread) { (*static_cast<const Run*>(context))(thread); }, &run};
+}
+
+// The leader takes whatever the helpers leave of a job, and waits only for those that have joined it. So no helper
+// needs to be running.
+class alignas(64) Team {
+public:
+    explicit Team(Index threads) : size(threads) {}
+
+    void share(Index threads, Job job) {
+        job_ = job, threads_ = threads;
+        const Index round = round_.load(std::memory_order_relaxed);
+        round_.store(round + 1, std::memory_order_release);
+        job.run(job.context, 0);
+        round_ = round + 2;
+        wait_until([&] { return joined_ == 0; });
+    }
+
+    void help(Index thread) {
+        for (Index round = 0;;) {
+            const Index done = round;
+            wait_until([&] { return (round = round_.load(std::memory_order_relaxed)) != done && round % 2; });
+            if (round == kDismissed) return;
+            ++joined_;
+            if (round_ == round && thread < threads_) job_.run(job_.context, thread);
+            joined_.fetch_sub(1, std::memory_order_release);
+        }
+    }
+
+    void dismiss() { round_ = kDismissed; }
+
+    const Index size;
+
+private:
+    static constexpr Index kDismissed = -1;
+    std::atomic<Index> round_{0}, joined_{0};  // a round is odd while its job is open
+    Job job_{};
+    Index threads_ = 0;
+};
+thread_local Team* team = nullptr;  // that this thread leads
+
+void run_on_pool(Index threads, Job job) {
+    const Callback callback = [](Index thread, Index, void* context) {
+        const Job& job = *static_cast<Job*>(context);
+        job.run(job.context, thread);
+    };
+    if (torch_parallel_for(0, threads, 1, callback, &job) != 0)
+        throw std::runtime_error("PyTorch could not start its threads");
+}
+
+// Calls run(thread) on each thread that comes in time, and throws again what one of them threw.
+template <class Run>
+void fork_and_join(Index threads, Run run) {
+    if (threads <= 1) return run(0);
     std::exception_ptr failure;
     std::atomic<bool> failed{false};
-    auto guarded = [&](Index thread) {
+    const auto guarded = [&](Index thread) {
         is_in_shared_job = true;
         try {
-            job(thread);
+            run(thread);
         } catch (...) {
             if (!failed.exchange(true)) failure = std::current_exception();
         }
         is_in_shared_job = false;
     };
-    const Callback callback = [](Index thread, Index, void* f) { (*static_cast<decltype(guarded)*>(f))(thread); };
-    if (torch_parallel_for(0, threads, 1, callback, &guarded) != 0)
-        throw std::runtime_error("PyTorch could not start its threads");
+    team ? team->share(threads, job_of(guarded)) : run_on_pool(threads, job_of(guarded));
     if (failure) std::rethrow_exception(failure);
 }
 
@@ -81,10 +152,29 @@ void borrow_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads)
 }
 
 Index threads_for(double work) {
-    std::uint32_t count = 1;
-    if (work < 2 * kWorkPerThread || is_in_shared_job || !torch_parallel_for || torch_get_num_threads(&count) != 0)
-        return 1;
+    if (work < 2 * kWorkPerThread || is_in_shared_job || !torch_parallel_for) return 1;
+    std::uint32_t count = team ? std::uint32_t(team->size) : 1;
+    if (!team && torch_get_num_threads(&count) != 0) return 1;
     return work < count * kWorkPerThread ? Index(work / kWorkPerThread) : count;
+}
+
+void run_with_team(Index threads, void (*lead)(const void*), const void* context) {
+    if (threads <= 1 || team) return lead(context);
+    Team mine(threads);
+    std::exception_ptr failure;
+    const auto run = [&](Index thread) {
+        if (thread > 0) return mine.help(thread);
+        team = &mine;
+        try {
+            lead(context);
+        } catch (...) {
+            failure = std::current_exception();
+        }
+        team = nullptr;
+        mine.dismiss();
+    };
+    run_on_pool(threads, job_of(run));
+    if (failure) std::rethrow_exception(failure);
 }
 
 // Claims shrink as the work runs out: few trips to the shared counter, yet the threads finish together.

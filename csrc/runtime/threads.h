@@ -11,6 +11,15 @@ void borrow_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads)
 // How many threads are worth waking for this many multiply-adds. Within a job that threads already share, one.
 Index threads_for(double work);
 
+// Runs lead(context) on this thread, while the others stand by for the jobs that it shares out. That costs far less
+// than waking them for each job.
+void run_with_team(Index threads, void (*lead)(const void* context), const void* context);
+
+template <class Lead>
+void with_team(double work, const Lead& lead) {
+    run_with_team(threads_for(work), [](const void* context) { (*static_cast<const Lead*>(context))(); }, &lead);
+}
+
 class Queue;
 // The next items to do, or an empty span when none is left.
 Span claim(Queue& queue);

@@ -118,8 +118,8 @@ def test_weights_made_in_inference_mode(stock):
 
 @both_precisions
 def test_only_what_changed_is_packed_again(stock, precision, monkeypatch):
-    model, built, build = accelerated(stock, precision), [], packed.Projection.__init__
-    monkeypatch.setattr(packed.Projection, "__init__", lambda *args: built.append(build(*args)))
+    model, built, build = accelerated(stock, precision), [], packed.Matrix.__init__
+    monkeypatch.setattr(packed.Matrix, "__init__", lambda *args: built.append(build(*args)))
     model.train().eval().to("cpu")
     with torch.no_grad(), hw.record(model):
         model(**BATCH, output_hidden_states=True)

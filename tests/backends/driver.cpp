@@ -2,7 +2,6 @@
 // a sanitizer sees any access past either end.
 #include <cstdio>
 #include <cstdlib>
-#include <functional>
 #include <list>
 #include <map>
 #include <stdexcept>
@@ -42,6 +41,9 @@ T receive() {
     return value;
 }
 
+template <class T>
+std::map<Index, std::shared_ptr<T>> built;  // by the number that driver.py gave each thing
+
 // The fields of one request, by the types of the core's structs. driver.py sends each value in the same way.
 struct Reader {
     std::list<std::vector<char>> arrays;
@@ -63,7 +65,11 @@ struct Reader {
     }
 
     void read(Weight& weight) { read(static_cast<View&>(weight)); }
-    void read(Shared<Projection>& projection) { receive(), projection = projections.at(receive()); }
+
+    template <class T>
+    void read(std::shared_ptr<T>& thing) {
+        receive(), thing = built<T>.at(receive());
+    }
 
     template <class T>
     void read(std::optional<T>& value) {
@@ -98,17 +104,28 @@ struct Reader {
         read(value);
         return value;
     }
-
-    static inline std::map<Index, Shared<Projection>> projections;
 };
 
-std::map<Index, std::function<void(Reader&)>> runners;  // by the number that driver.py gave each thing
+template <class T, class Spec>
+void build(Reader& reader, Index number) {
+    built<T>[number] = std::make_shared<T>(reader.next<Spec>());
+}
 
-template <class T, class Spec, class Call>
-Shared<T> build(Reader& reader, Index number) {
-    const auto built = std::make_shared<const T>(reader.next<Spec>());
-    runners[number] = [built](Reader& call) { built->run(call.next<Call>()); };
-    return built;
+template <class T, class Call>
+void call(Reader& reader, Index number, void (T::*method)(const Call&) const) {
+    (*built<const T>.at(number).*method)(reader.next<Call>());
+}
+
+// Gives the method's result, if it has one.
+Index serve_cache(Reader& reader, const std::string& method, Cache& cache) {
+    if (method == "append") cache.append(reader.next<CacheSlots>());
+    if (method == "read") cache.read(reader.next<CacheSlots>());
+    if (method == "crop") cache.crop(reader.next<Index>());
+    if (method == "share") {
+        const auto other = reader.next<std::shared_ptr<Cache>>();
+        cache.share(*other, reader.next<std::vector<Index>>());
+    }
+    return method == "slots" ? cache.slots() : cache.bytes();
 }
 
 void attend(Reader& reader) {
@@ -120,17 +137,25 @@ void attend(Reader& reader) {
     execute(request);
 }
 
-void serve(Reader& reader) {
+Index serve(Reader& reader) {
     std::string command;
     reader.read(command);
     const Index number = receive();
     thread_count = receive();
     if (command == "attend") attend(reader);
-    if (command == "run") runners.at(number)(reader);
-    if (command == "Projection")
-        Reader::projections[number] = build<Projection, ProjectionSpec, ProjectionCall>(reader, number);
-    if (command == "FeedForward") build<FeedForward, FeedForwardSpec, FeedForwardCall>(reader, number);
-    if (command == "Stack") build<Stack, StackSpec, StackCall>(reader, number);
+    if (command == "Matrix") build<const Matrix, MatrixSpec>(reader, number);
+    if (command == "Matrix.unpack") call(reader, number, &Matrix::unpack);
+    if (command == "Matrix.look_up") call(reader, number, &Matrix::look_up);
+    if (command == "Matrix.bytes") return built<const Matrix>.at(number)->bytes();
+    if (command == "Projection") build<const Projection, ProjectionSpec>(reader, number);
+    if (command == "Projection.run") call(reader, number, &Projection::run);
+    if (command == "FeedForward") build<const FeedForward, FeedForwardSpec>(reader, number);
+    if (command == "FeedForward.run") call(reader, number, &FeedForward::run);
+    if (command == "Stack") build<const Stack, StackSpec>(reader, number);
+    if (command == "Stack.run") call(reader, number, &Stack::run);
+    if (command == "Cache") build<Cache, CacheSpec>(reader, number);
+    const std::string prefix = "Cache.";
+    return command.find(prefix) ? 0 : serve_cache(reader, command.substr(prefix.size()), *built<Cache>.at(number));
 }
 
 }  // namespace
@@ -141,14 +166,14 @@ int main(int, char** arguments) {
     for (;;) {
         Reader reader;
         std::string error;
-        Index is_index_error = 0;
+        Index is_index_error = 0, result = 0;
         try {
-            serve(reader);
+            result = serve(reader);
         } catch (const std::logic_error& refusal) {
             error = refusal.what(), is_index_error = dynamic_cast<const std::out_of_range*>(&refusal) != nullptr;
             reader.arrays.clear();
         }
-        const Index header[] = {is_index_error, Index(error.size())};
+        const Index header[] = {is_index_error, Index(error.size()), result};
         send(header, sizeof header), send(error.data(), error.size());
         for (const std::vector<char>& array : reader.arrays) send(array.data(), array.size());
         std::fflush(stdout);

@@ -27,7 +27,7 @@ if platform.machine() == "x86_64":
         [CROSS_COMPILER, "qemu-aarch64"],
     )
 
-TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8)
+TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8, torch.uint8)
 ERRORS = (ValueError, IndexError)
 
 
@@ -87,7 +87,7 @@ class Driver:
     def __init__(self, command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.numbers = itertools.count()
-        for kind in ("Projection", "FeedForward", "Stack"):
+        for kind in ("Matrix", "Projection", "FeedForward", "Stack", "Cache"):
             setattr(self, kind, partial(Built, self, kind))
         atexit.register(self.process.communicate)
 
@@ -102,11 +102,12 @@ class Driver:
         request = b"".join(encoded(value, tensors) for value in values)
         self.process.stdin.write(text(command) + integers([number, torch.get_num_threads()]) + request)
         self.process.stdin.flush()
-        kind, length = struct.unpack("<2q", self.read(16))
+        kind, length, result = struct.unpack("<3q", self.read(24))
         if error := self.read(length):
             raise ERRORS[kind](error.decode())
         for tensor in tensors:
             ctypes.memmove(tensor.data_ptr(), self.read(extent(tensor)), extent(tensor))
+        return result
 
     def run(self, *request):
         self.ask("attend", 0, *request)
@@ -114,8 +115,8 @@ class Driver:
 
 class Built:
     def __init__(self, driver, kind, spec):
-        self.driver, self.number = driver, next(driver.numbers)
+        self.driver, self.kind, self.number = driver, kind, next(driver.numbers)
         driver.ask(kind, self.number, spec)
 
-    def run(self, call):
-        self.driver.ask("run", self.number, call)
+    def __getattr__(self, method):
+        return partial(self.driver.ask, f"{self.kind}.{method}", self.number)

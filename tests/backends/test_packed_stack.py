@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from headwise.backends.cpu import packed, specs
-from tests.backends.test_packed import quantized
+from tests.backends.test_packed import drawn, projection, quantized
 
 WIDTH, WORDS = 40, 50
 STYLES = {
@@ -18,6 +18,7 @@ STYLES = {
     "modern": {"is_modern": True, "size": 12},
     "widened": {"embedding": 24},
     "decoder": {"is_modern": True, "is_decoder": True, "heads": (6, 4), "kv_index": (0, 0, 0, 1, 1, 1)},
+    "wide decoder": {"is_modern": True, "is_decoder": True, "heads": (2, 0, 1), "units": (8, 8, 8), "size": 80},
     "unplaced": {"has_places": False},
 }
 
@@ -54,16 +55,19 @@ class Model:
     is_relative: bool = False
     is_modern: bool = False
     is_decoder: bool = False
+    window: int = 5
 
     def __post_init__(self):
-        self.words, self.places = torch.randn(WORDS, self.embedding), torch.randn(200, self.embedding)
+        self.words, self.places = torch.randn(WORDS, self.embedding), torch.randn(700, self.embedding)
         self.first_norm, self.last_norm = norm(self.embedding), norm() if self.is_modern else None
         self.widen = linear(WIDTH, self.embedding) if self.embedding != WIDTH else None
         self.distances, self.softcap = torch.randn(4, 399), 1.5 * self.is_decoder
+        self.head_norms = [norm(self.size, "rms") if self.is_decoder else None for _ in "qk"]
+        self.turned = self.size - 2 * self.is_decoder
         self.blocks = [
             SimpleNamespace(
                 kv_index=self.kv_index[:h],
-                window=5 if self.is_modern and i else None,
+                window=self.window if self.is_modern and i else None,
                 qkv=linear((h + 2 * len(set(self.kv_index[:h]))) * self.size, WIDTH),
                 out=linear(WIDTH, h * self.size),
                 up=linear(u, WIDTH),
@@ -80,16 +84,20 @@ class Model:
         return specs.SublayerNorms(before=norm()) if self.is_modern else specs.SublayerNorms(after=norm())
 
     def rotation(self, length):
-        angles = (torch.arange(length)[:, None] * 0.7 ** torch.arange(self.size // 2)).repeat(1, 2)[None]
+        angles = (torch.arange(length)[:, None] * 0.7 ** torch.arange(self.turned // 2)).repeat(1, 2)[None]
         return specs.Rotation(angles.double().cos().float(), angles.double().sin().float())
+
+    def rotated(self, heads):
+        cos, sin, _ = self.rotation(heads.shape[2])
+        a, b, rest = heads.tensor_split([self.turned // 2, self.turned], -1)
+        return torch.cat([torch.cat([a, b], -1) * cos + torch.cat([-b, a], -1) * sin, rest], -1)
 
     def attention(self, block, x, keep):
         length, counts = x.shape[1], [len(block.kv_index), *[len(set(block.kv_index))] * 2]
         q, k, v = through(x, block.qkv).unflatten(-1, (sum(counts), self.size)).transpose(1, 2).split(counts, 1)
         k, v = k[:, list(block.kv_index)], v[:, list(block.kv_index)]
         if self.is_modern:
-            cos, sin = self.rotation(length)
-            q, k = (t * cos + torch.cat([-t.chunk(2, -1)[1], t.chunk(2, -1)[0]], -1) * sin for t in (q, k))
+            q, k = map(self.rotated, map(normed, (q, k), self.head_norms))
         gaps = torch.arange(length) - torch.arange(length)[:, None]
         scores = q @ k.mT * 0.3 + (self.distances[[3, 0, 2]][:, 199 + gaps] if self.is_relative else 0)
         scores = self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
@@ -111,13 +119,13 @@ class Model:
                 x = normed(x + normed(sublayer(block, normed(x, norms.before), keep), norms.output), norms.after)
         return [*states, normed(x, self.last_norm)]
 
-    def spec(self, is_int8=False):
-        def pack(weights):
-            return weights and packed.Projection(
-                quantized(weights[0]) if is_int8 and weights[0].numel() else weights[0], weights[1]
-            )
+    def spec(self, is_int8=False, cache_type="float32"):
+        def pack(*linears):
+            matrices = [packed.Matrix(quantized(w) if is_int8 and w.numel() else w) for w, _ in linears]
+            return packed.Projection(*(matrix.part(bias) for matrix, (_, bias) in zip(matrices, linears, strict=True)))
 
         options = {"softcap": self.softcap, "causal": self.is_decoder}
+        options |= {"query_norm": self.head_norms[0], "key_norm": self.head_norms[1]}
         options |= {"positions": "rotary"} if self.is_modern else {}
         options |= {"positions": "relative", "bias_rows": (3, 0, 2)} if self.is_relative else {}
         blocks = [
@@ -125,21 +133,26 @@ class Model:
                 specs.AttentionSpec(
                     pack(b.qkv), pack(b.out), self.size, b.kv_index, 0.3, window=b.window, norms=b.norms[0], **options
                 ),
-                specs.FeedForwardSpec(pack(b.up), pack(b.down), "gelu", pack(b.gate), b.norms[1]),
+                specs.FeedForwardSpec(
+                    pack(*filter(None, (b.gate, b.up))), pack(b.down), "gelu", bool(b.gate), b.norms[1]
+                ),
             )
             for b in self.blocks
         ]
-        return specs.StackSpec(tuple(blocks), self.first_norm, pack(self.widen), self.last_norm)
+        return specs.StackSpec(
+            tuple(blocks), self.first_norm, self.widen and pack(self.widen), self.last_norm, cache_type
+        )
 
     def packed(self, is_int8=False):
         stack = packed.Stack(self.spec(is_int8))
 
         def run(ids, keep, padding_until=0, **options):
             length = ids.shape[1]
-            terms = specs.Embedding(self.words, ids, is_int8), specs.Embedding(self.places[None, :length])
+            terms = specs.Embedding(self.words, ids), specs.Embedding(self.places[None, :length])
             options |= {"relative_bias": self.distances[:, 200 - length : 199 + length]}
             options |= {"rotations": (self.rotation(length),), "padding_until": padding_until}
-            return stack(terms[: 1 + self.has_places], keep, **options)
+            block_inputs, last, _ = stack(terms[: 1 + self.has_places], keep, **options)
+            return [*block_inputs, last]
 
         return run
 
@@ -190,14 +203,20 @@ def test_a_text_has_the_same_bits_alone_and_in_any_batch(style, is_int8, threads
         assert torch.equal(run(ids[i : i + 1, :length], None, slots=range(1))[0][0], firsts[i])
 
 
-def test_rounded_embeddings():
-    table = torch.randn(6, WIDTH) * torch.tensor([0, 1e-3, 0.1, 1, 7, 1e4])[:, None]
-    none_out, none_in = map(packed.Projection, (torch.empty(0, WIDTH), torch.empty(WIDTH, 0)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_embeddings_of_each_kind_and_the_output_layer(dtype):
+    matrix, table, ids = (
+        packed.Matrix(drawn("int8", 6, WIDTH)[0]),
+        torch.randn(WIDTH, 6).to(dtype).T,
+        torch.arange(6)[None],
+    )
+    none_out, none_in = map(projection, (torch.empty(0, WIDTH), torch.empty(WIDTH, 0)))
     nothing = specs.AttentionSpec(none_out, none_in, 8, (), 1.0), specs.FeedForwardSpec(none_out, none_in, "relu")
-    stack = packed.Stack(specs.StackSpec((specs.BlockSpec(*nothing),)))
-    (got,) = stack((specs.Embedding(table, torch.arange(6)[None], True),), None, padding_until=0)
-    step = (table.abs().amax(1, keepdim=True) / 127).bfloat16().float()
-    assert torch.equal(got[0], (table / step).round().nan_to_num() * step)
+    stack, output_layer = packed.Stack(specs.StackSpec((specs.BlockSpec(*nothing),))), packed.Projection(matrix.part())
+    terms = specs.Embedding(None, ids, matrix, 3.0), specs.Embedding(table, ids), specs.Embedding(table[None, 2:3])
+    _, got, logits = stack(terms, None, padding_until=0, slots=range(2, 6), dtype=dtype, output_layer=output_layer)
+    assert torch.equal(got, (matrix.rows(ids) * 3 + table + table[2])[:, 2:].to(dtype))
+    assert torch.equal(logits, output_layer(got.float()))
 
 
 def test_a_nan_stays_in_its_own_text():

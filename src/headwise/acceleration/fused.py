@@ -71,7 +71,7 @@ class FusedStack(Engine):
         embeddings = [self._look_up(table, ids) for table, ids in inputs.lookups]
         if inputs.embeds is not None:
             embeddings.insert(0, specs.Embedding(inputs.embeds.resolve_neg()))
-        states = self._stack(
+        states, last, _ = self._stack(
             tuple(embeddings),
             keep,
             padding_until=padding_until,
@@ -80,7 +80,7 @@ class FusedStack(Engine):
             relative_bias=self._encoder.relative_bias(inputs.length),
             rotations=tuple(specs.Rotation(*pair) for pair in self._encoder.rotations(inputs)),
         )
-        last, pooled = states[-1], None
+        states, pooled = [*states, last], None
         if self._pooler is not None:
             dense, activation = self._pooler
             pooled = dense(last.select(1, 0), activation)
@@ -91,7 +91,7 @@ class FusedStack(Engine):
         return self._encoder.output(inputs, last, pooled, states)
 
     def _look_up(self, table: nn.Embedding, ids: Tensor) -> specs.Embedding:
-        if (input_scale := self._int8_tables.get(table)) is not None:
-            return specs.Embedding(rounded_rows(table.weight, input_scale, ids))
+        if table in self._int8_tables:
+            return specs.Embedding(rounded_rows(table.weight, self._int8_tables[table], ids))
         ids = ids.long() if ids.dtype is torch.int32 else ids
-        return specs.Embedding(table._parameters["weight"], ids, table in self._int8_tables)  # type: ignore[arg-type]
+        return specs.Embedding(table._parameters["weight"], ids)

@@ -70,10 +70,9 @@ class Packer:
     def feed_forward(self, group: FeedForward) -> specs.FeedForwardSpec:
         """Without its norms."""
         activation = activation_name(group.activation)
-        gate = self.projection(group.inputs["gate"]) if "gate" in group.inputs else None
-        return specs.FeedForwardSpec(
-            self.projection(group.inputs["up"]), self.projection(group.output), activation, gate
-        )
+        inputs = [group.inputs[role] for role in ("gate", "up") if role in group.inputs]
+        up = packed.Projection(*(part for linear in inputs for part in self.projection(linear).parts))
+        return specs.FeedForwardSpec(up, self.projection(group.output), activation, "gate" in group.inputs)
 
     def projection(self, *linears: Linear) -> packed.Projection:
         """These side by side. They must read the same input."""
@@ -134,4 +133,5 @@ def _pack(weights: list[Tensor], biases: list[Tensor | None], input_scale: Tenso
     pairs = zip(weights, biases, strict=True)
     filled = [part.new_zeros(len(part)) if bias is None else bias for part, bias in pairs]
     bias = None if all(bias is None for bias in biases) else torch.cat(filled)
-    return packed.Projection(weight if input_scale is None else quantize(weight, unless_ones(input_scale)), bias)
+    matrix = packed.Matrix(weight if input_scale is None else quantize(weight, unless_ones(input_scale)))
+    return packed.Projection(matrix.part(bias))

@@ -36,6 +36,7 @@ def int8_weights(model: nn.Module) -> dict[str, dict[str, Tensor]]:
             linear, name = Linear(module, Rows(attribute)), names.get(id(getattr(module, attribute)))
             if name is not None and name not in found and (input_scale := input_scale_of(linear)) is not None:
                 found[name] = quantize(linear.weight.detach().cpu(), input_scale.clone())._asdict()
+                del found[name]["turned"]
                 if linear.is_transposed:
                     found[name]["transposed"] = torch.ones(1, dtype=torch.bool)
     return found
@@ -43,9 +44,9 @@ def int8_weights(model: nn.Module) -> dict[str, dict[str, Tensor]]:
 
 def float_weight(pieces: Pieces) -> Tensor:
     """In the shape of the parameter."""
-    weight, scale, input_scale = (pieces.get(name) for name in Quantized._fields)
+    weight, scale, input_scale = (pieces.get(name) for name in Quantized._fields[:3])
     if weight is None or scale is None or input_scale is None:
-        raise ValueError(f"an int8 weight needs the pieces {', '.join(Quantized._fields)}; got {', '.join(pieces)}")
+        raise ValueError(f"an int8 weight needs the pieces {', '.join(Quantized._fields[:3])}; got {', '.join(pieces)}")
     dtypes, shape = (weight.dtype, scale.dtype, input_scale.dtype), (*scale.shape, *input_scale.shape)
     if (
         dtypes != (torch.int8, torch.float32, torch.float32)

@@ -1,14 +1,19 @@
-"""Projections, feed-forward sublayers and whole stacks whose weights the core holds packed.
+"""Matrices that the core holds packed, the projections, sublayers and stacks that run on them, and a stack's cache.
 
-They take float32 tensors on the CPU and know nothing of autograd. Any number of threads may call one. Packing suits the
-instruction set that is selected when one is built, so none is ever copied or stored: build it again.
+They take tensors on the CPU and know nothing of autograd. Any number of threads may call one. Packing suits the
+instruction set that is selected when a matrix is built, so a pickle holds it unpacked.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from headwise.backends.cpu import core, specs
+
+GROUP = 32  # inputs that share an int4 scale
+TURN = 64  # inputs that are turned together
 
 _MOST_AXES = 4
 
@@ -16,32 +21,80 @@ uses_dot_instructions = True  # VNNI or sdot, where the processor has them
 
 
 class Quantized(NamedTuple):
-    """Stands for weight * scale[:, None] * input_scale. Inputs take `input_scale` before they are quantized."""
+    """Stands for the matrix turn(integers * scale) * input_scale, of [N, K]. An input is multiplied by `input_scale`,
+    turned, and rounded to 8 bits.
 
-    weight: Tensor  # int8 [N, K]
-    scale: Tensor  # [N]
-    input_scale: Tensor | None = None  # [K]
+    Turning multiplies each run of TURN columns by Sylvester's Hadamard matrix, scaled so that it is its own inverse.
+    The columns left over form runs whose lengths are falling powers of two.
+
+    In int4, K is padded to whole groups, and each integer is stored plus 8. Every four bytes hold eight integers: the
+    first four in their low halves, and the next four in their high halves.
+    """
+
+    weight: Tensor  # int8 [N, K], or for int4 uint8 [N, groups * GROUP / 2]
+    scale: Tensor  # float32 [N], or for int4 float16 [N, groups]
+    input_scale: Tensor | None = None  # float32 [K]. int4 always has one
+    turned: bool = False
 
 
 def instruction_set() -> str:
-    """The one that projections are packed for now, such as "avx512_vnni"."""
+    """The one that matrices are packed for now, such as "avx512_vnni"."""
     return core.native.projection_instruction_set(uses_dot_instructions)
 
 
-class Projection:
-    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> None:
-        matrix, *scales = weight if isinstance(weight, Quantized) else (weight.float(), None, None)
-        bias, scale, input_scale = (None if vector is None else vector.float() for vector in (bias, *scales))
-        self.out_features, self.in_features = matrix.shape
-        self.native = core.native.Projection(
-            specs.ProjectionSpec(matrix, bias, scale, input_scale, uses_dot_instructions)
+class Matrix:
+    """Holds its own copy of a weight, which never changes. A table can be looked up, but cannot multiply."""
+
+    def __init__(self, weight: Tensor | Quantized, is_table: bool = False) -> None:
+        values, scale, input_scale, self.turned = (
+            weight if isinstance(weight, Quantized) else (weight, None, None, False)
         )
+        self.input_scale, self.is_table = input_scale, is_table
+        self.native = core.native.Matrix(
+            specs.MatrixSpec(values, scale, input_scale, self.turned, is_table, uses_dot_instructions)
+        )
+        self.out_features = len(values)
+        self.in_features = values.shape[1] if input_scale is None else len(input_scale)
+        self.precision = "int4" if values.dtype == torch.uint8 else str(values.dtype).removeprefix("torch.")
+        self._arrays = [(each.shape, each.dtype) for each in (values, scale) if each is not None]
 
     @property
     def nbytes(self) -> int:
         return self.native.bytes()
 
+    def unpacked(self) -> Tensor | Quantized:
+        """Equal to what it was built from."""
+        values, *scale = (torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._arrays)
+        self.native.unpack(specs.UnpackCall(values, *(scale or [None])))
+        return Quantized(values, scale[0], self.input_scale, self.turned) if scale else values
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """float32 [..., K], for int64 ids of any shape. A wrong id raises IndexError."""
+        out = torch.empty((ids.numel(), self.in_features), dtype=torch.float32, device="cpu")
+        self.native.look_up(specs.LookupCall(ids.reshape(-1), out))
+        return out.view(*ids.shape, self.in_features)
+
+    def part(self, bias: Tensor | None = None, start: int = 0, stop: int | None = None) -> specs.Part:
+        return specs.Part(
+            self, start, self.out_features if stop is None else stop, None if bias is None else bias.float()
+        )
+
+    def __reduce__(self) -> tuple:
+        return Matrix, (self.unpacked(), self.is_table)
+
+    def __deepcopy__(self, _: object) -> "Matrix":
+        return self
+
+
+class Projection:
+    """Parts of matrices side by side. It shares their memory, and copies the biases."""
+
+    def __init__(self, *parts: specs.Part) -> None:
+        self.parts, self.native = parts, core.native.Projection(specs.ProjectionSpec(parts))
+        self.out_features = sum(part.stop - part.start for part in parts)
+
     def __call__(self, x: Tensor, activation: specs.Activation = "none", residual: Tensor | None = None) -> Tensor:
+        """All in float32."""
         out = x.new_empty((*x.shape[:-1], self.out_features))
         residual = None if residual is None else _rows(residual)
         self.native.run(specs.ProjectionCall(_rows(x), _rows(out), activation, residual))
@@ -53,16 +106,73 @@ class FeedForward:
         self.native = core.native.FeedForward(spec)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """With its norms, but with no residual."""
+        """In float32, with its norms, but with no residual."""
         out = x.new_empty(x.shape)
         self.native.run(specs.FeedForwardCall(_rows(x), _rows(out)))
         return out
 
 
+class Cache:
+    """The keys and values of one causal layer, in pages that copies share until one of them writes.
+
+    It counts slots as a dense cache does, but a stack stores nothing for padding, and frees what its window hides.
+    """
+
+    def __init__(self, spec: specs.CacheSpec) -> None:
+        self.spec, self.native = spec, core.native.Cache(spec)
+
+    @property
+    def slots(self) -> int:
+        return self.native.slots()
+
+    @property
+    def nbytes(self) -> int:
+        """A page that several of its texts share counts once."""
+        return self.native.bytes()
+
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        """[B, key-value heads, slots, head size]. Any padding among them goes when a stack's `keep` first hides it."""
+        self.native.append(specs.CacheSlots(keys, values))
+
+    def read(self, slots: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The keys and values of its last `slots`, with zeros where it holds nothing."""
+        shape = self.spec.texts, self.spec.kv_heads, slots, self.spec.head_size
+        keys, values = (torch.empty(shape, dtype=dtype, device="cpu") for _ in range(2))
+        self.native.read(specs.CacheSlots(keys, values))
+        return keys, values
+
+    def crop(self, slots: int) -> None:
+        """Keep the first `slots`. Raises ValueError if the next token would see keys that have been freed.
+
+        What the latest call added can always be cropped.
+        """
+        self.native.crop(slots)
+
+    def select(self, texts: Sequence[int]) -> "Cache":
+        """Another cache, of these texts in this order. It copies no page."""
+        chosen = Cache(self.spec._replace(texts=len(texts)))
+        chosen.native.share(self, list(texts))
+        return chosen
+
+
+class States(NamedTuple):
+    block_inputs: list[Tensor]
+    last: Tensor
+    logits: Tensor | None
+
+
 class Stack:
     def __init__(self, spec: specs.StackSpec) -> None:
         self.native = core.native.Stack(spec)
-        self._width, self._depth = spec.blocks[0].attention.qkv.in_features, len(spec.blocks)
+        self._width, self._depth = spec.blocks[0].attention.output.out_features, len(spec.blocks)
+        self._cache_specs = [
+            specs.CacheSpec(0, len(set(each.kv_index)), each.head_size, spec.cache_type, each.window)
+            for each, _ in spec.blocks
+        ]
+
+    def cache_specs(self, texts: int) -> list[specs.CacheSpec]:
+        """Of the caches that it takes, if it is causal."""
+        return [spec._replace(texts=texts) for spec in self._cache_specs]
 
     def __call__(
         self,
@@ -71,22 +181,28 @@ class Stack:
         *,
         padding_until: int,
         slots: range | None = None,
+        dtype: torch.dtype = torch.float32,
         with_block_inputs: bool = False,
         relative_bias: Tensor | None = None,
         rotations: tuple[specs.Rotation, ...] = (),
-    ) -> list[Tensor]:
-        """Each block's input, if asked for, and then the last state at `slots`. The first embedding gives B and L."""
-        values, ids, _ = embeddings[0]
-        batch, length = (values if ids is None else ids).shape[:2]
+        cache: tuple[Cache, ...] = (),
+        output_layer: Projection | None = None,
+    ) -> States:
+        """Each block's input, if asked for, and the last state and its logits at `slots`, which count from this call's
+        first. The first embedding gives B and L."""
+        values, ids = embeddings[0][:2]
+        given = values if ids is None else ids
+        assert given is not None
+        batch, length = given.shape[:2]
         slots = range(length) if slots is None else slots
-        out = values.new_empty((batch, len(slots), self._width))
-        inputs = [values.new_empty((batch, length, self._width)) for _ in range(self._depth * with_block_inputs)]
-        self.native.run(
-            specs.StackCall(
-                length, embeddings, keep, padding_until, slots.start, out, tuple(inputs), relative_bias, rotations
-            )
-        )
-        return [*inputs, out]
+        out = given.new_empty((batch, len(slots), self._width), dtype=dtype)
+        inputs = [out.new_empty((batch, length, self._width)) for _ in range(self._depth * with_block_inputs)]
+        logits = None
+        if output_layer is not None:
+            logits = out.new_empty((batch, len(slots), output_layer.out_features), dtype=torch.float32)
+        call = length, embeddings, keep, padding_until, slots.start, out, tuple(inputs), relative_bias, rotations
+        self.native.run(specs.StackCall(*call, cache, output_layer, logits))
+        return States(inputs, out, logits)
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What crosses to the core. csrc/linear/projection.h and csrc/model/spec.h have structs of the same names and fields.
+"""What crosses to the core. The headers in csrc/linear and csrc/model have structs of the same names and fields.
 
 Axis letters: B texts, L slots, D features, H heads, N outputs, K inputs, V rows of a table. Tensors are on the CPU.
 """
@@ -8,21 +8,53 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 Activation = Literal["none", "gelu", "gelu_tanh", "relu", "silu", "tanh"]
+CacheType = Literal["float32", "bfloat16", "float16"]
 
 
 class Packed(Protocol):
-    """A projection that the core has built."""
+    """A matrix, a projection or a layer's cache that the core has built."""
 
     native: object
-    in_features: int
+
+
+class Projected(Packed, Protocol):
+    out_features: int
+
+
+class MatrixSpec(NamedTuple):
+    """`packed.Quantized` explains the fields from `scale` to `turned`."""
+
+    weight: Tensor  # [N, K] of any float type, or the integers
+    scale: Tensor | None
+    input_scale: Tensor | None
+    turned: bool
+    is_table: bool  # its rows are only ever looked up, so each is kept in one piece
+    uses_dot_instructions: bool
+
+
+class UnpackCall(NamedTuple):
+    """Fills arrays like those that the matrix was built from."""
+
+    weight: Tensor
+    scale: Tensor | None
+
+
+class LookupCall(NamedTuple):
+    ids: Tensor  # int64 [M]
+    out: Tensor  # float32 [M, K]
+
+
+class Part(NamedTuple):
+    """Some outputs of a projection: rows `start` to `stop` of a matrix."""
+
+    matrix: Packed
+    start: int
+    stop: int
+    bias: Tensor | None = None  # float32 [stop - start]
 
 
 class ProjectionSpec(NamedTuple):
-    weight: Tensor  # float32 or int8 [N, K]
-    bias: Tensor | None
-    scale: Tensor | None  # [N], for int8
-    input_scale: Tensor | None  # [K], for int8
-    uses_dot_instructions: bool
+    parts: tuple[Part, ...]  # side by side. They read the same input
 
 
 class ProjectionCall(NamedTuple):
@@ -36,7 +68,7 @@ class ProjectionCall(NamedTuple):
 
 class NormSpec(NamedTuple):
     kind: Literal["layer", "rms"]
-    weight: Tensor | None
+    weight: Tensor | None  # float32, like the bias
     bias: Tensor | None
     eps: float
 
@@ -51,26 +83,28 @@ class SublayerNorms(NamedTuple):
 
 class AttentionSpec(NamedTuple):
     qkv: Packed  # gives all queries, then all keys, then all values
-    output: Packed
+    output: Projected
     head_size: int
     kv_index: tuple[int, ...]  # each head's key-value head
     scale: float
     softcap: float = 0.0  # 0 for none
     causal: bool = False
-    window: int | None = None  # how many keys a query sees on each side of its own
+    window: int | None = None  # how many slots a query sees on each side of its own
     positions: Literal["none", "rotary", "relative"] = "none"
     rotation: int = 0  # which of a call's `rotations` it uses
     bias_rows: tuple[int, ...] = ()  # each head's row of a call's `relative_bias`
     norms: SublayerNorms = SublayerNorms()
+    query_norm: NormSpec | None = None  # of each head, before it is rotated
+    key_norm: NormSpec | None = None
 
 
 class FeedForwardSpec(NamedTuple):
-    """down(activation(up(x))), or with a gate down(activation(gate(x)) * up(x))."""
+    """down(activation(up(x))). If it is gated, `up` gives the gates and then the units that they multiply."""
 
     up: Packed
     down: Packed
     activation: Activation
-    gate: Packed | None = None
+    is_gated: bool = False
     norms: SublayerNorms = SublayerNorms()
 
 
@@ -91,26 +125,51 @@ class StackSpec(NamedTuple):
     first_norm: NormSpec | None = None
     widen: Packed | None = None
     last_norm: NormSpec | None = None
+    cache_type: CacheType = "float32"  # what causal attention rounds its keys and values to
+
+
+class CacheSpec(NamedTuple):
+    """The keys and values of one causal layer."""
+
+    texts: int
+    kv_heads: int
+    head_size: int
+    type: CacheType
+    window: int | None  # as in the layer's AttentionSpec, or None to free nothing
+
+
+class CacheSlots(NamedTuple):
+    """The last slots of a layer's cache, as dense arrays of any float type."""
+
+    keys: Tensor  # [B, key-value heads, slots, head size]
+    values: Tensor
 
 
 class Embedding(NamedTuple):
-    values: Tensor  # a table [V, D], or with no ids the rows themselves, [B or 1, L or 1, D]
+    values: Tensor | None  # of any float type: a table [V, D], or with no ids the rows themselves, [B or 1, L or 1, D]
     ids: Tensor | None = None  # int64 [B or 1, L]
-    rounds_to_int8: bool = False
+    matrix: Packed | None = None  # the table, in place of `values`
+    scale: float = 1.0
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # [B or 1, L, head size], with contiguous rows
+    """The first R features of each head are turned, and R may be less than the head size."""
+
+    cos: Tensor  # float32, with contiguous rows: [B or 1, L, R], or a table [positions, R]
     sin: Tensor
+    positions: Tensor | None = None  # for a table: int64 [B or 1, L]
 
 
 class StackCall(NamedTuple):
     length: int
     embeddings: tuple[Embedding, ...]
-    keep: Tensor | None  # bool or int64 [B, L], zero at padding
+    keep: Tensor | None  # bool or int64 [B, the cache's slots + L], zero at padding
     padding_until: int  # padding before this slot is computed. The rest is skipped, and gives zeros
     first_output: int  # the slot at which `out` starts
-    out: Tensor  # [B, any number of slots, D]: the last state
+    out: Tensor  # [B, any number of slots, D] of any float type: the last state
     block_inputs: tuple[Tensor, ...]  # none, or [B, L, D] for each block
     relative_bias: Tensor | None  # [H, 2L - 1], at L - 1 + key - query
     rotations: tuple[Rotation, ...]
+    cache: tuple[Packed, ...]  # none, or one for each block. Each gains the L slots, unless the call raises
+    output_layer: Packed | None
+    logits: Tensor | None  # float32 [B, the slots of `out`, V]: what the output layer makes of `out`
