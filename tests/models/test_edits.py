@@ -268,6 +268,17 @@ def test_a_private_copy_runs_its_own_modules_through_a_wrapped_forward():
         close(run(twin), 2 * gated)
 
 
+def test_a_gate_reaches_torchs_layer_through_a_wrapped_forward():
+    layer, x = seeded(nn.MultiheadAttention, 8, 2), torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
+    zeroed = copy.deepcopy(layer)
+    zeroed.out_proj.weight[:, 4:] = 0
+    inner = layer.forward
+    layer.forward = wrapper = lambda x: 2 * inner(x, x, x)[0]
+    with hw.gate_heads(layer, {"0.1": 0.0}):
+        close(layer(x), 2 * zeroed(x, x, x)[0])
+    assert layer.forward is wrapper
+
+
 def test_the_hooks_that_transformers_leaves_behind_do_not_count():
     model = tiny_model("bert")
     model(**tiny_inputs("bert"), output_hidden_states=True)

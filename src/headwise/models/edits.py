@@ -168,6 +168,12 @@ def set_for_good(module: nn.Module, name: str, value: object) -> None:
     _put_lasting(module, (None, name), value)
 
 
+def delete_for_good(module: nn.Module, *names: str) -> None:
+    """Remove those of these attributes that the module itself has."""
+    for name in names:
+        set_for_good(module, name, _ABSENT)
+
+
 def replace_config(module: nn.Module, replacement: Callable[[Any], object]) -> None:
     """Put `replacement(config)` in the place of the module's config, and of each config in its record."""
     with _lock:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from headwise.models.edits import set_for_good
 from headwise.models.stock_code import class_defining, stock_method
 
 Role = Literal["query", "passage"]
@@ -202,7 +203,7 @@ def trace_prompt_length(model: nn.Module, features: dict[str, Any]) -> dict[str,
     if (length := features.get(PROMPT_LENGTH)) is None:
         return features
     for pooling in _prompt_skippers(model):
-        vars(pooling)["_exclude_prompt_from_mask"] = lambda mask, _: mask * (mask.cumsum(1) > length)
+        set_for_good(pooling, "_exclude_prompt_from_mask", lambda mask, _: mask * (mask.cumsum(1) > length))
     return features | {PROMPT_LENGTH: 1}
 
 

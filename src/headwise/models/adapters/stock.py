@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from headwise.models.adapters.transformers import models_in
+from headwise.models.edits import delete_for_good, lasting_attribute, set_for_good
 from headwise.models.saved_code import save_with_code
 from headwise.models.structure import Block, Stack, Structure
 
@@ -57,7 +58,10 @@ def droppable(structure: Structure) -> list[Block]:
 
 
 def restate(structure: Structure, dropped: Collection[Block]) -> None:
-    """Take blocks out of a model whose sublayers were cut alike, and make it a stock model of the shapes left."""
+    """Take blocks out of a model whose sublayers were cut alike, and make it a stock model of the shapes left.
+
+    Its configs are written in place, so they must be its own: see `unshare_configs`.
+    """
     owners, site = models_in(structure.model), structure.sites[0]
     entries: dict[str, object] = {}
     if (first := structure.feed_forwards[0]).is_cut:
@@ -68,12 +72,11 @@ def restate(structure: Structure, dropped: Collection[Block]) -> None:
         vars(config).update(entries)
         vars(config).pop("headwise", None)
     for group in structure.groups:
-        for mark in ("kept_heads", "stock_heads", "units_were_cut"):
-            vars(group.module).pop(mark, None)
+        delete_for_good(group.module, "kept_heads", "stock_heads", "units_were_cut")
     for owner in owners:
-        vars(owner).pop("_get_static_cache_init_shape", None)
-        if getattr(vars(owner).get("save_pretrained"), "func", None) is save_with_code:
-            del vars(owner)["save_pretrained"]
+        delete_for_good(owner, "_get_static_cache_init_shape")
+        if getattr(lasting_attribute(owner, "save_pretrained"), "func", None) is save_with_code:
+            delete_for_good(owner, "save_pretrained")
     for stack in structure.stacks:
         kept = [number for number, block in enumerate(stack.blocks) if block not in dropped]
         if len(kept) < len(stack.blocks):
@@ -87,7 +90,7 @@ def _keep_blocks(structure: Structure, stack: Stack, numbers: Mapping[int, int])
         holder.add_module(str(new), stack.blocks[old].module)
         for module in stack.blocks[old].module.modules():
             if vars(module).get("layer_idx") is not None:
-                vars(module)["layer_idx"] = new
+                set_for_good(module, "layer_idx", new)
     side = stack.path.rpartition(".")[2] if len(structure.stacks) > 1 else None
     inside: set[nn.Module] = set(stack.module.modules())
     for owner in models_in(structure.model):
