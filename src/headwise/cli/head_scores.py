@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from headwise.models.names import Head
 from headwise.support.files import check_output_file
 from headwise.support.terminal import aligned
-
-if TYPE_CHECKING:
-    from headwise.models.names import Head
 
 Page = Annotated[
     Path | None,
@@ -30,16 +28,16 @@ def check_page(page: Path | None, inputs: Sequence[Path]) -> None:
         is_figure(page)
 
 
-def ranking(scores: dict["Head", float]) -> list["Head"]:
+def ranking(scores: dict[Head, float]) -> list[Head]:
     return sorted(scores, key=lambda head: -scores[head])
 
 
-def as_json(scores: dict["Head", float], name: str) -> dict[str, dict[str, float]]:
+def as_json(scores: dict[Head, float], name: str) -> dict[str, dict[str, float]]:
     ranks = {head: rank for rank, head in enumerate(ranking(scores), 1)}
     return {head.name: {name: value, "rank": ranks[head]} for head, value in scores.items()}
 
 
-def table(scores: dict["Head", float], title: str, spell: Callable[[float], str]) -> str:
+def table(scores: dict[Head, float], title: str, spell: Callable[[float], str]) -> str:
     columns = range(1 + max(head.index for head in scores))
     lines = [title]
     for stack in dict.fromkeys(head.stack for head in scores):

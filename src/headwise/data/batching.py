@@ -65,6 +65,11 @@ def piece_of(row: Mapping[str, list[int] | int], source: Source | None = None, *
     return Piece(batch if source is None else {**batch, SOURCES: [source]}, batch["input_ids"].shape[1], ragged=ragged)
 
 
+def padded(rows: Iterable[Mapping[str, list[int]]], pad: int | None = None) -> Batch:
+    """Tokenised texts as one batch, in their order."""
+    return stack([piece_of(row) for row in rows], pad)
+
+
 def batched(
     pieces: Iterable[Piece], pad: int | None = None, *, examples: float = math.inf, tokens: float = math.inf
 ) -> Iterator[Batch]:

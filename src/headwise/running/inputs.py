@@ -14,6 +14,7 @@ from headwise.data.batching import Batch
 AnyBatch = Mapping[str, Any] | Tensor | Sequence[Tensor]
 
 LABELS = ("labels", "start_positions", "end_positions")
+DECODER = ("tgt", "decoder")  # how the names of a decoder's arguments start
 FIRST_ARGUMENT = "0"  # a Batch holds positional arguments under their numbers
 
 
@@ -62,7 +63,7 @@ def main_input(batch: Mapping[str, Any]) -> Tensor:
 
 def real_positions(batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
     """Booleans [B, T], False on padding, from whichever of the batch's masks has that shape."""
-    for name, value in sorted(batch.items(), key=lambda item: not item[0].startswith(("tgt", "decoder"))):
+    for name, value in sorted(batch.items(), key=lambda item: not item[0].startswith(DECODER)):
         found = _from_mask(value, shape[-1]) if isinstance(value, masks.Mask) else None
         if isinstance(value, Tensor) and name.endswith("attention_mask"):
             found = value != 0
@@ -73,16 +74,14 @@ def real_positions(batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
     return None
 
 
+def source_positions(batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
+    """As `real_positions`, but a decoder's masks do not count."""
+    return real_positions({name: value for name, value in batch.items() if not name.startswith(DECODER)}, shape)
+
+
 def fingerprints(batch: Batch, examples: int, *, batch_first: bool) -> Tensor:
     """A number for each example that depends on its content alone: not on its place, its batch or its padding."""
-    values = main_input(batch).detach().cpu()
-    if not batch_first and values.shape[1:2] == (examples,):
-        values = values.transpose(0, 1)
-    if values.shape[:1] != (examples,):
-        values = values.expand(examples, *values.shape)
-    encoder = {name: value for name, value in batch.items() if not name.startswith(("tgt", "decoder"))}
-    real = real_positions(encoder, values.shape[:2])
-    rows = list(values) if real is None else [row[keep] for row, keep in zip(values, real.cpu(), strict=True)]
+    rows = _unpadded_rows(main_input(batch), batch, examples, batch_first)
     # Zeros are skipped because they are the usual padding where there is no mask.
     return torch.tensor([zlib.crc32(row[row != 0].float().numpy().tobytes()) for row in rows])
 
@@ -90,20 +89,24 @@ def fingerprints(batch: Batch, examples: int, *, batch_first: bool) -> Tensor:
 def identities(batch: Batch, examples: int, *, batch_first: bool) -> list[bytes]:
     """A digest of each example's inputs, without labels or masked padding. Only equal examples share one."""
     digests = [hashlib.sha256() for _ in range(examples)]
-    encoder = {name: value for name, value in batch.items() if not name.startswith(("tgt", "decoder"))}
     for name in sorted(batch.keys() - LABELS):
-        if not isinstance(batch[name], Tensor):
-            continue
-        values = batch[name].detach().cpu()
-        if not batch_first and values.shape[1:2] == (examples,) and "mask" not in name:
-            values = values.transpose(0, 1)
-        if values.shape[:1] != (examples,):
-            values = values.expand(examples, *values.shape)
-        real = real_positions(encoder, values.shape[:2]) if name in encoder else None
-        for place, (digest, row) in enumerate(zip(digests, values, strict=True)):
-            kept = row if real is None else row[real[place].cpu()]
-            digest.update(kept.double().numpy().tobytes())
+        if isinstance(batch[name], Tensor):
+            masks_of = {} if name.startswith(DECODER) else batch
+            rows = _unpadded_rows(batch[name], masks_of, examples, batch_first or "mask" in name)
+            for digest, row in zip(digests, rows, strict=True):
+                digest.update(row.double().numpy().tobytes())
     return [digest.digest() for digest in digests]
+
+
+def _unpadded_rows(values: Tensor, batch: Batch, examples: int, batch_first: bool) -> list[Tensor]:
+    """Each example's part of `values`, less what the masks of the batch's source hide."""
+    values = values.detach().cpu()
+    if not batch_first and values.shape[1:2] == (examples,):
+        values = values.transpose(0, 1)
+    if values.shape[:1] != (examples,):
+        values = values.expand(examples, *values.shape)
+    real = source_positions(batch, values.shape[:2])
+    return list(values) if real is None else [row[keep] for row, keep in zip(values, real.cpu(), strict=True)]
 
 
 def _from_mask(mask: masks.Mask, length: int) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batching import SOURCES, Batch, piece_of, stack
+from headwise.data.batching import SOURCES, Batch, padded
 from headwise.masks import Mask
 from headwise.models.adapters.sentence import is_pipeline, network_of, run_pipeline
 from headwise.models.adapters.tokens import decoder_start, longest_input, prompt_length
 from headwise.models.copies import private_copy
 from headwise.models.heads import structure_of, unwrapped
-from headwise.models.structure import Structure
+from headwise.models.names import Head
+from headwise.models.structure import Site, Structure
 from headwise.models.tasks import task_of
 from headwise.running.inputs import FIRST_ARGUMENT, LABELS, by_position, real_positions
 
@@ -64,6 +65,9 @@ class Runner:
     def structure(self) -> Structure:
         return structure_of(self.model)
 
+    def sites_of(self, heads: Collection[Head]) -> list[Site]:
+        return [site for site in self.sites if not set(heads).isdisjoint(site.heads)]
+
     def prepare(self, batch: Batch) -> Batch:
         """Ready to run. A decoder that has nothing to read gets the model's own greedy output."""
         batch = self.placed(batch)
@@ -79,7 +83,7 @@ class Runner:
             )
         if self.writes and not {"labels", *DECODER_INPUTS} & batch.keys():
             rows = self.written(batch, _WRITTEN_TOKENS)
-            made = self.placed(stack([piece_of({"input_ids": row[1:], "labels": row[1:]}) for row in rows]))
+            made = self.placed(padded({"input_ids": row[1:], "labels": row[1:]} for row in rows))
             batch |= {"labels": made["labels"], "decoder_attention_mask": made["attention_mask"]}
         return batch
 

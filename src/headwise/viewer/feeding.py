@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headwise.data.batches import Processor, check_tokenizer, encode, tokenizer_in
-from headwise.data.batching import Batch, piece_of, stack
+from headwise.data.batching import Batch, padded
 from headwise.models.adapters.sentence import network_of, prompt_of
 from headwise.models.adapters.tokens import decoder_start, longest_input
 from headwise.running.inputs import by_position, main_input
@@ -28,6 +28,7 @@ class Inputs:
     def __init__(self, runner: Runner, processor: Processor | None, max_length: int | None) -> None:
         self.runner, self.model, self.processor = runner, runner.model, processor
         self.tokenizer = tokenizer_in(processor)
+        self.pad = getattr(self.tokenizer, "pad_token_id", None)
         self.longest = longest_input(self.model, self.tokenizer, _NO_LIMIT if max_length is None else max_length)
         self.segments: list[list[int | None]] | None = None
         self.typed: list[dict[int, str]] | None = None
@@ -68,9 +69,6 @@ class Inputs:
             raise TypeError(f'{reads} must be a tensor: call the tokenizer with return_tensors="pt"')
         return dict(inputs)
 
-    def _stacked(self, rows: list[dict[str, list[int]]]) -> Batch:
-        return stack([piece_of(row) for row in rows], getattr(self.tokenizer, "pad_token_id", None))
-
     def _tokenised(self, texts: list[str], pair: Texts) -> Batch:
         self.is_text = True
         tokenizer = check_tokenizer(self.model, self.processor)
@@ -88,7 +86,7 @@ class Inputs:
         if any(cuts):
             which = f"{sum(cuts)} of {len(texts)} texts were" if len(texts) > 1 else "the text was"
             self.notes.append(f"{which} truncated to {self.longest:,} tokens")
-        batch = self._stacked([dict(encoding) for encoding in encodings])
+        batch = padded(encodings, self.pad)
         if all(encoding.encodings for encoding in encodings):
             width = batch["input_ids"].shape[1]
             self.segments = [(encoding.sequence_ids() + [None] * width)[:width] for encoding in encodings]
@@ -119,7 +117,7 @@ class Inputs:
         if len(rows) != samples:
             raise ValueError(f"there are {samples} inputs and {len(rows)} targets: give one for each")
         rows = [{"input_ids": row if row[:1] == [start] else [start, *row]} for row in rows]
-        return {f"decoder_{name}": value for name, value in self.runner.placed(self._stacked(rows)).items()}
+        return {f"decoder_{name}": value for name, value in self.runner.placed(padded(rows, self.pad)).items()}
 
     def images(self, batch: Batch) -> Sequences:
         """The images as the model saw them, cropped and resized."""

@@ -69,7 +69,7 @@ def run_model(
     watch = _LayerWatcher(chosen, runner.prompt_length, "input_ids" in batch)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
-    with watching(model, [site for site in runner.sites if not set(chosen).isdisjoint(site.heads)], watch.see):
+    with watching(model, runner.sites_of(chosen), watch.see):
         if runner.has_decoder and not DECODER_INPUTS & batch.keys():
             batch |= reader.decoder_inputs(batch, target)
             batch.pop("labels", None)

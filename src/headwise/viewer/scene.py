@@ -53,11 +53,13 @@ class Scene:
         return None if self.scores is None else self.scores.values.get(shown.head)
 
 
-def mean_of(maps: Sequence[Map]) -> Map:
-    """The mean map of some heads of one layer."""
-    first, weights = maps[0], np.mean([shown.weights() for shown in maps], axis=0)
-    head = Head(first.head.stack, first.head.layer, MEAN)
-    return Map(head, _steps(weights, head), first.queries, first.keys, {}, {})
+def layer_means(maps: Sequence[Map]) -> list[Map]:
+    """For each layer, the mean of those of its maps that are given."""
+    layers: dict[Head, list[Map]] = {}
+    for shown in maps:
+        layers.setdefault(Head(shown.head.stack, shown.head.layer, MEAN), []).append(shown)
+    means = {head: _steps(np.mean([shown.weights() for shown in own], axis=0), head) for head, own in layers.items()}
+    return [Map(head, means[head], first.queries, first.keys, {}, {}) for head, (first, *_) in layers.items()]
 
 
 def removed_among(present: Sequence[Head], removed: Sequence[Head], heads: Heads | None) -> list[Head]:

@@ -19,7 +19,7 @@ from headwise.viewer.figures import draw_figure
 from headwise.viewer.page import render_frame, render_page
 from headwise.viewer.paper import FIGURE_SUFFIXES, check_figure_name, save_figure
 from headwise.viewer.patterns import read_roles
-from headwise.viewer.scene import Map, Scene, build_samples, mean_of, removed_among, shown_heads
+from headwise.viewer.scene import Map, Scene, build_samples, layer_means, removed_among, shown_heads
 from headwise.viewer.scores import read_scores
 
 Tokens = Sequence[str] | Sequence[Sequence[str]] | Array
@@ -59,7 +59,7 @@ class View:
             raise ValueError("sort orders heads by their scores: give view scores=, and leave out mean")
         removed = [] if mean or sort else removed_among([each.head for each in scene.samples[0]], scene.removed, heads)
         if mean:
-            maps = [mean_of(layer) for layer in _by_layer(maps)]
+            maps = layer_means(maps)
         if sort:
             maps.sort(key=lambda shown: math.inf if (score := scene.score_of(shown)) is None else -score)
         return draw_figure(scene, maps, removed, query, is_ranked=sort, is_whole=heads is None)
@@ -96,13 +96,6 @@ class View:
 
     def __repr__(self) -> str:
         return f'<View of {len(self._scene.samples[0])} heads: .save("page.html") writes it>'
-
-
-def _by_layer(maps: list[Map]) -> list[list[Map]]:
-    layers: dict[tuple[str, int], list[Map]] = {}
-    for shown in maps:
-        layers.setdefault((shown.head.stack, shown.head.layer), []).append(shown)
-    return list(layers.values())
 
 
 def is_figure(path: PathLike) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwise.analysis.causes.positions import check_lined_up
 from headwise.analysis.causes.trace import Trace, Tracer
 from headwise.data.batches import check_tokenizer, encode
-from headwise.data.batching import Batch, piece_of, stack
+from headwise.data.batching import padded
 from headwise.data.prompts import Prompts
 from headwise.models.adapters.sentence import is_pipeline
 from headwise.models.adapters.tokens import decoder_start, longest_input
@@ -53,7 +53,7 @@ class CaseReader:
             clean, corrupt = self._encoded(prompts.clean), self._encoded(prompts.corrupt)
             if clean["input_ids"] == corrupt["input_ids"]:
                 raise ValueError("clean and corrupt have the same tokens, so no head can matter: change a word in one")
-            check_lined_up(_batch([clean]), _batch([corrupt]), given=(clean, corrupt))
+            check_lined_up(padded([clean]), padded([corrupt]), given=(clean, corrupt))
             answers = [self._number(prompts.clean, each) for each in (prompts.answer, prompts.against) if each]
             if len(set(answers)) < len(answers):
                 raise ValueError("answer and against are the same token, so their difference is always 0")
@@ -119,24 +119,17 @@ def trace_cases(tracer: Tracer, cases: Sequence[Case]) -> Trace:
     for (length, position), group in alike.items():
         size = max(1, _BATCH_TOKENS // length)
         for part in (group[start : start + size] for start in range(0, len(group), size)):
-            start = decoder_inputs(tracer.runner, len(part))
-            clean, corrupt = _batch([each.clean for each in part]), _batch([each.corrupt for each in part])
+            clean, corrupt = padded(each.clean for each in part), padded(each.corrupt for each in part)
+            if tracer.runner.writes:  # an encoder-decoder's answer is the first token that it writes
+                start = torch.full((len(part), 1), decoder_start(tracer.runner.model))
+                clean["decoder_input_ids"] = corrupt["decoder_input_ids"] = start
             metric = partial(_logits, position, torch.tensor([each.answers for each in part]))
-            traces.append((len(part) / len(cases), tracer.trace(clean | start, corrupt | start, metric, None)))
+            traces.append((len(part) / len(cases), tracer.trace(clean, corrupt, metric, None)))
     return Trace(
         {head: sum(share * trace.effects[head] for share, trace in traces) for head in tracer.heads},
         sum(share * trace.clean for share, trace in traces),
         sum(share * trace.corrupt for share, trace in traces),
     )
-
-
-def decoder_inputs(runner: Runner, samples: int) -> Batch:
-    """An encoder-decoder's answer is the first token that it writes."""
-    return {"decoder_input_ids": torch.full((samples, 1), decoder_start(runner.model))} if runner.writes else {}
-
-
-def _batch(encodings: Sequence["BatchEncoding"]) -> Batch:
-    return stack([piece_of(dict(encoding)) for encoding in encodings], None)
 
 
 def _logits(position: int | None, answers: Tensor, output: Any) -> Tensor:

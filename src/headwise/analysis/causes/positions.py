@@ -8,19 +8,18 @@ from torch import Tensor
 
 from headwise.data.batching import IGNORED, Batch
 from headwise.models.names import stack_kind
-from headwise.running.inputs import real_positions
+from headwise.running.inputs import DECODER, source_positions
 from headwise.running.runner import Runner
 
 Positions = int | slice | Sequence[int] | Tensor
 
-_DECODER = ("decoder", "tgt")
 _MOST_SHOWN = 12  # tokens, of a stretch that differs
 
 
 def real_queries(runner: Runner, batch: Batch, stack: str, shape: tuple[int, ...]) -> Tensor:
     """Booleans [B, Q], False where a stack's queries are padding."""
     is_decoder = stack_kind(stack) in ("decoder", "cross") and (runner.has_decoder or not runner.is_transformers)
-    real = runner.real_tokens({name: batch[name] for name in batch if name.startswith(_DECODER) == is_decoder}, shape)
+    real = runner.real_tokens({name: batch[name] for name in batch if name.startswith(DECODER) == is_decoder}, shape)
     if real is None and is_decoder and isinstance(labels := batch.get("labels"), Tensor) and labels.shape == shape:
         real = labels != IGNORED
     return torch.ones(shape, dtype=torch.bool) if real is None else real.cpu()
@@ -99,7 +98,7 @@ def misalignment(clean: Sequence[str | int], corrupt: Sequence[str | int]) -> st
 def _real_tokens(batch: Batch, given: object) -> tuple[list[list[str | int]], list[list[bool]]]:
     """Each sample's tokens, or their ids, without padding; and which slots hold them."""
     ids = batch["input_ids"]
-    real = real_positions({name: batch[name] for name in batch if not name.startswith(_DECODER)}, ids.shape)
+    real = source_positions(batch, ids.shape)
     slots = (torch.ones_like(ids, dtype=torch.bool) if real is None else real).tolist()
     rows = ids.tolist()
     encodings = getattr(given, "encodings", None) if isinstance(given, Mapping) else None

@@ -92,7 +92,7 @@ def one_batch(runner: Runner, given: AnyBatch) -> Batch:
 class Tracer:
     def __init__(self, runner: Runner, heads: list[Head], reuse: ActivationCache | None, progress: Progress) -> None:
         self.runner, self.heads, self.reuse, self.progress = runner, heads, reuse, progress
-        self.sites = [site for site in runner.sites if not set(heads).isdisjoint(site.heads)]
+        self.sites = runner.sites_of(heads)
 
     def trace(self, clean: AnyBatch, corrupt: AnyBatch, metric: Metric, positions: Positions | None) -> Trace:
         if not callable(metric):

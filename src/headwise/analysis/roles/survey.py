@@ -29,7 +29,7 @@ class Survey:
 
     def __init__(self, runner: Runner, heads: Sequence[Head]) -> None:
         self.runner, self.heads = runner, heads
-        self.sites = [site for site in runner.sites if not set(heads).isdisjoint(site.heads)]
+        self.sites = runner.sites_of(heads)
         self.relations = Relations()
         self.tallies = {site.path: Tally() for site in self.sites}
         self.syntax = {site.path: SyntaxTally(self.relations) for site in self.sites}
