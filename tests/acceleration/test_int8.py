@@ -22,10 +22,10 @@ def test_rounding_is_within_half_a_step_and_changes_nothing_the_second_time(seed
     weight = torch.randn(3000, 97, generator=generator) * torch.logspace(-20, 20, 3000)[:, None]
     weight[5] = 0
     input_scale = coarse(torch.randn(97, generator=generator).mul(2).exp())
-    first = quantize(weight, input_scale)
+    first = quantize(weight, input_scale, turned=False)
     kept = dequantize(first)
     assert ((kept.double() - weight).abs() <= 0.5001 * first.scale[:, None].double() * input_scale).all()
-    assert all(map(torch.equal, quantize(kept, input_scale)[:3], first[:3]))
+    assert all(map(torch.equal, quantize(kept, input_scale, turned=False)[:3], first[:3]))
     assert torch.equal(rounded(weight, input_scale), kept)
 
 

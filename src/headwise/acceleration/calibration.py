@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.parts import linears_of, own_modules
-from headwise.acceleration.rounding import coarse
+from headwise.acceleration.rounding import coarse, quantize
+from headwise.backends.cpu.packed import Quantized
 from headwise.models.adapters.tokens import longest_input, token_embedding
 from headwise.models.adapters.transformers import models_in, trial_inputs
 from headwise.models.edits import Edit
@@ -24,8 +25,24 @@ _ALPHA = 0.5  # how much of an input's size moves into the weights
 _NARROW = 16  # outside the blocks, a projection with fewer inputs or outputs, such as a classifier, stays in float32
 _LARGE_SHARE = 0.02  # of a model's weights, from which any table is rounded
 _MADE_UP_TOKENS = 64
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 Weight = tuple[nn.Module, str]
+
+
+def quantize_weights(
+    model: nn.Module, structure: Structure | None, precision: str, batches: Iterable[AnyBatch] | None
+) -> Iterator[tuple[list[Weight], Quantized]]:
+    """Each parameter that is to be rounded, once: all that hold it, and its integers as [outputs, inputs]."""
+    scales, holders = input_scales(model, structure, batches), defaultdict(list)
+    for module, name in scales:
+        holders[id(module._parameters[name])].append((module, name))
+    groups = structure.groups if structure else []
+    in_blocks = {linear.base for group in groups for linear in (*group.inputs.values(), group.output)}
+    for places in holders.values():
+        module, name = places[0]
+        own = precision if module in in_blocks else "int8"
+        yield places, quantize(Linear(module, Rows(name)).weight, scales[module, name], own)
 
 
 def input_scales(
@@ -42,14 +59,18 @@ def input_scales(
     for group in _sharing_a_scale(structure, chosen):
         seen = [sizes[weight] for weight in group if weight in sizes]
         views = [Linear(module, Rows(name)).weight.detach() for module, name in group]
-        scale = _smoothing(torch.stack(seen).amax(0), views) if seen else views[0].new_ones(views[0].shape[1])
+        scale = (
+            _smoothing(torch.stack(seen).amax(0).float(), views)
+            if seen
+            else views[0].new_ones(views[0].shape[1]).float()
+        )
         scales |= dict.fromkeys(group, scale)
     return scales
 
 
 def _smoothing(input_sizes: Tensor, weights: list[Tensor]) -> Tensor:
     weight_sizes = torch.stack([torch.maximum(weight.amax(0), -weight.amin(0)) for weight in weights]).amax(0)
-    scale = _floored(weight_sizes) ** (1 - _ALPHA) / _floored(input_sizes) ** _ALPHA
+    scale = _floored(weight_sizes.float()) ** (1 - _ALPHA) / _floored(input_sizes) ** _ALPHA
     return coarse(scale / scale.median())
 
 
@@ -77,11 +98,11 @@ def _int8_weights(model: nn.Module, structure: Structure | None) -> list[Weight]
     # A checkpoint has one form of a tied weight, so it is int8 for all of its holders or for none.
     held = {(module, name): weight for module in model.modules() for name, weight in module._parameters.items()}
     barred = {id(weight) for place, weight in held.items() if place not in chosen}
-    return [place for place, weight in held.items() if id(weight) not in barred and _is_float32(weight)]
+    return [place for place, weight in held.items() if id(weight) not in barred and _is_float(weight)]
 
 
-def _is_float32(weight: Tensor | None) -> bool:
-    return type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
+def _is_float(weight: Tensor | None) -> bool:
+    return type(weight) is nn.Parameter and weight.dtype in _FLOATS and weight.is_cpu
 
 
 def _sharing_a_scale(structure: Structure | None, chosen: list[Weight]) -> Iterable[list[Weight]]:

@@ -133,5 +133,6 @@ def _pack(weights: list[Tensor], biases: list[Tensor | None], input_scale: Tenso
     pairs = zip(weights, biases, strict=True)
     filled = [part.new_zeros(len(part)) if bias is None else bias for part, bias in pairs]
     bias = None if all(bias is None for bias in biases) else torch.cat(filled)
-    matrix = packed.Matrix(weight if input_scale is None else quantize(weight, unless_ones(input_scale)))
+    stored = weight if input_scale is None else quantize(weight, unless_ones(input_scale), turned=False)
+    matrix = packed.Matrix(stored)
     return packed.Projection(matrix.part(bias))

@@ -35,7 +35,7 @@ def int8_weights(model: nn.Module) -> dict[str, dict[str, Tensor]]:
         for attribute in int8_scales(module):
             linear, name = Linear(module, Rows(attribute)), names.get(id(getattr(module, attribute)))
             if name is not None and name not in found and (input_scale := input_scale_of(linear)) is not None:
-                found[name] = quantize(linear.weight.detach().cpu(), input_scale.clone())._asdict()
+                found[name] = quantize(linear.weight.detach().cpu(), input_scale.clone(), turned=False)._asdict()
                 del found[name]["turned"]
                 if linear.is_transposed:
                     found[name]["transposed"] = torch.ones(1, dtype=torch.bool)

@@ -21,10 +21,10 @@ def trace_as_int8(model: nn.Module) -> None:
     shared: dict[bytes, Tensor] = {}  # so that q, k and v round their input once
     for (module, _), scale in (saved or input_scales(model, structure_if_known(model), None)).items():
         if type(module) is nn.Embedding:
-            integers, scales, _ = quantize(module.weight, None)
+            integers, scales, *_ = quantize(module.weight, None, turned=False)
             module.forward = partial(_look_up, integers, scales[:, None])  # type: ignore[method-assign]
         elif type(module) is nn.Linear and module.weight.numel():
-            integers, scales, _ = quantize(module.weight, scale, _LARGEST_WEIGHT)
+            integers, scales, *_ = quantize(module.weight, scale, turned=False, largest=_LARGEST_WEIGHT)
             smoothing = unless_ones(shared.setdefault(scale.numpy().tobytes(), scale))
             module.forward = partial(_project, integers.T.contiguous(), scales, smoothing, module.bias)  # type: ignore[method-assign]
 
