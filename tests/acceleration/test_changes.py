@@ -126,7 +126,7 @@ def test_only_what_changed_is_packed_again(stock, precision, monkeypatch):
     hw.score_heads(model, [BATCH])
     natively(model, **BATCH)
     assert not built
-    _one_element(model)
+    last_projection(model).weight.data[1, 2] = 77  # a value that no other test's model has packed
     natively(model, **BATCH)
     assert len(built) == 1
 
@@ -287,7 +287,8 @@ def test_a_local_gate_leaves_other_threads_on_the_fused_path():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"precision": "int4"}, ValueError, "precision must be"),
+        ({"precision": "int2"}, ValueError, "precision must be"),
+        ({"keep_float": 0}, TypeError, "keep_float must be"),
         ({"skip_padding": "no"}, TypeError, "skip_padding must be"),
         ({"precision": "int8", "batches": []}, ValueError, "batches is empty"),
         ({"precision": "int8", "batches": BATCH}, TypeError, r"use \[batch\]"),
@@ -302,12 +303,12 @@ def test_a_refusal_leaves_the_model_as_it_was(stock, options, error, message):
         assert ([vars(module) for module in model.modules()], model.config._attn_implementation) == before
 
 
-@pytest.mark.parametrize("cause", ["meta", "bfloat16", "not built"])
+@pytest.mark.parametrize("cause", ["meta", "float64", "not built"])
 def test_where_nothing_can_be_packed_it_says_so_and_patches(stock, cause, monkeypatch):
     if cause == "not built":
         monkeypatch.setattr(core, "absence", "the C++ core was not built")
     else:
-        stock.to("meta" if cause == "meta" else torch.bfloat16)
+        stock.to("meta" if cause == "meta" else torch.float64)
     with pytest.raises(ValueError, match=f"int8.*{cause}"):
         hw.accelerate(stock, precision="int8")
     assert stock.config._attn_implementation != "headwise"

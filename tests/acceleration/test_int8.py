@@ -7,8 +7,8 @@ import torch
 
 import headwise as hw
 from headwise.acceleration import storage
-from headwise.acceleration.int8 import keep_in_float32
-from headwise.acceleration.rounding import coarse, dequantize, quantize, rounded
+from headwise.acceleration.matrices import change_precision
+from headwise.acceleration.rounding import coarse, dequantize, quantize
 from headwise.models.heads import structure_of
 from tests.acceleration.helpers import accelerated, assert_near, encoder, natively, texts
 from tests.tiny_models import FAMILIES, tiny_inputs, tiny_model
@@ -26,35 +26,32 @@ def test_rounding_is_within_half_a_step_and_changes_nothing_the_second_time(seed
     kept = dequantize(first)
     assert ((kept.double() - weight).abs() <= 0.5001 * first.scale[:, None].double() * input_scale).all()
     assert all(map(torch.equal, quantize(kept, input_scale, turned=False)[:3], first[:3]))
-    assert torch.equal(rounded(weight, input_scale), kept)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_stored_state_gives_the_same_bits(family):
     stock, batch = tiny_model(family), tiny_inputs(family)
     model = accelerated(stock, "int8", batches=[batch], skip_padding=False)
-    settings, weights = storage.settings_of(model), storage.int8_weights(model)
+    settings, weights = storage.settings_of(model), storage.quantized_weights(model)
     assert settings == {"precision": "int8", "skip_padding": False}
-    for name, pieces in weights.items():
-        stock.get_parameter(name).copy_(storage.float_weight(pieces))
+    for name in weights:
+        stock.get_parameter(name).zero_()
     storage.resume(stock, settings, weights)
     assert torch.equal(natively(stock, **batch)[0], natively(model, **batch)[0])
-    torch.testing.assert_close(storage.int8_weights(stock), weights, rtol=0, atol=0)
+    torch.testing.assert_close(dict(storage.quantized_weights(stock)), dict(weights), rtol=0, atol=0)
     matrices = sum(
         weight.numel()
         for name, weight in stock.named_parameters()
         if weight.ndim == 2 and "embed_positions" not in name
     )
-    assert sum(pieces["weight"].numel() for pieces in weights.values()) > 0.95 * matrices
+    assert sum(each.weight.numel() for each in weights.values()) > 0.95 * matrices
 
 
-def test_damaged_pieces_are_refused():
-    pieces = next(iter(storage.int8_weights(accelerated(encoder(), "int8")).values()))
-    for damage in ({"scale": pieces["scale"][1:]}, {"weight": pieces["weight"].float()}, {"scale": None}):
-        with pytest.raises(ValueError, match="int8 weight"):
-            storage.float_weight(pieces | damage)
-    with pytest.raises(ValueError, match="positive"):
-        storage.float_weight(pieces | {"input_scale": 0 * pieces["input_scale"]})
+def test_integers_of_another_shape_are_refused():
+    model, name = encoder(), "pooler.dense.weight"
+    with pytest.raises(ValueError, match=r"\[32, 32\]; got integers for \[31, 32\]"):
+        storage.resume(model, {}, {name: quantize(model.get_parameter(name)[1:], None)})
+    assert storage.settings_of(model) is None
 
 
 @pytest.mark.parametrize("batches", [None, [tiny_inputs("gpt2", seed=1, length=30)]], ids=["data-free", "calibrated"])
@@ -83,11 +80,11 @@ def test_calibration_ignores_padding_and_leaves_no_trace():
 def test_chosen_projections_stay_in_float32():
     stock, batch = encoder(), texts()
     model = accelerated(stock, "int8")
-    stored, expected = len(storage.int8_weights(model)), stock(**batch)[0]
+    stored, expected = len(storage.quantized_weights(model)), stock(**batch)[0]
     error = (natively(model, **batch)[0] - expected).norm()
     groups = [group for block in structure_of(model).blocks for group in block.sublayers][:-1]
-    keep_in_float32(linear for group in groups for linear in (*group.inputs.values(), group.output))
+    change_precision((linear for group in groups for linear in (*group.inputs.values(), group.output)), "float32")
     assert (natively(copy.deepcopy(model), **batch)[0] - expected).norm() < 0.8 * error
     assert torch.equal(natively(model, **batch)[0], natively(copy.deepcopy(model), **batch)[0])
     assert hw.explain_model(model)[0].precision == "float32 and int8"
-    assert len(storage.int8_weights(model)) == stored - 16
+    assert len(storage.quantized_weights(model)) == stored - 16

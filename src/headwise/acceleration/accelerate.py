@@ -1,17 +1,18 @@
 """Make a whole model faster, in place."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor, nn
 
 from headwise import compat
-from headwise.acceleration.calibration import Weight, input_scales
+from headwise.acceleration.calibration import Weight, quantize_weights
 from headwise.acceleration.engine import SETTINGS
 from headwise.acceleration.fast_path import FastPath, PipelineEntry, fast_paths_of
-from headwise.acceleration.int8 import int8_scales
+from headwise.acceleration.matrices import OLD_MARKS, ROUNDED, Rounding, holders_of, is_packable, is_packed_table
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
 from headwise.backends.cpu import core
@@ -21,15 +22,16 @@ from headwise.models.adapters.transformers import has_own_attention_function, mo
 from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import REPLICATE, Edit, undo_attributes
 from headwise.models.heads import unwrapped
-from headwise.models.linear import INPUT_SCALES
+from headwise.models.linear import Linear, Rows
 from headwise.models.patching import patch_with
+from headwise.models.quantized import ROUNDINGS, drop_floats, is_quantized, set_rounding, train_on_floats
 from headwise.models.structure import Structure
-from headwise.models.writes import prepare_to_guard
+from headwise.models.writes import leave_file, prepare_to_guard, release
 from headwise.running.inputs import AnyBatch
 
 Model = TypeVar("Model", bound=nn.Module)
 
-PRECISIONS = ("float32", "int8")
+PRECISIONS = ("float32", *ROUNDED)
 
 
 def accelerate(
@@ -38,33 +40,48 @@ def accelerate(
     precision: str = "float32",
     batches: Iterable[AnyBatch] | None = None,
     skip_padding: bool | None = None,
+    keep_float: bool = True,
 ) -> Model:
-    """Patch `model` and run its inference on packed weights, in place. Its parameters keep their values.
+    """Patch `model` and run its inference on packed weights, in place.
 
     A second call replaces the first, `unpatch` undoes it, and `explain_model` tells what runs where.
 
     Args:
-        precision: "float32", or "int8" for the projections and the large embedding tables.
-        batches: typical inputs, which make int8 more exact. Labels are not needed.
+        precision: "float32" rounds no weight, so a 16-bit model stays one. "int8" is for the projections and the large
+            embedding tables, and "int4" takes 4 bits for most of the blocks' matrices.
+        batches: typical inputs, which make rounding more exact. Labels are not needed.
         skip_padding: by default a fused encoder skips padded positions only where `model` is a classifier or a
             pipeline that is known not to read them. True always skips them, and gives zeros there. False never does.
+        keep_float: False frees the float weights, so the packed ones are the only ones, and rounding is for good.
     """
     if precision not in PRECISIONS:
-        raise ValueError(f'precision must be "float32" or "int8"; got {precision!r}')
+        raise ValueError(f'precision must be "float32", "int8" or "int4"; got {precision!r}')
     if skip_padding is not None and not isinstance(skip_padding, bool):
         raise TypeError(f"skip_padding must be True, False or None; got {skip_padding!r}")
+    if not isinstance(keep_float, bool):
+        raise TypeError(f"keep_float must be True or False; got {keep_float!r}")
     inner = unwrapped(model)
     obstacle = obstacle_of(inner)
-    if obstacle is not None and precision == "int8":
-        raise ValueError(f"cannot run {type(inner).__name__} in int8, as {obstacle}. Nothing was changed")
-    with core.safe_to_fork_afterwards(), Edit(lasting=True) as edit:
+    if obstacle is not None and precision in ROUNDED:
+        raise ValueError(f"cannot run {type(inner).__name__} in {precision}, as {obstacle}. Nothing was changed")
+    with changing() as (edit, freed):
+        earlier = {id(weight): weight.rounding for weight in inner.parameters() if is_quantized(weight)}
         reset(edit, inner)
-        if obstacle is None:
-            structure = structure_if_known(inner)
-            scales = input_scales(inner, structure, batches) if precision == "int8" else {}
-            install(edit, inner, structure, scales, {"precision": precision, "skip_padding": skip_padding})
-        else:
+        if obstacle is not None:
             warnings.warn(f"{type(inner).__name__} is patched but not accelerated, as {obstacle}", stacklevel=2)
+            return model
+        structure, chosen = structure_if_known(inner), []
+        if precision in ROUNDED or not keep_float:
+            rounds = precision in ROUNDED
+            for holders, values in quantize_weights(inner, structure, precision, batches) if rounds else _floats(inner):
+                weight = getattr(*holders[0])
+                rounding = Rounding.of(values, holders, weight if keep_float else None)
+                # Where only integers were left, rounding their values again could only add error.
+                before = earlier.get(id(weight))
+                chosen.append((holders, before if before and before.stored_as == rounding.stored_as else rounding))
+        for holders, rounding in chosen:
+            hand_over(edit, holders, rounding, None if keep_float else freed)
+        install(edit, inner, structure, {"precision": precision, "skip_padding": skip_padding})
     return model
 
 
@@ -76,8 +93,18 @@ def obstacle_of(model: nn.Module) -> str | None:
     try:
         check_weights(sorted(weights, key=lambda weight: (weight.is_cpu, -weight.numel()))[:1])
     except Unsupported as reason:
-        return f"{reason}" + ": call model.float() first" * str(reason).endswith("float32")
+        return f"{reason}" + ": call model.float() first" * str(reason).endswith("float16")
     return None
+
+
+@contextmanager
+def changing() -> Iterator[tuple[Edit, list[Tensor]]]:
+    """A lasting edit, and a list for floats that must be kept until it has finished."""
+    freed: list[Tensor] = []
+    with core.safe_to_fork_afterwards():
+        with Edit(lasting=True) as edit:
+            yield edit, freed
+        release(freed)
 
 
 def reset(edit: Edit, model: nn.Module) -> None:
@@ -85,24 +112,33 @@ def reset(edit: Edit, model: nn.Module) -> None:
     if not any(map(has_own_attention_function, models_in(model))):  # patching would put ours in its place
         patch_with(edit, model)
     edit.back_up(model)
+    for weight in filter(is_quantized, model.parameters()):
+        edit.if_undone(drop_floats, weight, weight.rounding)
+        weight.restore_floats()
     for module in model.modules():
-        undo_attributes(module, [INPUT_SCALES, SETTINGS, REPLICATE, *(each.method for each in fast_paths_of(module))])
+        methods = (each.method for each in fast_paths_of(module))
+        undo_attributes(module, [ROUNDINGS, OLD_MARKS, SETTINGS, REPLICATE, "train", *methods])
 
 
-def install(
-    edit: Edit,
-    model: nn.Module,
-    structure: Structure | None,
-    scales: Mapping[Weight, Tensor],
-    settings: Mapping[str, object],
-) -> None:
-    """Give the int8 weights their input scales, and each part the widest fast path that can run it."""
-    for (module, name), scale in scales.items():
-        edit.set(module, INPUT_SCALES, int8_scales(module) | {name: scale})
+def hand_over(edit: Edit, holders: Sequence[Weight], rounding: Rounding, freed: list[Tensor] | None) -> None:
+    """Give a weight its new owner. With a list to put them in, take its floats away."""
+    for module, name in holders:
+        set_rounding(edit, module, name, rounding)
+        if freed is not None and "train" not in vars(module):
+            edit.override(module, "train", partial(train_on_floats, module))
+    if freed is not None:
+        freed.append((weight := getattr(*holders[0])).data)
+        edit.if_undone(lambda at: setattr(weight, "data", freed[at]), len(freed) - 1)
+        drop_floats(weight, rounding)
+
+
+def install(edit: Edit, model: nn.Module, structure: Structure | None, settings: Mapping[str, object]) -> None:
+    """Give each part the widest fast path that can run it."""
     for module in (model, *models_in(model)):
         edit.set(module, SETTINGS, dict(settings))
     if not is_frozen_copy(model):
-        prepare_to_guard([weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_cpu])
+        prepare_to_guard(floats := [each for each in model.parameters() if type(each) is nn.Parameter and each.is_cpu])
+        leave_file(floats if any(map(is_quantized, model.parameters())) else ())
 
     covered: set[nn.Module] = set()
     installed = []
@@ -126,6 +162,15 @@ def attach_to_pipeline(edit: Edit, pipeline: nn.Module) -> None:
             edit.override(fast_path.module, fast_path.method, fast_path)
 
 
+def _floats(model: nn.Module) -> Iterator[tuple[list[Weight], Tensor]]:
+    """The weight of each projection, with its holders, as [outputs, inputs]."""
+    holders = holders_of(model)
+    linears = (Linear(module, Rows(each.weights.name)) for module in own_modules(model) for each in linears_of(module))
+    for key, linear in {id(linear.merged): linear for linear in linears}.items():
+        if is_packable(linear.merged) and linear.merged.numel():
+            yield holders[key], linear.weight.detach()
+
+
 def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastPath]:
     """Outermost first."""
     blocks = structure.blocks if structure else []
@@ -138,5 +183,5 @@ def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastP
                 yield FastPath(module, "_linear")
         elif module in feed_forwards:
             yield FastPath(module, block=feed_forwards[module])
-        elif is_fusable(module) or task_head_of(module) or linears_of(module) or int8_scales(module):
+        elif is_fusable(module) or task_head_of(module) or linears_of(module) or is_packed_table(module):
             yield FastPath(module)

@@ -116,14 +116,13 @@ class FastPath:
     def _built(self, state: _State, structure: Structure | None) -> Engine:
         with _building:
             if state.engine is None and state.unsupported is None:
-                packer = Packer(self._packer)
+                packer = Packer()
                 try:
                     state.engine = self._build(
                         state, Materials(partial(self._describe, structure), packer, self.original)
                     )
                 except (Unsupported, ValueError) as reason:  # the second for parts whose shapes do not fit
                     state.unsupported, packer = str(reason), Packer()
-                packer.close()
                 self._packer = packer
         if state.engine is None:
             raise Unsupported(state.unsupported)

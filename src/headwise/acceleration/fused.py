@@ -8,11 +8,9 @@ from torch import Tensor, nn
 
 from headwise.acceleration.engine import REFUSALS, SETTINGS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
-from headwise.acceleration.int8 import int8_scales, unless_ones
 from headwise.acceleration.packing import Unsupported, activation_name
 from headwise.acceleration.padding import positions_read
 from headwise.acceleration.parts import check_accounted_for, modules_around, modules_of
-from headwise.acceleration.projections import rounded_rows
 from headwise.backends.cpu import specs
 from headwise.models.adapters.base_models import Encoder, Inputs
 
@@ -40,9 +38,8 @@ class FusedStack(Engine):
         self._pooler = None
         if stack.pooler is not None:
             self._pooler = packer.projection(stack.pooler.dense), activation_name(stack.pooler.activation)
-        # For each table in int8, its input scale: None unless it is also the weight of a smoothed projection.
-        scales = {table: int8_scales(table).get("weight") for table in stacks[0].embeddings.tables}
-        self._int8_tables = {table: unless_ones(scale) for table, scale in scales.items() if scale is not None}
+        self._tables = {table: packer.table(table) for table in stacks[0].embeddings.tables}
+        self._dtype = stacks[0].embeddings.tokens.weight.dtype
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
@@ -76,14 +73,15 @@ class FusedStack(Engine):
             keep,
             padding_until=padding_until,
             slots=_FIRST_SLOT if reads == "first" and not inputs.wants_states else None,
+            dtype=self._dtype,
             with_block_inputs=inputs.wants_states,
             relative_bias=self._encoder.relative_bias(inputs.length),
-            rotations=tuple(specs.Rotation(*pair) for pair in self._encoder.rotations(inputs)),
+            rotations=tuple(specs.Rotation(*map(Tensor.float, pair)) for pair in self._encoder.rotations(inputs)),
         )
         states, pooled = [*states, last], None
         if self._pooler is not None:
             dense, activation = self._pooler
-            pooled = dense(last.select(1, 0), activation)
+            pooled = dense(last.select(1, 0).float(), activation).to(self._dtype)
         if self.skip_padding and keep is not None and not all(keep.select(1, 0).tolist()):
             last = last if reads is None else last.clone()
             for state in states:
@@ -91,7 +89,5 @@ class FusedStack(Engine):
         return self._encoder.output(inputs, last, pooled, states)
 
     def _look_up(self, table: nn.Embedding, ids: Tensor) -> specs.Embedding:
-        if table in self._int8_tables:
-            return specs.Embedding(rounded_rows(table.weight, self._int8_tables[table], ids))
-        ids = ids.long() if ids.dtype is torch.int32 else ids
-        return specs.Embedding(table._parameters["weight"], ids)
+        ids, found = ids.long() if ids.dtype is torch.int32 else ids, self._tables[table]
+        return specs.Embedding(found, ids) if isinstance(found, Tensor) else specs.Embedding(None, ids, found)

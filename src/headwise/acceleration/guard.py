@@ -6,10 +6,12 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
+from headwise.acceleration.matrices import is_packed_table
 from headwise.backends.call import is_transformed
 from headwise.backends.cpu import core
 from headwise.backends.routing import allows_core
 from headwise.models.edits import is_hooked, lasting_attribute
+from headwise.models.quantized import is_quantized, settle
 from headwise.models.stock_code import StockCode
 from headwise.models.writes import WeightGuard
 
@@ -30,7 +32,8 @@ class Guard:
         self._modules, self._inner = (module, *inner), inner
         self.weights = [weight for each in self._modules for weight in _weights_of(each)]
         buffers = [buffer for each in self._modules for buffer in each.buffers(recurse=False)]
-        self._tensors = (*self.weights, *buffers)
+        self._quantized = list(filter(is_quantized, self.weights))
+        self._tensors = (*(weight for weight in self.weights if not is_quantized(weight)), *buffers)
         self._values = WeightGuard([])
         self._code = StockCode()
         self._code.follow(module, method)
@@ -51,9 +54,10 @@ class Guard:
         self._fingerprint = core.native.fingerprint(self._tables, self._objects, self._tensors)
 
     def follow_values(self) -> None:
-        """From now on, a write to a weight is a change. Embedding tables are never copied, so they are left out."""
-        owners = [each for each in self._modules if not isinstance(each, nn.Embedding)]
-        self._values = WeightGuard([weight for each in owners for weight in _weights_of(each)])
+        """From now on, a write to a weight is a change. A table that is read where it lies is left out."""
+        owners = [each for each in self._modules if not isinstance(each, nn.Embedding) or is_packed_table(each)]
+        weights = [weight for each in owners for weight in _weights_of(each) if not is_quantized(weight)]
+        self._values = WeightGuard(weights)
         self.take_snapshot()  # a weight may have moved out of its file
 
     def holds(self) -> bool:
@@ -61,6 +65,7 @@ class Guard:
             core.native.fingerprint(self._tables, self._objects, self._tensors) == self._fingerprint
             and self._code.holds()
             and self._values.holds()
+            and settle(self._quantized)
         )
 
     def foreign_code(self) -> str | None:

@@ -1,16 +1,15 @@
-"""Turn the parts of a `Structure` into the core's, reusing the projections whose weights have not changed."""
+"""Turn the parts of a `Structure` into the core's."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.int8 import input_scale_of, unless_ones
-from headwise.acceleration.rounding import quantize
-from headwise.backends.cpu import core, packed, specs
-from headwise.models.linear import Linear
+from headwise.acceleration.matrices import DTYPES, is_packed_table, matrix_of
+from headwise.backends.cpu import packed, specs
+from headwise.models.linear import PLAIN_PARAMETERS, Linear
 from headwise.models.stock_code import is_library_function
 from headwise.models.structure import FeedForward, Norm, Site, Stack, UnitGroup
 
@@ -28,15 +27,14 @@ class Unsupported(Exception):
 
 
 class Packer:
-    """One round of packing. It keeps what it packed for the next round to reuse."""
+    """Packs for one engine. It holds the matrices, so the engine that replaces this one finds those that still fit."""
 
-    def __init__(self, earlier: "Packer | None" = None) -> None:
-        self._earlier = {} if earlier is None else earlier._packed
-        self._packed: dict[Hashable, packed.Projection] = {}
-        self.precisions: set[str] = set()
+    def __init__(self) -> None:
+        self._matrices: list[packed.Matrix] = []
 
-    def close(self) -> None:
-        self._earlier = {}
+    @property
+    def precisions(self) -> set[str]:
+        return {matrix.precision for matrix in self._matrices if matrix.in_features and matrix.out_features}
 
     def stack(self, stack: Stack) -> packed.Stack:
         assert stack.embeddings is not None
@@ -70,22 +68,28 @@ class Packer:
     def feed_forward(self, group: FeedForward) -> specs.FeedForwardSpec:
         """Without its norms."""
         activation = activation_name(group.activation)
-        inputs = [group.inputs[role] for role in ("gate", "up") if role in group.inputs]
-        up = packed.Projection(*(part for linear in inputs for part in self.projection(linear).parts))
+        up = self.projection(*(group.inputs[role] for role in ("gate", "up") if role in group.inputs))
         return specs.FeedForwardSpec(up, self.projection(group.output), activation, "gate" in group.inputs)
 
     def projection(self, *linears: Linear) -> packed.Projection:
         """These side by side. They must read the same input."""
+        parts, matrices = [], {}
         for linear in linears:
             if not linear.is_readable:
                 raise Unsupported(f"its {type(linear.module).__name__} is more than a weight and a bias")
-        weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
-        input_scale = input_scale_of(*linears)
-        key = tuple(map(_contents, (*weights, *biases, input_scale)))
-        found = self._packed[key] = self._earlier.get(key) or _pack(weights, biases, input_scale)
-        if weights[0].numel():
-            self.precisions.add("float32" if input_scale is None else "int8")
-        return found
+            if (key := (linear.module, linear.weights.name)) not in matrices:
+                matrices[key] = self.matrix(linear)
+            spans, bias = linear.weights.spans(matrices[key].out_features), linear.bias
+            biases = [None] * len(spans) if bias is None else bias.detach().split(list(map(len, spans)))
+            parts += [matrices[key].part(each, span.start, span.stop) for span, each in zip(spans, biases, strict=True)]
+        return packed.Projection(*parts)
+
+    def table(self, embedding: nn.Embedding) -> Tensor | packed.Matrix:
+        return self.matrix(Linear(embedding)) if is_packed_table(embedding) else embedding.weight
+
+    def matrix(self, linear: Linear) -> packed.Matrix:
+        self._matrices.append(matrix := matrix_of(linear))
+        return matrix
 
 
 def activation_name(activation: Any) -> specs.Activation:
@@ -104,12 +108,13 @@ def activation_name(activation: Any) -> specs.Activation:
 
 def check_weights(weights: Iterable[Tensor]) -> None:
     for weight in weights:
-        if type(weight) not in (nn.Parameter, Tensor) or weight.layout != torch.strided:
+        if type(weight) not in (*PLAIN_PARAMETERS, Tensor) or weight.layout != torch.strided:
             raise Unsupported(f"its weights are of type {type(weight).__name__}")
         if not weight.is_cpu:
             raise Unsupported(f"its weights are on {weight.device}, not the CPU")
-        if weight.dtype != torch.float32:
-            raise Unsupported(f"its weights are {str(weight.dtype).removeprefix('torch.')}, not float32")
+        if weight.dtype not in DTYPES:
+            dtype = str(weight.dtype).removeprefix("torch.")
+            raise Unsupported(f"its weights are {dtype}, not float32, bfloat16 or float16")
 
 
 def _norms_of(group: UnitGroup) -> specs.SublayerNorms:
@@ -121,18 +126,5 @@ def _norm(norm: Norm | None) -> specs.NormSpec | None:
         return None
     if type(norm.module) is not nn.LayerNorm or len(norm.module.normalized_shape) != 1:
         raise Unsupported(f"the core lacks its {type(norm.module).__name__}")
-    return specs.NormSpec("layer", norm.weight, norm.bias, norm.eps)
-
-
-def _contents(tensor: Tensor | None) -> Hashable:
-    return None if tensor is None else (tensor.shape, tensor.stride(), core.native.digest(tensor))
-
-
-def _pack(weights: list[Tensor], biases: list[Tensor | None], input_scale: Tensor | None) -> packed.Projection:
-    weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-    pairs = zip(weights, biases, strict=True)
-    filled = [part.new_zeros(len(part)) if bias is None else bias for part, bias in pairs]
-    bias = None if all(bias is None for bias in biases) else torch.cat(filled)
-    stored = weight if input_scale is None else quantize(weight, unless_ones(input_scale), turned=False)
-    matrix = packed.Matrix(stored)
-    return packed.Projection(matrix.part(bias))
+    weight, bias = (None if each is None else each.float() for each in (norm.weight, norm.bias))
+    return specs.NormSpec("layer", weight, bias, norm.eps)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from headwise.acceleration.engine import REFUSALS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
-from headwise.acceleration.int8 import int8_scales, unless_ones
+from headwise.acceleration.matrices import is_packed_table
 from headwise.acceleration.packing import Unsupported
 from headwise.acceleration.parts import check_accounted_for, modules_of
-from headwise.acceleration.rounding import rounded
 from headwise.backends.cpu import packed
 from headwise.models.adapters.torch import input_projections
 from headwise.models.linear import Linear
@@ -25,13 +24,13 @@ _ARGUMENTS = "it was not given just one tensor, by position"
 
 class PackedLinear(Engine):
     path = "packed"
-    _run: RowWise
 
     def __init__(self, module: nn.Module, materials: Materials) -> None:
         linear = Linear(module)
-        if linear.is_plain and not linear.weight.numel():
+        if linear.is_plain and not linear.merged.numel():
             raise Unsupported("it has no weights left")
-        self._run = materials.packer.projection(linear)
+        self.projection = materials.packer.projection(linear)
+        self._run = partial(_by_rows, self.projection, linear.dtype, linear.dtype)
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
@@ -40,7 +39,7 @@ class PackedLinear(Engine):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs:
             raise Unsupported(_ARGUMENTS)
-        return _by_rows(self._run, args[0])
+        return self._run(args[0])
 
 
 class PackedFeedForward(PackedLinear):
@@ -51,7 +50,8 @@ class PackedFeedForward(PackedLinear):
         if not groups:
             raise Unsupported("it is no longer laid out as its family is")
         check_accounted_for(module, modules_of(groups[0]))
-        self._run = packed.FeedForward(materials.packer.feed_forward(groups[0]))
+        run = packed.FeedForward(materials.packer.feed_forward(groups[0]))
+        self._run = partial(_by_rows, run, groups[0].inputs["up"].dtype, groups[0].output.dtype)
 
 
 class PackedInputs(Engine):
@@ -61,31 +61,34 @@ class PackedInputs(Engine):
 
     def __init__(self, module: nn.Module, materials: Materials) -> None:
         self._module, inputs, packer = module, input_projections(module), materials.packer
-        packer.precisions.add("int8" if int8_scales(module) else "float32")
-        # Only a call tells whether the three share an input, and packing both ways would double the memory.
-        self._projection = cache(torch.no_grad()(lambda roles: packer.projection(*(inputs[role] for role in roles))))
+        roles = ["q", "k", "v"] + ["qkv"] * (module.in_proj_weight is not None)
+        self._projections = {each: packer.projection(*(inputs[role] for role in each)) for each in roles}
+        self._dtype = inputs["q"].dtype
 
     def __call__(self, x: Tensor, name: str, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _by_rows(self._projection("qkv" if weight is self._module.in_proj_weight else name[0]), x)
+        projection = self._projections["qkv" if weight is self._module.in_proj_weight else name[0]]
+        return _by_rows(projection, self._dtype, self._dtype, x)
 
 
 class RoundedEmbedding(Engine):
-    """Gives the rows that an int8 checkpoint would hold. It rounds them as they are read, so needs no second table."""
+    """Looks rows up in a packed matrix, which a tied output layer shares."""
 
     path = "rounded"
 
     def __init__(self, module: Any, materials: Materials) -> None:
-        if "weight" not in int8_scales(module) or not isinstance(module._parameters.get("weight"), nn.Parameter):
-            raise Unsupported("it is kept in float32")
+        if not is_packed_table(module):
+            raise Unsupported("it is not rounded")
         if module.max_norm is not None:
             raise Unsupported("it has a max_norm")
-        materials.packer.precisions.add("int8")
-        self._module, self._input_scale = module, unless_ones(int8_scales(module)["weight"])
+        self._module, self._dtype, self._matrix = module, module.weight.dtype, materials.packer.matrix(Linear(module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs or type(ids := args[0]) is not Tensor:
             raise Unsupported(_ARGUMENTS)
-        rows = rounded_rows(self._module.weight, self._input_scale, ids)
+        try:
+            rows = self._matrix.rows(ids.long() if ids.dtype is torch.int32 else ids).to(self._dtype)
+        except REFUSALS as refusal:
+            raise Unsupported(str(refusal)) from None
         if type(self._module) is nn.Embedding:
             return rows
         # A subclass may scale what it looks up, so it looks up in a table of just these rows.
@@ -94,19 +97,17 @@ class RoundedEmbedding(Engine):
         return type(table).forward(table, torch.arange(ids.numel(), device="cpu").view(ids.shape))
 
 
-def rounded_rows(table: Tensor, input_scale: Tensor | None, ids: Tensor) -> Tensor:
-    return rounded(nn.functional.embedding(ids, table), input_scale)
-
-
-def _by_rows(run: RowWise, x: Tensor) -> Tensor:
-    if type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu and x.layout is torch.strided and not x.is_neg():
+def _by_rows(run: RowWise, takes: torch.dtype, gives: torch.dtype, x: Tensor) -> Tensor:
+    """`run` works in float32."""
+    if type(x) is Tensor and x.dtype is takes and x.is_cpu and x.layout is torch.strided and not x.is_neg():
         if x.requires_grad and torch.is_grad_enabled():
             raise Unsupported(GRADIENTS)
         try:
             if not x.is_nested:
-                return run(x)
+                return run(x) if takes is gives is torch.float32 else run(x.float()).to(gives)
             texts = x.unbind()  # nn.TransformerEncoder nests a padded batch
-            return torch.nested.as_nested_tensor(list(run(torch.cat(texts)).split(list(map(len, texts)))))
+            rows = run(torch.cat(texts).float()).to(gives)
+            return torch.nested.as_nested_tensor(list(rows.split(list(map(len, texts)))))
         except REFUSALS:
             pass
-    raise Unsupported("its input was not a float32 tensor of the right width on the CPU")
+    raise Unsupported("its input was not a tensor of its dtype and width on the CPU")

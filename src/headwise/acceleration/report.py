@@ -20,6 +20,9 @@ from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear
 from headwise.support.terminal import aligned
 
+_LARGE = 1 << 20  # weights
+_LARGE_SHARE = 0.01  # of a small model's weights
+
 
 class Part(NamedTuple):
     name: str  # as in `named_modules`
@@ -41,23 +44,25 @@ def explain_model(model: nn.Module) -> Parts:
     """The path that each part of `model` takes in inference, as a list of (name, path, precision, reason).
 
     A "fused" encoder is one native call, and its reason says whether it skips padded positions; "packed" is a
-    projection or a feed-forward sublayer; "rounded" is an int8 embedding table; and "torch" runs as in a patched model.
+    projection or a feed-forward sublayer; "rounded" is a packed embedding table; and "torch" runs as in a patched
+    model. Every large weight lies in one of these parts.
     """
     model = unwrapped(model)
     if settings_of(model) is None:
         return Parts([Part("", "torch", _dtype(model), obstacle_of(model) or "it has not been accelerated")])
-    return Parts(_parts(model))
+    accounted_for: set[nn.Module] = set()
+    return Parts([*_parts(model, accounted_for), *_large_weights_left(model, accounted_for)])
 
 
-def _parts(model: nn.Module) -> Iterator[Part]:
-    covered: set[nn.Module] = set()
+def _parts(model: nn.Module, covered: set[nn.Module]) -> Iterator[Part]:
+    """It adds to `covered` the modules that its rows speak for."""
     pooled_by: dict[nn.Module, nn.Module] = {}
     for name, module in model.named_modules():
         if module in covered:
             continue
         fast_path = next(iter(fast_paths_of(module)), None)
         if fast_path is not None and fast_path.kind.path:
-            covered.update(fast_path.kind.inner_modules(module))
+            covered.update([module], fast_path.kind.inner_modules(module))
             yield _fast_part(name, fast_path, pooled_by.get(module))
         elif fast_path is not None:
             with suppress(Unsupported):
@@ -70,7 +75,20 @@ def _parts(model: nn.Module) -> Iterator[Part]:
             reason = (
                 "it is an adapter, is empty, or came after accelerate" if is_plain else "it is not a plain projection"
             )
+            covered.add(module)
             yield Part(name, "torch", _dtype(module), reason)
+
+
+def _large_weights_left(model: nn.Module, covered: set[nn.Module]) -> Iterator[Part]:
+    known = {id(weight) for module in covered for weight in module.parameters(recurse=False)}
+    large = min(_LARGE, _LARGE_SHARE * sum(weight.numel() for weight in model.parameters()))
+    for name, module in model.named_modules():
+        is_table = isinstance(module, nn.Embedding)
+        weights = [(key, each) for key, each in module.named_parameters(recurse=False) if id(each) not in known]
+        if keys := [key for key, each in weights if each.ndim > 1 and each.numel() >= (_LARGE if is_table else large)]:
+            known.update(id(each) for _, each in weights)
+            reason = f"{type(module).__name__} computes with its {' and '.join(keys)} itself, and not as a projection"
+            yield Part(name, "torch", _dtype(module), "its rows are read where they lie" if is_table else reason)
 
 
 def _fast_part(name: str, fast_path: FastPath, pooled_by: nn.Module | None) -> Part:

@@ -85,11 +85,6 @@ def coarse(scales: Tensor) -> Tensor:
     return scales.bfloat16().float()
 
 
-def rounded(rows: Tensor, input_scale: Tensor | None) -> Tensor:
-    """What unturned int8 keeps of rows [..., inputs]."""
-    return dequantize(quantize(rows.reshape(-1, rows.shape[-1]), input_scale, turned=False)).view(rows.shape)
-
-
 def int4_scales(groups: Tensor) -> Tensor:
     """The scales worth trying, [trials, ...], for groups [GROUP, ...]. float16 holds each exactly."""
     lowest, highest = groups.amin(0), groups.amax(0)

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from headwise.acceleration import storage
 from headwise.acceleration.accelerate import obstacle_of
+from headwise.acceleration.rounding import dequantize
+from headwise.backends.cpu.packed import Quantized
+from headwise.models.linear import Linear
 from headwise.models.manifest import INT8_FILE, read_manifest
 from headwise.models.saved_code import update_config
 from headwise.support.files import PathLike
@@ -38,6 +41,34 @@ class Loaded(NamedTuple):
     info: LoadingInfo
     settings: Mapping[str, object] | None  # of `accelerate`, for an int8 checkpoint
     pieces: Pieces
+
+
+def int8_weights(model: "PreTrainedModel") -> Pieces:
+    found = {}
+    for name, (weight, scale, input_scale, turned) in storage.quantized_weights(model).items():
+        assert input_scale is not None
+        flags = {"turned": turned, "transposed": Linear(model.get_submodule(name.rpartition(".")[0])).is_transposed}
+        found[name] = {"weight": weight, "scale": scale, "input_scale": input_scale}
+        found[name] |= {flag: torch.ones(1, dtype=torch.bool) for flag in filter(flags.get, flags)}
+    return found
+
+
+def float_weight(pieces: Mapping[str, Tensor]) -> Tensor:
+    """In the shape of the parameter."""
+    weight, scale, input_scale = (pieces.get(name) for name in Quantized._fields[:3])
+    if weight is None or scale is None or input_scale is None:
+        raise ValueError(f"an int8 weight needs the pieces {', '.join(Quantized._fields[:3])}; got {', '.join(pieces)}")
+    dtypes, shape = (weight.dtype, scale.dtype, input_scale.dtype), (*scale.shape, *input_scale.shape)
+    if (
+        dtypes != (torch.int8, torch.float32, torch.float32)
+        or (scale.ndim, weight.ndim) != (1, 2)
+        or weight.shape != shape
+    ):
+        raise ValueError(f"the scales {list(shape)} do not fit an int8 weight of {weight.dtype} {list(weight.shape)}")
+    if not bool((input_scale.isfinite() & (input_scale > 0)).all()):
+        raise ValueError("the input scales of an int8 weight must be positive and finite")
+    whole = dequantize(Quantized(weight, scale, input_scale, "turned" in pieces))
+    return whole.T.contiguous() if "transposed" in pieces else whole
 
 
 def write_int8(model: "PreTrainedModel", pieces: Pieces, folder: Path) -> None:
@@ -89,7 +120,12 @@ def accelerate_as_saved(loaded: Loaded) -> None:
     prefix = f"{model.base_model_prefix}."
     stored = {name.removeprefix(prefix): parts for name, parts in loaded.pieces.items()} | dict(loaded.pieces)
     found = {name: stored.get(name) or stored.get(name.removeprefix(prefix)) for name, _ in model.named_parameters()}
-    storage.resume(model, loaded.settings, {name: parts for name, parts in found.items() if parts})
+    weights = {
+        name: Quantized(parts["weight"], parts["scale"], parts["input_scale"].clone(), "turned" in parts)
+        for name, parts in found.items()
+        if parts
+    }
+    storage.resume(model, loaded.settings, weights)
 
 
 def _read_weights(file: str) -> tuple[dict[str, Tensor], Pieces]:
@@ -103,4 +139,4 @@ def _read_weights(file: str) -> tuple[dict[str, Tensor], Pieces]:
             pieces[name][part] = tensor
         else:
             weights[name] = tensor
-    return weights | {name: storage.float_weight(parts) for name, parts in pieces.items()}, pieces
+    return weights | {name: float_weight(parts) for name, parts in pieces.items()}, pieces

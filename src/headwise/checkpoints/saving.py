@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from headwise.acceleration.storage import int8_weights, settings_of
+from headwise.acceleration.storage import settings_of
 from headwise.backends.cpu import core
 from headwise.checkpoints.checksums import add_checksums
-from headwise.checkpoints.int8 import write_int8
+from headwise.checkpoints.int8 import int8_weights, write_int8
 from headwise.checkpoints.listing import finish_draft
 from headwise.checkpoints.loading import PIPELINES, Processor, load_processor
 from headwise.checkpoints.networks import quiet_transformers

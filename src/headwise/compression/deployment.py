@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.accelerate import PRECISIONS, accelerate, obstacle_of
-from headwise.acceleration.int8 import int8_scales, keep_in_float32
+from headwise.acceleration.matrices import change_precision, rounded_weights
 from headwise.acceleration.packing import Packer
-from headwise.acceleration.rounding import rounded
 from headwise.acceleration.storage import settings_of
 from headwise.compression.subnetworks import Subnetwork
 from headwise.compression.tracing import probed
@@ -21,6 +20,7 @@ from headwise.models.copies import frozen_copy
 from headwise.models.heads import structure_of
 from headwise.models.linear import Linear, Rows
 from headwise.models.patching import patch, unpatch
+from headwise.models.quantized import is_same_weight
 from headwise.models.structure import Structure
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor
@@ -55,14 +55,16 @@ class Deployment:
             weight = model.get_parameter(name)
             if self.saved_dtype not in (None, new.dtype) and new.is_floating_point():
                 put(weight, new.to(self.saved_dtype).to(new.dtype))
-            elif new.data_ptr() != weight.data_ptr():
-                put(weight, new)
+            elif not is_same_weight(new, weight):
+                put(weight, new.detach())
         if self.obstacle:
             patch(model)
         elif self.precision is not None:
             settings: dict[str, Any] = (settings_of(self.model) or {}) | {"precision": self.precision}
             accelerate(model, batches=self.batches, **settings)
-            keep_in_float32(Linear(model.get_submodule(path), Rows(name)) for path, name in self.in_float32)
+            change_precision(
+                (Linear(model.get_submodule(path), Rows(name)) for path, name in self.in_float32), "float32"
+            )
 
     def copy(self, subnetwork: Subnetwork, repaired: nn.Module | None = None) -> nn.Module:
         """A copy of the user's model after `apply`. One with no `repaired` weights is only fit to be timed."""
@@ -97,7 +99,7 @@ def stored_bytes(model: nn.Module) -> int:
     sizes = {
         id(value): value.nbytes for value in model.state_dict(keep_vars=True).values() if isinstance(value, Tensor)
     }
-    for weight in (getattr(module, name) for module in model.modules() for name in int8_scales(module)):
+    for weight in (getattr(module, name) for module, name, _ in rounded_weights(model)):
         sizes[id(weight)] = weight.numel() and weight.numel() + 4 * sum(weight.shape)
     return sum(sizes.values())
 
@@ -113,11 +115,13 @@ def most_harmed(served: Predictor, batches: Sequence[Batch]) -> list[list[Weight
         nudges.append((key, torch.zeros_like(output[..., :1], requires_grad=True)))
         return output + nudges[-1][1] * error
 
-    for path, module in predictor.model.named_modules():
-        for name, scale in int8_scales(module).items():
-            sets[id(scale)].append((path, name))
-            if name == "weight" and module.weight.numel():
-                module.register_forward_hook(partial(nudge, id(scale), _in_int8(module, scale)))
+    paths = {module: path for path, module in predictor.model.named_modules()}
+    for module, name, rounding in rounded_weights(predictor.model):
+        sets[key := id(rounding if rounding.input_scale is None else rounding.input_scale)].append(
+            (paths[module], name)
+        )
+        if name == "weight":
+            module.register_forward_hook(partial(nudge, key, _in_int8(module)))
     harms = dict.fromkeys(sets, 0.0)
     for batch in batches:
         with torch.enable_grad():
@@ -128,9 +132,10 @@ def most_harmed(served: Predictor, batches: Sequence[Batch]) -> list[list[Weight
     return [sets[key] for key in sorted(sets, key=harms.__getitem__, reverse=True)]
 
 
-def _in_int8(module: nn.Module, scale: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+def _in_int8(module: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     """What the module gives in int8, from its input and its output in float32."""
     if isinstance(module, nn.Embedding):
-        return lambda _, rows: rounded(rows, scale)
+        table = Packer().matrix(Linear(module))
+        return lambda ids, rows: rows + table.rows(ids.long()) - module.weight[ids]  # a subclass may scale its rows
     projection = Packer().projection(Linear(module))
     return lambda x, _: projection(x)

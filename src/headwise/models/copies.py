@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.models.edits import current_attributes
+from headwise.models.quantized import is_quantized
 from headwise.models.torch_layers import swap_in
 from headwise.support.substitution import substituted
 
@@ -21,8 +22,9 @@ _frozen_modules: WeakSet[nn.Module] = WeakSet()
 
 
 def weight_sharing_copy(model: nn.Module) -> nn.Module:
-    """Its parameters are the same objects, so one optimiser trains both."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
+    """Its parameters are the same objects, so one optimiser trains both. Rounded ones share only their integers."""
+    shared = (tensor for tensor in chain(model.parameters(), model.buffers()) if not is_quantized(tensor))
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
 
 
 def private_copy(model: Model, *, fast_paths: bool = False) -> Model:
@@ -84,6 +86,8 @@ def is_frozen_copy(module: nn.Module) -> bool:
 
 def _frozen(tensor: Tensor) -> Tensor:
     """A tensor that was made in inference mode is cloned, as autograd refuses it."""
+    if is_quantized(tensor):
+        return tensor.twin(requires_grad=False)
     if not (tensor.requires_grad or tensor.is_inference() or type(tensor) is nn.Parameter):
         return tensor
     data = tensor.detach().clone() if tensor.is_inference() else tensor.detach()

@@ -98,6 +98,10 @@ class Edit:
         self._undo.callback(_overwrite, tensor, tensor.detach().clone())
         _overwrite(tensor, values)
 
+    def if_undone(self, callback: Callable, *args: object) -> None:
+        """For a change that is not to a module's attributes. Register this before making it."""
+        self._undo.callback(callback, *args)
+
     def back_up(self, model: nn.Module) -> None:
         """If the block fails, also take back every assignment to the model's modules and configs, such as a cut's."""
         configs = (vars(module).get("config") for module in model.modules())

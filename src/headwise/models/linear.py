@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from headwise.models.edits import Edit
+from headwise.models.quantized import ROUNDINGS, QuantizedParameter, drop_floats, is_quantized, set_rounding
 
-INPUT_SCALES = "_headwise_int8"  # on a module that runs in int8: for each weight's name, a factor a column
+PLAIN_PARAMETERS = (nn.Parameter, QuantizedParameter)
 
 
 class Rows(NamedTuple):
@@ -23,6 +24,11 @@ class Rows(NamedTuple):
 
     def view(self, whole: Tensor) -> Tensor:
         return whole.unflatten(0, (self.repeats, len(whole) // self.repeats))[:, self.start : self.stop]
+
+    def spans(self, total: int) -> list[range]:
+        """Of a parameter with that many rows."""
+        size = total // self.repeats
+        return [range(at * size, (at + 1) * size)[self.start : self.stop] for at in range(self.repeats)]
 
     def read(self, whole: Tensor) -> Tensor:
         return whole if self.stop is None else self.view(whole).flatten(0, 1)
@@ -39,15 +45,25 @@ class Linear:
     @property
     def weight(self) -> Tensor:
         """[outputs, inputs], with LoRA merged."""
+        whole = self.merged
+        return self.weights.read(whole.T if self.is_transposed else whole)
+
+    @property
+    def merged(self) -> Tensor:
+        """The whole parameter, in its own layout, with LoRA merged."""
         whole = getattr(self.base, self.weights.name)
         for adapter in self._adapters:
             whole = whole + self.module.get_delta_weight(adapter).to(whole.dtype)  # type: ignore[operator]
-        return self.weights.read(whole.T if self.is_transposed else whole)
+        return whole
 
     @property
     def bias(self) -> Tensor | None:
         whole = getattr(self.base, self.biases.name)
         return None if whole is None else self.biases.read(whole)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(self.base, self.weights.name).dtype
 
     @property
     def in_features(self) -> int:
@@ -60,7 +76,7 @@ class Linear:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has ordinary parameters: no adapter, quantisation, parametrization, sharding or offloading."""
+        """Whether it has ordinary parameters: no adapter, parametrization, sharding, offloading or foreign format."""
         module, kind = self.module, type(self.module)
         own = dict(module.named_parameters(recurse=False))
         usual = (
@@ -69,7 +85,8 @@ class Linear:
             or isinstance(module, nn.MultiheadAttention)
         )
         offloaded = hasattr(module, "_hf_hook") and any(parameter.is_meta for parameter in own.values())
-        return usual and self.weights.name in own and not offloaded and {*map(type, own.values())} == {nn.Parameter}
+        is_ordinary = all(type(parameter) in PLAIN_PARAMETERS for parameter in own.values())
+        return usual and self.weights.name in own and not offloaded and is_ordinary
 
     @property
     def is_readable(self) -> bool:
@@ -100,11 +117,6 @@ class Linear:
     def keep_columns(self, columns: Sequence[int]) -> None:
         keep_along(self.module, self.weights.name, columns, axis=int(not self.is_transposed))
         setattr(self.module, "nx" if self.is_transposed else "in_features", len(columns))
-        if self.weights.name in (scales := vars(self.module).get(INPUT_SCALES, {})):
-            with Edit(lasting=True) as edit:
-                edit.set(
-                    self.module, INPUT_SCALES, scales | {self.weights.name: scales[self.weights.name][list(columns)]}
-                )
 
     @property
     def base(self) -> nn.Module:
@@ -140,9 +152,16 @@ def keep_rows(choices: Iterable[tuple[Linear, Sequence[int]]]) -> None:
 
 def keep_along(module: nn.Module, name: str, indices: Sequence[int], axis: int = 0) -> None:
     """Replace a parameter, unless it is None, by a part of it. The old one is not written to."""
-    if (whole := getattr(module, name)) is not None:
-        part = whole.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=whole.device))
-        setattr(module, name, nn.Parameter(part, whole.requires_grad))
+    if (whole := getattr(module, name)) is None:
+        return
+    values = whole.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=whole.device))
+    setattr(module, name, part := nn.Parameter(values, whole.requires_grad))
+    if (rounding := whole.rounding if is_quantized(whole) else vars(module).get(ROUNDINGS, {}).get(name)) is not None:
+        rounding = rounding.cut(whole, part, indices, axis)
+        with Edit(lasting=True) as edit:
+            set_rounding(edit, module, name, rounding)
+        if rounding is not None and is_quantized(whole):
+            drop_floats(part, rounding)
 
 
 def features(units: Sequence[int], size: int) -> list[int]:

@@ -21,6 +21,7 @@ from headwise.models.adapters.transformers import (
 from headwise.models.configs import ATTENTION, config_tree, configs_in, override_attention, unshare_configs
 from headwise.models.edits import Change, Edit, changes, lasting_attribute, note, undo
 from headwise.models.heads import is_known_attention, unwrapped
+from headwise.models.quantized import restore_floats
 from headwise.models.torch_layers import patch_torch_layers
 from headwise.models.writes import clear_flags
 
@@ -84,6 +85,7 @@ def unpatch(model: Model) -> Model:
         for holder, config in _every_config(model):
             if config._attn_implementation == NAME:
                 setattr(config, ATTENTION, "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager")
+    restore_floats(model.parameters())
     clear_flags(model.parameters())
     return model
 

@@ -10,7 +10,7 @@ import gc
 import mmap
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +23,8 @@ from headwise.backends.cpu import core
 _DIGESTS = "_headwise_digests"  # by layout, since its flag was set
 _IS_FROM_FILE = "_headwise_is_from_file"
 
+_MOST_MOVED = 16 << 20  # bytes. A larger weight is better left in its file, where only the pages that are read count
+
 # A private mapping of a checkpoint. That of any other file may belong to a NumPy array, which must stay linked.
 _CHECKPOINT_MAPPING = re.compile(
     rb"^(\w+)-(\w+) ...p .*(?:\.safetensors|\.pth?|/pytorch_model[^/\n]*\.bin|/blobs/[0-9a-f]+)(?: \(deleted\))?$",
@@ -30,32 +32,32 @@ _CHECKPOINT_MAPPING = re.compile(
 )
 
 _is_flagged = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_lock = threading.RLock()
+lock = threading.RLock()
 _flags_set = 0
 
 
 class WeightGuard:
-    """Tells whether some float32 weights hold the values that they held when it was made."""
+    """Tells whether some weights hold the values that they held when it was made."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights = weights
+        self.weights = weights
         _find_file_mappings(weights)
         self._digests = list(map(_digest, weights))
         self._flags_set = -1
 
     def holds(self) -> bool:
         # Another guard of the same weight may have seen a write, and have set the flag again.
-        if all(map(_is_flagged, self._weights)) and self._flags_set == _flags_set:
+        if all(map(_is_flagged, self.weights)) and self._flags_set == _flags_set:
             return True
         flags_set = _flags_set
-        if list(map(_digest, self._weights)) != self._digests:
+        if list(map(_digest, self.weights)) != self._digests:
             return False
         self._flags_set = flags_set
         return True
 
     def hashed_weights(self) -> list[Tensor]:
         """Those that are read in full at each check."""
-        return [weight for weight in self._weights if not _is_flagged(weight) and weight.numel()]
+        return [weight for weight in self.weights if not _is_flagged(weight) and weight.numel()]
 
 
 def prepare_to_guard(weights: Sequence[Tensor]) -> None:
@@ -84,10 +86,47 @@ def clear_flags(weights: Iterable[Tensor]) -> None:
             weight.data_ptr()
 
 
-def _digest(weight: Tensor) -> int:
-    with _lock:
+def contents(weight: Tensor) -> Hashable:
+    """Equal for weights that hold the same values in the same layout."""
+    return tuple(weight.shape), weight.stride(), weight.dtype, _digest(weight, may_flag=False)
+
+
+def count_views(weight: Tensor) -> int:
+    """The other tensors on its memory."""
+    return _storage_holders(weight.untyped_storage()) - _LEAST_STORAGE_HOLDERS
+
+
+def leave_file(weights: Iterable[Tensor]) -> None:
+    """Move the small weights out of their mapped checkpoint, since reading one maps the pages around it too."""
+    for weight in weights:
+        if weight.nbytes <= _MOST_MOVED and _is_alone_in_file(weight):
+            _move_into_memory(weight)
+
+
+def release(floats: list[Tensor]) -> None:
+    """Empty the list, and give the memory of what it held to the system."""
+    _find_file_mappings(floats)
+    while floats:
+        if _is_alone_in_file(floats[-1]):
+            _give_back_pages(floats[-1].untyped_storage())
+        floats.pop()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks of up to 32 MB for itself."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_alone_in_file(weight: Tensor) -> bool:
+    return vars(weight.untyped_storage()).get(_IS_FROM_FILE, False) and not _is_shared(weight)
+
+
+def _digest(weight: Tensor, may_flag: bool = True) -> int:
+    with lock:
         digests = vars(weight.untyped_storage()).get(_DIGESTS) if _is_flagged(weight) else None
-        if digests is not None or (digests := _flag(weight)) is not None:
+        if digests is not None or (may_flag and (digests := _flag(weight)) is not None):
             layout = weight.storage_offset(), weight.shape, weight.stride()
             if layout not in digests:
                 digests[layout] = core.native.digest(weight)
@@ -113,7 +152,12 @@ def _flag(weight: Tensor) -> dict | None:
 def _move_into_memory(weight: Tensor) -> None:
     """A mapped storage cannot be flagged. Other weights keep the file mapped, so this one's pages are given back."""
     mapped = weight.untyped_storage()
-    weight.data = weight.clone()
+    with torch.inference_mode(weight.is_inference()), torch.no_grad():
+        weight.data = weight.clone()
+    _give_back_pages(mapped)
+
+
+def _give_back_pages(mapped: torch.UntypedStorage) -> None:
     start, stop = -(-mapped.data_ptr() // mmap.PAGESIZE), (mapped.data_ptr() + mapped.nbytes()) // mmap.PAGESIZE
     if start < stop:
         address, size = ctypes.c_void_p(start * mmap.PAGESIZE), ctypes.c_size_t((stop - start) * mmap.PAGESIZE)
@@ -122,8 +166,7 @@ def _move_into_memory(weight: Tensor) -> None:
 
 def _is_shared(weight: Tensor) -> bool:
     """A NumPy array or a DLPack capsule holds either the tensor itself, or another one on its storage."""
-    storage = weight.untyped_storage()
-    if _storage_holders(storage) > _LEAST_STORAGE_HOLDERS:
+    if count_views(weight):
         return True
     # The loss of an earlier step holds the node that sums this weight's gradients. With that in hand, it counts once.
     with torch.inference_mode(False), torch.enable_grad():

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.int8 import drop_int8
+from headwise.acceleration.matrices import drop_rounding
 from headwise.analysis.causes.positions import Positions, check_lined_up, chosen_places, real_queries
 from headwise.analysis.causes.reuse import ActivationCache
 from headwise.data.batching import Batch
@@ -70,7 +70,7 @@ def tracing(model: nn.Module, method: Method, heads: Heads | None, progress: Pro
     with measuring(), Edit() as edit:
         runner = Runner(model)
         check_unsharded(runner.sites)
-        drop_int8(runner.model)  # int8's rounding would drown the smaller effects
+        drop_rounding(runner.model)  # rounding would drown the smaller effects
         chosen = choose_heads(runner.structure.heads, heads)
         if not chosen:
             raise ValueError("there are no heads to trace: heads is empty, or the model has none left")

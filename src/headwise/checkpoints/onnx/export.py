@@ -27,6 +27,7 @@ from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import attention_sites
 from headwise.models.patching import patch
+from headwise.models.quantized import restore_floats
 from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_file
 
@@ -134,6 +135,7 @@ def _traceable(model: nn.Module, precision: str) -> nn.Module:
     from headwise.checkpoints.onnx.attention import NAME
 
     twin = patch(frozen_copy(model))
+    restore_floats(twin.parameters())
     if precision == "int8":
         trace_as_int8(twin)
     for inner in models_in(twin):

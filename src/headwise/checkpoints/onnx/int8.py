@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.calibration import input_scales
-from headwise.acceleration.int8 import int8_scales, unless_ones
+from headwise.acceleration.matrices import rounded_weights
 from headwise.acceleration.parts import structure_if_known
 from headwise.acceleration.rounding import quantize
 
@@ -17,7 +17,7 @@ _LEAST_SIZE = 1e-30  # so that a token of zeros gives zeros
 
 def trace_as_int8(model: nn.Module) -> None:
     """In place, and for tracing only. A model that already runs in int8 keeps its calibration."""
-    saved = {(module, name): scale for module in model.modules() for name, scale in int8_scales(module).items()}
+    saved = {(module, name): each.input_scale for module, name, each in rounded_weights(model)}
     shared: dict[bytes, Tensor] = {}  # so that q, k and v round their input once
     for (module, _), scale in (saved or input_scales(model, structure_if_known(model), None)).items():
         if type(module) is nn.Embedding:
@@ -25,7 +25,9 @@ def trace_as_int8(model: nn.Module) -> None:
             module.forward = partial(_look_up, integers, scales[:, None])  # type: ignore[method-assign]
         elif type(module) is nn.Linear and module.weight.numel():
             integers, scales, *_ = quantize(module.weight, scale, turned=False, largest=_LARGEST_WEIGHT)
-            smoothing = unless_ones(shared.setdefault(scale.numpy().tobytes(), scale))
+            smoothing = (
+                None if scale is None or (scale == 1).all() else shared.setdefault(scale.numpy().tobytes(), scale)
+            )
             module.forward = partial(_project, integers.T.contiguous(), scales, smoothing, module.bias)  # type: ignore[method-assign]
 
 

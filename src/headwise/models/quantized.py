@@ -1,0 +1,283 @@
+"""A parameter that holds only its integers, and shows floats to whoever asks.
+
+An operation on it runs on an expansion, which is kept for as long as a view of it lives. If anything writes there, the
+expansion becomes the parameter's data, and the parameter is an ordinary one again.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, Protocol, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
+
+from headwise.backends.call import is_readable
+from headwise.backends.cpu.packed import Matrix
+from headwise.models.edits import Edit, undo_attributes
+from headwise.models.writes import WeightGuard, count_views, lock, trim_heap
+
+ROUNDINGS = "_headwise_roundings"  # on a module that runs rounded: a Rounding for each such weight's name
+
+_DESCRIBING = {
+    *("size", "dim", "numel", "nelement", "__len__", "element_size", "is_floating_point", "is_complex", "is_inference"),
+    *("get_device", "is_shared", "is_pinned", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "grad", "backward", "__dir__"),
+    "_has_compatible_shallow_copy_type",
+}
+_VIEWING_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real"}
+_CONVERTING = {"to", "type_as", "cpu", "float", "half", "bfloat16", "contiguous"}
+_ONLY_READING = {"linear", "addmm"}
+_GIVING_MEMORY = {"data_ptr", "untyped_storage", "storage", "_typed_storage"}  # whose users cannot be counted
+
+
+class Rounding(Protocol):
+    """A weight's format and its integers. The class is in acceleration/matrices.py, beside the rounding rules."""
+
+    matrix: Matrix | None
+    is_transposed: bool
+
+    def expanded(self, dtype: torch.dtype) -> Tensor: ...
+
+    def cut(self, whole: Tensor, part: Tensor, indices: Sequence[int], axis: int) -> "Rounding | None": ...
+
+
+class QuantizedParameter(nn.Parameter):
+    """Made by `drop_floats`. Its own data is one NaN, so that code which reaches past this class cannot go unseen."""
+
+    rounding: Rounding
+    _loan: "_Loan | None" = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries write `type(parameter)(values)` to replace a parameter."""
+        return nn.Parameter(*args, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            if func.__self__.__name__ not in _VIEWING_ATTRIBUTES:  # type: ignore[attr-defined]
+                return _directly(func, *args)
+            if name == "__set__":
+                return None if args[1] is args[0] else args[0]._become(args[1].detach())
+        if name in _DESCRIBING:
+            return _directly(func, *args, **kwargs)
+        if not settle(_quantized_in((args, kwargs))):
+            return func(*args, **kwargs)
+        first = args[0] if args and isinstance(args[0], cls) else None
+        if name in _CONVERTING:
+            if first is None:
+                return _directly(func, *args, **kwargs)
+            if _directly(func, probe := first.new_empty(0), *args[1:], **kwargs) is probe:
+                return first
+        is_in_place = name.endswith("_") and not name.endswith("__") and name != "copy_"
+        if first is not None and (is_in_place or name in _GIVING_MEMORY or torch._C._is_tracing()):
+            first.restore_floats()
+            return func(*args, **kwargs)
+        if func is nn.functional.embedding and (rows := _look_up(*args, **kwargs)) is not None:
+            return rows
+        return _on_floats(func, args, kwargs, lends=name not in _ONLY_READING)
+
+    def restore_floats(self) -> None:
+        """Make this an ordinary parameter, for good."""
+        with lock:
+            if isinstance(self, QuantizedParameter):
+                self._become(self._lend()[0])
+
+    def twin(self, requires_grad: bool) -> nn.Parameter:
+        """Another parameter on the same integers."""
+        return _rebuild(self.rounding, self.shape, self.dtype, requires_grad)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if torch.compiler.is_compiling():  # it probes a tensor for attributes before it notes its class
+            self.restore_floats()
+        raise AttributeError(f"'Parameter' object has no attribute {name!r}")
+
+    def __deepcopy__(self, memo: dict) -> nn.Parameter:
+        return self.twin(self.requires_grad) if settle([self]) else copy.deepcopy(self, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not settle([self]):
+            return self.__reduce_ex__(protocol)
+        return _rebuild, (self.rounding, self.shape, self.dtype, self.requires_grad)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Rounded parameter containing:\n{self.detach()!r}"
+
+    def _expanded(self) -> Tensor:
+        with _untraced(), torch.inference_mode(self.is_inference()):
+            return self.rounding.expanded(self.dtype)
+
+    def _lend(self) -> "tuple[Tensor, _Loan]":
+        """A new view of the expansion that all views share."""
+        with lock, _untraced():
+            loan = self._loan
+            if loan is None or (guard := loan.guard) is None:
+                loan = _Loan(guard := WeightGuard([self._expanded()]))
+            view = guard.weights[0].detach()
+            self._loan, loan.guard = loan, guard
+            return view, loan
+
+    def _become(self, floats: Tensor) -> None:
+        with lock:
+            _directly(setattr, self, "data", floats)
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+            vars(self).pop("_loan", None)
+            del self.rounding
+
+
+class _Loan:
+    """An expansion that others may hold views of."""
+
+    def __init__(self, guard: WeightGuard) -> None:
+        self.guard: WeightGuard | None = guard
+
+    def written(self, dying_views: int = 0) -> Tensor | None:
+        """The floats, if they have changed. If they have not, and no view is left, they are freed."""
+        with lock, _untraced():
+            if (guard := self.guard) is None:
+                return None
+            is_viewed = count_views(guard.weights[0]) > dying_views  # first, as a view may write and then go
+            if not guard.holds():
+                return guard.weights[0]
+            if not is_viewed:
+                self.guard = guard = None
+                trim_heap()
+            return None
+
+
+class _StandsFor(torch.autograd.Function):
+    """Sends the gradient of some floats to the parameter that they expand."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(weight: Tensor, floats: Tensor) -> Tensor:
+        return floats.detach()
+
+    @staticmethod
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None
+
+
+def drop_floats(weight: nn.Parameter, rounding: Rounding) -> None:
+    """From now on these integers are all that `weight` holds. It stays the same object, so ties and optimisers do."""
+    with lock, torch.inference_mode(weight.is_inference()):
+        hollow = torch.full((), torch.nan, dtype=weight.dtype, device="cpu").expand(weight.shape)
+        vars(weight).update(rounding=rounding, _loan=None)
+        weight.__class__ = QuantizedParameter
+        _directly(setattr, weight, "data", hollow)
+
+
+def restore_floats(weights: Iterable[Tensor | None]) -> None:
+    for weight in weights:
+        if isinstance(weight, QuantizedParameter):
+            weight.restore_floats()
+
+
+def train_on_floats(module: nn.Module, mode: bool = True) -> nn.Module:
+    """Takes the place of `train` in a module whose weights hold only integers. Pickles name this."""
+    restore_floats(module._parameters.values() if mode else ())
+    return type(module).train(module, mode)
+
+
+def settle(weights: Iterable[Tensor]) -> bool:
+    """Let each weight take up any write to a view of it. Returns whether they all still hold only integers."""
+    holds = True
+    for weight in weights:
+        if (loan := getattr(weight, "_loan", None)) is not None:
+            with lock:
+                if (floats := loan.written()) is not None and isinstance(weight, QuantizedParameter):
+                    weight._become(floats)  # type: ignore[attr-defined]
+                elif loan.guard is None:
+                    vars(weight).pop("_loan", None)
+        holds &= type(weight) is QuantizedParameter
+    return holds
+
+
+def is_quantized(weight: Tensor | None) -> TypeGuard[QuantizedParameter]:
+    return isinstance(weight, QuantizedParameter) and settle([weight])
+
+
+def is_same_weight(one: Tensor, other: Tensor) -> bool:
+    """Whether they share their memory."""
+    if is_quantized(one) or is_quantized(other):
+        return getattr(one, "rounding", None) is getattr(other, "rounding", None)
+    return one.data_ptr() == other.data_ptr()
+
+
+def set_rounding(edit: Edit, module: nn.Module, name: str, rounding: Rounding | None) -> None:
+    roundings = vars(module).get(ROUNDINGS, {}) | {name: rounding}
+    undo_attributes(module, [ROUNDINGS])  # the record of edits would keep the earlier integers alive
+    edit.set(module, ROUNDINGS, roundings)
+
+
+def _rebuild(rounding: Rounding, shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    """Pickles name this."""
+    weight = nn.Parameter(torch.empty((), dtype=dtype, device="cpu").expand(shape), requires_grad)
+    drop_floats(weight, rounding)
+    return weight
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    """The core fills real memory, which no tracer, mode or transform may record or wrap."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with _python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+def _directly(func: Callable, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _quantized_in(arguments: object) -> list[QuantizedParameter]:
+    return [each for each in _pytree.tree_leaves(arguments) if isinstance(each, QuantizedParameter)]
+
+
+def _look_up(
+    ids: Tensor, weight: Any, padding_idx: object = None, max_norm: object = None, **_: object
+) -> Tensor | None:
+    """Only the rows that are asked for, or None where the whole table is needed."""
+    is_plain = isinstance(ids, Tensor) and is_readable(ids) and ids.dtype in (torch.int32, torch.int64)
+    if not is_plain or max_norm is not None or (weight.requires_grad and torch.is_grad_enabled()):
+        return None
+    return None if weight.rounding.is_transposed else weight.rounding.matrix.rows(ids.long()).to(weight.dtype)
+
+
+def _on_floats(func: Callable, args: tuple, kwargs: dict, *, lends: bool) -> Any:
+    stand_ins: dict[int, tuple[Any, Tensor]] = {}
+    loans: list[_Loan] = []
+
+    def stand_in(weight: QuantizedParameter) -> Tensor:
+        if id(weight) not in stand_ins:
+            floats, loan = weight._lend() if lends else (weight._expanded(), None)
+            loans.extend(filter(None, [loan]))
+            if weight.requires_grad and torch.is_grad_enabled():
+                floats = _StandsFor.apply(weight, floats)
+            stand_ins[id(weight)] = weight, floats
+        return stand_ins[id(weight)][1]
+
+    args, kwargs = _pytree.tree_map_only(QuantizedParameter, stand_in, (args, kwargs))
+    result = func(*args, **kwargs)
+    result = next((weight for weight, floats in stand_ins.values() if floats is result), result)
+    weights = [weight for weight, _ in stand_ins.values()]
+    del args, kwargs
+    stand_ins.clear()
+    settle(weights)
+    for loan in (loan for loan in loans if loan.guard is not None):
+        for view in _pytree.tree_leaves(result):
+            if type(view) is Tensor and loan.guard and torch._C._is_alias_of(view, loan.guard.weights[0]):
+                weakref.finalize(view, loan.written, 1 + (view._base is not None)).atexit = False
+    return result
