@@ -1,169 +1,195 @@
-"""Choose the weights that int8 takes, and move their inputs' outliers into them (SmoothQuant, Xiao et al. 2023)."""
+"""Choose the integers of a model's weights by what it computes on some inputs."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.parts import linears_of, own_modules
-from headwise.acceleration.rounding import coarse, quantize
+from headwise.acceleration.gptq import Corrector
+from headwise.acceleration.passes import Passes, Survey
+from headwise.acceleration.rounding import coarse, quantize, row_chunks
+from headwise.acceleration.samples import made_up_batch, sampled_batches
+from headwise.acceleration.selection import (
+    Blocks,
+    Group,
+    Holders,
+    Weight,
+    as_matrix,
+    blocks_of,
+    by_block,
+    chosen_weights,
+    sharing_inputs,
+)
+from headwise.acceleration.workers import Workers
 from headwise.backends.cpu.packed import Quantized
-from headwise.models.adapters.tokens import longest_input, token_embedding
-from headwise.models.adapters.transformers import models_in, trial_inputs
-from headwise.models.edits import Edit
-from headwise.models.linear import Linear, Rows
+from headwise.models.adapters.transformers import models_in
+from headwise.models.mapped import done_reading
 from headwise.models.structure import Structure
-from headwise.running.inputs import AnyBatch, Batch, checked_batches
-from headwise.running.runner import Runner, measuring
+from headwise.models.tasks import task_of
+from headwise.running.inputs import AnyBatch
+from headwise.support.progress import Progress
 
-_ALPHA = 0.5  # how much of an input's size moves into the weights
-_NARROW = 16  # outside the blocks, a projection with fewer inputs or outputs, such as a classifier, stays in float32
-_LARGE_SHARE = 0.02  # of a model's weights, from which any table is rounded
-_MADE_UP_TOKENS = 64
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_INT4_TOKENS = 16_384  # the most that int4 calibrates on
+_SAMPLED_TOKENS = 8192
+_SPARED_SHARE = 0.04  # of the weights that int4 could take, the most that stay in int8
+_SLOW_WEIGHTS = 200_000_000  # from which int8 too shows its progress
 
-Weight = tuple[nn.Module, str]
+Rounded = tuple[Holders, Quantized]
 
 
 def quantize_weights(
     model: nn.Module, structure: Structure | None, precision: str, batches: Iterable[AnyBatch] | None
-) -> Iterator[tuple[list[Weight], Quantized]]:
-    """Each parameter that is to be rounded, once: all that hold it, and its integers as [outputs, inputs]."""
-    scales, holders = input_scales(model, structure, batches), defaultdict(list)
-    for module, name in scales:
-        holders[id(module._parameters[name])].append((module, name))
-    groups = structure.groups if structure else []
-    in_blocks = {linear.base for group in groups for linear in (*group.inputs.values(), group.output)}
-    for places in holders.values():
-        module, name = places[0]
-        own = precision if module in in_blocks else "int8"
-        yield places, quantize(Linear(module, Rows(name)).weight, scales[module, name], own)
+) -> Iterator[Rounded]:
+    """Each parameter that is to be rounded, once: all that hold it, and its integers as [outputs, inputs].
+
+    The model is only read, and a parameter is not read again once it has been given. The number of threads changes
+    nothing in the result.
+    """
+    progress = Progress(precision == "int4" or sum(weight.numel() for weight in model.parameters()) >= _SLOW_WEIGHTS)
+    blocks = blocks_of(model, structure) if precision == "int4" else {}
+    with Workers() as workers:
+        calibration = _Calibration(model, structure, blocks, batches, workers, progress)
+        in_blocks, others = by_block(calibration.groups, blocks)
+        yield from calibration.in_int4(in_blocks)
+        for rounded in progress.track(workers.map(calibration.in_int8, others), "rounding: input", len(others)):
+            yield from rounded
 
 
-def input_scales(
-    model: nn.Module, structure: Structure | None, batches: Iterable[AnyBatch] | None
-) -> dict[Weight, Tensor]:
-    """For each weight that is to run as int8, what its inputs are multiplied by."""
-    chosen = _int8_weights(model, structure)
-    sizes = (
-        _made_up_sizes(model)
-        if batches is None
-        else _sizes_on(Runner(model, needs_heads=structure is not None), model, batches)
-    )
-    scales: dict[Weight, Tensor] = {}
-    for group in _sharing_a_scale(structure, chosen):
-        seen = [sizes[weight] for weight in group if weight in sizes]
-        views = [Linear(module, Rows(name)).weight.detach() for module, name in group]
-        scale = (
-            _smoothing(torch.stack(seen).amax(0).float(), views)
-            if seen
-            else views[0].new_ones(views[0].shape[1]).float()
-        )
-        scales |= dict.fromkeys(group, scale)
-    return scales
+def input_scales(model: nn.Module, structure: Structure | None) -> dict[Weight, Tensor]:
+    """For each weight that int8 takes, what its inputs are multiplied by if there are no batches."""
+    with Workers() as workers:
+        calibration = _Calibration(model, structure, {}, None, workers, Progress(False))
+        scales = zip(calibration.groups, workers.map(calibration.smoothing, calibration.groups), strict=True)
+        return {weight: scale for group, scale in scales for holders in group for weight in holders}
 
 
-def _smoothing(input_sizes: Tensor, weights: list[Tensor]) -> Tensor:
-    weight_sizes = torch.stack([torch.maximum(weight.amax(0), -weight.amin(0)) for weight in weights]).amax(0)
-    scale = _floored(weight_sizes.float()) ** (1 - _ALPHA) / _floored(input_sizes) ** _ALPHA
-    return coarse(scale / scale.median())
+class _Candidate(NamedTuple):
+    holders: Holders
+    quantized: Quantized  # in int4
+    errors: Tensor | None  # as `Corrector` gives them
 
 
-def _floored(sizes: Tensor) -> Tensor:
+class _Calibration:
+    """Surveys the whole model on `batches`, or else each transformers model in it on inputs of its own."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        structure: Structure | None,
+        blocks: Blocks,  # those that int4 takes
+        batches: Iterable[AnyBatch] | None,
+        workers: Workers,
+        progress: Progress,
+    ) -> None:
+        self._structure, self._blocks, self._workers, self._progress = structure, blocks, workers, progress
+        self._parts: list[Passes] = []
+        self._survey = Survey()
+        if batches is not None:
+            self._look(model, batches)
+        reached: set[nn.Module] = set()
+        for inner in reversed(models_in(model)) if batches is None else ():
+            if inner not in reached:
+                # A model that needs more than one kind of input is left to its parts.
+                with suppress(TypeError, ValueError, AttributeError, IndexError, RuntimeError):
+                    self._look(inner, self._own_batches(inner))
+                    reached.update(inner.modules())
+        self.groups = sharing_inputs(structure, chosen_weights(model, structure, self._survey.called))
+
+    def smoothing(self, group: Group) -> Tensor:
+        """Input scales that move half of each channel's size into the weights (SmoothQuant, Xiao et al. 2023).
+
+        Once turned, the error of a product goes with the lengths of its vectors, so sizes are roots of summed squares.
+        """
+        squares = self._survey.squares
+        seen = [squares[weight] for holders in group for weight in holders if weight in squares]
+        if not seen:
+            return torch.ones(as_matrix(group[0]).shape[1], dtype=torch.float32, device="cpu")
+        columns = [_column_shares(as_matrix(holders)) for holders in group]
+        scale = (_sizes(columns) / _sizes(seen)).sqrt()
+        return coarse(scale / scale.median())
+
+    def in_int8(self, group: Group) -> list[Rounded]:
+        input_scale = self.smoothing(group)
+        return [(holders, _nearest(holders, input_scale, "int8")) for holders in group]
+
+    def in_int4(self, in_blocks: Mapping[nn.Module, list[Group]]) -> Iterator[Rounded]:
+        """Those that it would harm most for their size stay in int8."""
+        places = [holders[0] for groups in in_blocks.values() for group in groups for holders in group]
+        sensitivities: dict[nn.Module, Tensor] = {}
+        for part in self._parts if places else ():
+            sensitivities |= part.sensitivities({module for module, name in places if name == "weight"})
+
+        def harm(candidate: _Candidate) -> float:
+            if candidate.errors is None or (weights := sensitivities.get(candidate.holders[0][0])) is None:
+                return 0.0
+            return float((candidate.errors * weights).numpy().sum()) / as_matrix(candidate.holders).numel()
+
+        candidates = sorted(self._candidates(in_blocks), key=harm)
+        room = _SPARED_SHARE * sum(as_matrix(candidate.holders).numel() for candidate in candidates)
+        while candidates:
+            holders, quantized, _ = candidate = candidates.pop()
+            if harm(candidate) > 0 and (size := as_matrix(holders).numel()) <= room:
+                room, quantized = room - size, _nearest(holders, quantized.input_scale, "int8")
+            yield holders, quantized
+
+    def _candidates(self, in_blocks: Mapping[nn.Module, list[Group]]) -> Iterator[_Candidate]:
+        """Only one block's inputs are held at a time."""
+        part_of = {block: part for part in self._parts for block in part.survey.called if block in in_blocks}
+        for block in self._progress.track(list({**part_of, **in_blocks}), "rounding: block"):
+            groups = sorted(in_blocks[block], key=lambda group: -as_matrix(group[0]).shape[1])  # the longest job first
+            weights = [[weight for holders in group for weight in holders] for group in groups]
+            seen = part_of[block].inputs(block, weights) if block in part_of else [[] for _ in groups]
+            for candidates in self._workers.map(self._corrected, zip(groups, seen, strict=True)):
+                yield from candidates
+
+    def _corrected(self, job: tuple[Group, list[Tensor]]) -> list[_Candidate]:
+        group, seen = job
+        input_scale = self.smoothing(group)
+        if not sum(map(len, seen)):
+            return [_Candidate(holders, _nearest(holders, input_scale, "int4"), None) for holders in group]
+        correct, candidates = Corrector(seen, input_scale), []
+        seen.clear()
+        for holders in group:
+            candidates.append(_Candidate(holders, *correct(as_matrix(holders))))
+            done_reading(as_matrix(holders))
+        return candidates
+
+    def _own_batches(self, model: nn.Module) -> Iterable[AnyBatch]:
+        if not self._blocks or task_of(model) != "causal-lm":
+            return [made_up_batch(model, 64 if self._blocks else 2)]
+        in_int8 = quantize_weights(model, self._structure, "int8", None)
+        return sampled_batches(model, in_int8, _SAMPLED_TOKENS, self._workers, self._progress)
+
+    def _look(self, model: nn.Module, batches: Iterable[AnyBatch]) -> None:
+        passes = Passes(model, self._structure, self._blocks, self._workers)
+        pieces = passes.pieces(batches)
+        if self._blocks and isinstance(batches, Sequence):  # int4 may not need them all, and neighbours are alike
+            pieces = iter(random.Random(0).sample(every := list(pieces), len(every)))
+        passes.look(self._progress.track(pieces, "calibrating: batch"), _INT4_TOKENS if self._blocks else None)
+        self._parts.append(passes)
+        self._survey.add(passes.survey)
+
+
+def _nearest(holders: Holders, input_scale: Tensor | None, precision: str) -> Quantized:
+    quantized = quantize(as_matrix(holders), input_scale, precision)
+    done_reading(as_matrix(holders))
+    return quantized
+
+
+def _column_shares(weight: Tensor) -> Tensor:
+    """Of the sum of its squares."""
+    squares = weight.new_zeros(weight.shape[1], dtype=torch.float32)
+    for rows in row_chunks(weight):
+        squares += weight[rows].float().square().nan_to_num_(0, 0).sum(0)
+    return (squares / squares.sum()).nan_to_num_(0)
+
+
+def _sizes(squares: Sequence[Tensor]) -> Tensor:
     """A channel that happened to be quiet must not be magnified, as it may not stay so."""
+    sizes = torch.stack(list(squares)).sum(0).sqrt()
     usable = sizes[sizes.isfinite() & (sizes > 0)]
     typical = float(usable.median()) if len(usable) else 1.0
     return sizes.nan_to_num(typical, typical).clamp(typical / 4, typical * 1e6)
-
-
-def _int8_weights(model: nn.Module, structure: Structure | None) -> list[Weight]:
-    groups = structure.groups if structure else []
-    in_blocks = {linear.base for group in groups for linear in (*group.inputs.values(), group.output)}
-    tokens = {id(table.weight) for inner in models_in(model) if (table := token_embedding(inner)) is not None}
-    large = _LARGE_SHARE * sum(weight.numel() for weight in model.parameters())
-    chosen = set()
-    for module in own_modules(model):
-        for linear in linears_of(module):
-            if min(linear.weight.shape) >= (1 if module in in_blocks else _NARROW):
-                chosen.add((module, linear.weights.name))
-        if not (isinstance(module, nn.Embedding) and module.max_norm is None and "weight" in module._parameters):
-            continue
-        if id(module.weight) in tokens or (type(module) is nn.Embedding and module.weight.numel() >= large):
-            chosen.add((module, "weight"))
-    # A checkpoint has one form of a tied weight, so it is int8 for all of its holders or for none.
-    held = {(module, name): weight for module in model.modules() for name, weight in module._parameters.items()}
-    barred = {id(weight) for place, weight in held.items() if place not in chosen}
-    return [place for place, weight in held.items() if id(weight) not in barred and _is_float(weight)]
-
-
-def _is_float(weight: Tensor | None) -> bool:
-    return type(weight) is nn.Parameter and weight.dtype in _FLOATS and weight.is_cpu
-
-
-def _sharing_a_scale(structure: Structure | None, chosen: list[Weight]) -> Iterable[list[Weight]]:
-    """Tied weights, and those of a q, k and v that may be packed as one."""
-    leaders: dict[int, int] = {}
-    for site in structure.sites if structure else ():
-        linears = [site.inputs[role] for role in "qkv"]
-        if site.family and not site.cross and len({linear.in_features for linear in linears}) == 1:
-            ids = [id(linear.base._parameters.get(linear.weights.name)) for linear in linears]
-            leaders |= dict.fromkeys(ids, ids[0])
-    groups = defaultdict(list)
-    for module, name in chosen:
-        weight = id(module._parameters[name])
-        groups[leaders.get(weight, weight)].append((module, name))
-    return groups.values()
-
-
-def _made_up_sizes(model: nn.Module) -> dict[Weight, Tensor]:
-    """A trained model's outliers lie in the same channels whatever it reads, so made-up input finds most of them."""
-    sizes: dict[Weight, Tensor] = {}
-    reached: set[nn.Module] = set()
-    for inner in reversed(models_in(model)):
-        if inner not in reached:
-            # A model that needs more than one kind of input is left to its parts.
-            with suppress(TypeError, ValueError, AttributeError, IndexError, RuntimeError):
-                sizes |= _sizes_on(Runner(inner, needs_heads=False), inner, [_made_up_batch(inner)])
-                reached.update(inner.modules())
-    return sizes
-
-
-def _made_up_batch(model: Any) -> Batch:
-    batch = trial_inputs(model)
-    if "input_ids" in batch and (table := token_embedding(model)) is not None:
-        # Vocabularies put their common tokens early, so each power of ten gets as many draws.
-        shape, generator = (2, longest_input(model, most=_MADE_UP_TOKENS)), torch.Generator().manual_seed(0)
-        draws = torch.rand(shape, generator=generator, device="cpu") * math.log(table.num_embeddings)
-        batch = dict.fromkeys(batch, draws.exp().long().clamp(max=table.num_embeddings - 1))
-    return batch
-
-
-def _sizes_on(runner: Runner, model: nn.Module, batches: Iterable[AnyBatch]) -> dict[Weight, Tensor]:
-    """The greatest finite size of each input channel, over the real tokens."""
-    sizes: dict[Weight, Tensor] = {}
-    batch: Batch = {}
-
-    def see(linears: list[Linear], _: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        given = [*args, *(kwargs[name] for name in ("query", "key", "value") if name in kwargs)]
-        for linear, x in zip(linears, given, strict=False):
-            if isinstance(x, Tensor) and not x.is_nested and x.ndim:
-                real = runner.real_tokens(batch, tuple(x.shape[:2])) if x.ndim == 3 and runner.batch_first else None
-                if (rows := x.reshape(-1, x.shape[-1]) if real is None else x[real]).numel():
-                    weight, found = (linear.module, linear.weights.name), rows.abs().nan_to_num_(0, 0).amax(0)
-                    sizes[weight] = torch.maximum(sizes.get(weight, found), found)
-
-    with measuring(), Edit() as edit:
-        for module, twin in zip(model.modules(), runner.model.modules(), strict=True):
-            if linears := [linear for linear in linears_of(module) if linear.weight.numel()]:
-                edit.before(twin, partial(see, linears), with_kwargs=True)
-        for given in checked_batches(batches):
-            batch = runner.prepare(given)
-            runner.run(batch)
-    if not batch:
-        raise ValueError("batches is empty: give some to calibrate on, or None")
-    return sizes

@@ -16,7 +16,7 @@ INT4_RANGE = (-8, 7)
 _LARGEST = 127
 _AT_ONCE = 1 << 17  # weights, so that the temporaries stay in cache
 # The steps at which a group's largest weight may lie. Levels are not symmetric, so a negative scale is another choice.
-_PEAK_STEPS = (-8, 7, -7, -8.6, -8.3, -7.75, -7.5, -7.25, -6.75, -6.5, -9, 7.5, 7.25, 6.75, 6.5, -6)
+_PEAK_STEPS = (-8, -7, 7, -9, -8.6, -8.3, -8.15, -7.8, -7.6, -7.4, -7.2, -6.8, 6.8, 7.15, 7.3, 7.6)
 
 
 def quantize(

@@ -130,16 +130,6 @@ class Projection:
         return damped
 
 
-def add_gram(gram: Tensor, z: Tensor) -> None:
-    """Add z^T z on and above the diagonal, which `mirrored` completes. That saves nearly half of the work."""
-    for start in range(0, len(gram), 512):
-        gram[start : start + 512, start:].addmm_(z[:, start : start + 512].T, z[:, start:])
-
-
-def mirrored(grams: Tensor) -> Tensor:
-    return grams.triu_().add_(grams.triu(1).mT)
-
-
 def _others(indices: Tensor, count: int) -> Tensor:
     return indices.new_ones(count, dtype=torch.bool).index_fill(0, indices, False).nonzero()[:, 0]
 

@@ -7,8 +7,9 @@ from itertools import chain, islice
 import torch
 from torch import Tensor, nn
 
+from headwise.acceleration.gptq import add_gram, mirrored
 from headwise.compression.calibration import Split
-from headwise.compression.projection import Projection, Removal, add_gram, mirrored
+from headwise.compression.projection import Projection, Removal
 from headwise.compression.repair import RepairBatch, Target, repair
 from headwise.compression.subnetworks import Orders, Step, Subnetwork, cheapest_first
 from headwise.compression.tracing import Trace, token_weights, trace

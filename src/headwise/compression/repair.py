@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.compression.projection import Projection, add_gram, mirrored
+from headwise.acceleration.gptq import add_gram, mirrored
+from headwise.compression.projection import Projection
 from headwise.compression.tracing import Replay, Trace, streams, token_weights
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor

@@ -7,29 +7,18 @@ flagged, and is hashed again at each check.
 
 import ctypes
 import gc
-import mmap
-import re
 import threading
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from headwise.backends.cpu import core
+from headwise.models.mapped import find_file_mappings, give_back_pages, is_from_file
 
-# Attributes of a storage.
-_DIGESTS = "_headwise_digests"  # by layout, since its flag was set
-_IS_FROM_FILE = "_headwise_is_from_file"
-
+_DIGESTS = "_headwise_digests"  # on a storage: by layout, since its flag was set
 _MOST_MOVED = 16 << 20  # bytes. A larger weight is better left in its file, where only the pages that are read count
-
-# A private mapping of a checkpoint. That of any other file may belong to a NumPy array, which must stay linked.
-_CHECKPOINT_MAPPING = re.compile(
-    rb"^(\w+)-(\w+) ...p .*(?:\.safetensors|\.pth?|/pytorch_model[^/\n]*\.bin|/blobs/[0-9a-f]+)(?: \(deleted\))?$",
-    re.MULTILINE,
-)
 
 _is_flagged = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 lock = threading.RLock()
@@ -41,7 +30,7 @@ class WeightGuard:
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.weights = weights
-        _find_file_mappings(weights)
+        find_file_mappings(weights)
         self._digests = list(map(_digest, weights))
         self._flags_set = -1
 
@@ -62,21 +51,9 @@ class WeightGuard:
 
 def prepare_to_guard(weights: Sequence[Tensor]) -> None:
     """Once for all of a model's weights, ahead of the guards of its parts."""
-    _find_file_mappings(weights)
+    find_file_mappings(weights)
     if any(not _is_flagged(weight) and _is_shared(weight) for weight in weights):
         gc.collect()  # the view that stands in the way may be garbage, such as a copy that was measured
-
-
-def _find_file_mappings(weights: Iterable[Tensor]) -> None:
-    """Note which weights lie in a mapped checkpoint, as `from_pretrained` leaves them. Only Linux says."""
-    storages = [weight.untyped_storage() for weight in weights]
-    if storages := [each for each in storages if not each.resizable() and _IS_FROM_FILE not in vars(each)]:
-        maps = Path("/proc/self/maps")
-        found = _CHECKPOINT_MAPPING.findall(maps.read_bytes()) if maps.exists() else []
-        ranges = [range(int(start, 16), int(stop, 16)) for start, stop in found]
-        for storage in storages:
-            address = storage.data_ptr()
-            vars(storage)[_IS_FROM_FILE] = any(address in each for each in ranges)
 
 
 def clear_flags(weights: Iterable[Tensor]) -> None:
@@ -105,10 +82,10 @@ def leave_file(weights: Iterable[Tensor]) -> None:
 
 def release(floats: list[Tensor]) -> None:
     """Empty the list, and give the memory of what it held to the system."""
-    _find_file_mappings(floats)
+    find_file_mappings(floats)
     while floats:
         if _is_alone_in_file(floats[-1]):
-            _give_back_pages(floats[-1].untyped_storage())
+            give_back_pages(floats[-1].untyped_storage())
         floats.pop()
     trim_heap()
 
@@ -120,7 +97,7 @@ def trim_heap() -> None:
 
 
 def _is_alone_in_file(weight: Tensor) -> bool:
-    return vars(weight.untyped_storage()).get(_IS_FROM_FILE, False) and not _is_shared(weight)
+    return is_from_file(weight) and not _is_shared(weight)
 
 
 def _digest(weight: Tensor, may_flag: bool = True) -> int:
@@ -140,7 +117,7 @@ def _flag(weight: Tensor) -> dict | None:
     if _is_shared(weight):
         return None
     with torch.inference_mode(weight.is_inference()), torch.no_grad(), suppress(RuntimeError):
-        if vars(weight.untyped_storage()).get(_IS_FROM_FILE):
+        if is_from_file(weight):
             _move_into_memory(weight)
         _flags_set += 1
         digests = vars(weight.untyped_storage())[_DIGESTS] = {}
@@ -154,14 +131,7 @@ def _move_into_memory(weight: Tensor) -> None:
     mapped = weight.untyped_storage()
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
         weight.data = weight.clone()
-    _give_back_pages(mapped)
-
-
-def _give_back_pages(mapped: torch.UntypedStorage) -> None:
-    start, stop = -(-mapped.data_ptr() // mmap.PAGESIZE), (mapped.data_ptr() + mapped.nbytes()) // mmap.PAGESIZE
-    if start < stop:
-        address, size = ctypes.c_void_p(start * mmap.PAGESIZE), ctypes.c_size_t((stop - start) * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+    give_back_pages(mapped)
 
 
 def _is_shared(weight: Tensor) -> bool:

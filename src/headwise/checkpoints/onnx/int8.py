@@ -19,7 +19,7 @@ def trace_as_int8(model: nn.Module) -> None:
     """In place, and for tracing only. A model that already runs in int8 keeps its calibration."""
     saved = {(module, name): each.input_scale for module, name, each in rounded_weights(model)}
     shared: dict[bytes, Tensor] = {}  # so that q, k and v round their input once
-    for (module, _), scale in (saved or input_scales(model, structure_if_known(model), None)).items():
+    for (module, _), scale in (saved or input_scales(model, structure_if_known(model))).items():
         if type(module) is nn.Embedding:
             integers, scales, *_ = quantize(module.weight, None, turned=False)
             module.forward = partial(_look_up, integers, scales[:, None])  # type: ignore[method-assign]
