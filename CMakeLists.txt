@@ -57,8 +57,8 @@ check_cxx_symbol_exists(__aarch64__ "" targets_arm)
 if(HEADWISE_WIDE)
   add_compile_definitions(HEADWISE_WIDE)
 elseif(targets_x86)
-  set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprefer-vector-width=512
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
+  set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c -mprfchw -mprefer-vector-width=512
       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized) # GCC 12 warns of its own headers
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx512})

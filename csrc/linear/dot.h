@@ -23,14 +23,15 @@ HW_INLINE void accumulate(Words& sum, Words codes, Words weights) {
 
 #elif defined(__AVX2__)
 
-constexpr bool kSaturates = true;  // so packing keeps each pair of weights small enough
+// Here the weights are stored plus 128 and the codes are signed, and each pair of codes is kept small enough.
+constexpr bool kSaturates = true;
 constexpr int kLowestCode = 0;
 
 HW_INLINE void accumulate(Words& sum, Words codes, Words weights) {
     Words products;
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
         : "+v"(sum), "=&v"(products)
-        : "v"(codes), "v"(weights), "v"(Words{} + 0x10001));
+        : "v"(weights), "v"(codes), "v"(Words{} + 0x10001));
 }
 
 #elif defined(HEADWISE_NEON)

@@ -12,7 +12,7 @@ const LinearKernels linear_kernels = {HW_NAME(HEADWISE_ISA),
                                       project,
                                       attend,
                                       normalize,
-                                      gate,
+
                                       read_row,
                                       write_row,
                                       add_row,

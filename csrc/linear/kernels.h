@@ -35,13 +35,6 @@ HW_INLINE constexpr Index bytes_in_step(Format format) {  // for each output
 }
 HW_INLINE constexpr bool is_integer(Format format) { return format >= Format::int8; }
 
-// One vector of cells that was set aside, because with it a pair of products could have saturated.
-struct Spills {
-    const Index* starts;  // for each vector of outputs, and one more
-    const std::int32_t* steps;
-    const Cell* cells;
-};
-
 // Outputs are padded with zeros to whole vectors, and cut into panels of a few vectors each: [panel][step][output].
 struct Panels {
     Index inputs, outputs, steps;
@@ -52,7 +45,6 @@ struct Panels {
     bool is_turned;
     const float* scales;       // in int8, each output's; in int4, the sum of its weights
     const std::int32_t* sums;  // in int8, of each output's integers
-    Spills spills;
 };
 
 // Some rows of a matrix, among the outputs of a projection. Its items are the panels that hold those rows.
@@ -61,7 +53,7 @@ struct Stretch {
     Span rows, items;
     Index first_column;
     const float* bias;  // for every output of those panels
-    Index encoding;     // stretches with the same number round their inputs alike
+    Index encoding;     // stretches with the same number read their inputs alike
 };
 
 // The stretches of a projection, in order.
@@ -70,21 +62,30 @@ struct Stretches {
     Index items = 0;
 };
 
-// out = activation(in @ matrices + bias) + addend, which may be `out` itself.
-struct Product {
-    Stretches stretches;
-    Index rows;
-    FloatRows in, out;
-    Activation activation = Activation::none;
-    FloatRows addend{};
-    Stretches following{};  // is fetched as this one ends
-};
-
 struct Scaling {
     Index width;
     const float *weight, *bias;  // padded to whole vectors
     float eps;
     bool centred;
+};
+
+// The rows that a projection reads. Each thread prepares them for itself, which is quicker than passing them on.
+struct Input : FloatRows {
+    const Scaling* norm = nullptr;
+    // If gated, a row holds the gates and then the units, and stands for gate(gates) * units.
+    bool is_gated = false;
+    Activation gate = Activation::none;
+};
+
+// out = activation(in @ matrices + bias) + addend, which may be `out` itself.
+struct Product {
+    Stretches stretches;
+    Index rows;
+    Input in;
+    FloatRows out;
+    Activation activation = Activation::none;
+    FloatRows addend{};
+    Stretches following{};  // is fetched as this one ends
 };
 
 // A page of a cache is two matrices for one head: its tokens' keys as outputs, and then their values as inputs.
@@ -115,11 +116,10 @@ struct TypedRow {
 struct LinearKernels {
     const char* name;
     Index lanes, panel_width;
-    bool saturates;  // its integer multiply adds pairs of products in 16 bits
+    bool has_unsigned_weights;  // it takes int8 weights plus 128
     void (*project)(const Product&);
     void (*attend)(const PagedAttention&);
     void (*normalize)(const Scaling&, Index rows, FloatRows in, FloatRows out);
-    void (*gate)(Activation, Index rows, Index width, FloatRows gates, FloatRows units);
     void (*read_row)(TypedRow from, Index width, float* to);
     void (*write_row)(const float* from, Index width, TypedRow to);
     void (*add_row)(const float* from, float factor, Index width, float* to);

@@ -1,7 +1,6 @@
 #include "linear/matrix.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
@@ -12,7 +11,6 @@ namespace {
 
 constexpr Index kWidestVector = 16;
 constexpr Index kMostInt8Inputs = 65536;  // 255 x 128 times this just fits in 32 bits
-constexpr int kLargestPair = 128;         // and 255 times this in 16
 constexpr Index kRowsAtOnce = 64;
 constexpr Index kScaleBytes = 2;  // in int4
 
@@ -93,15 +91,11 @@ Matrix::Matrix(const MatrixSpec& spec)
         panels_.scales = scales_.data(), panels_.sums = sums_.data();
     }
     for_each_row(padded_outputs_, row_bytes(), [&](Index row, char* plain, char* scales) {
-        if (row >= outputs) {
-            std::fill_n(plain, row_bytes(), 0), std::fill_n(scales, row_bytes(), 0);
-        } else {
-            copy_row(spec.weight, row, plain, false);
-            if (format == Format::int4) copy_row(spec.scale, row, scales, false);
-        }
+        std::fill_n(plain, row_bytes(), 0), std::fill_n(scales, panels_.steps * kScaleBytes, 0);
+        if (row < outputs) copy_row(spec.weight, row, plain, false);
+        if (row < outputs && format == Format::int4) copy_row(spec.scale, row, scales, false);
         pack_row(row, plain, scales);
     });
-    if (format == Format::int8 && kernels_.saturates && !spec.is_table) spill_large_pairs();
 }
 
 void Matrix::expect_arrays(const View& weight, const View& scale) const {
@@ -146,10 +140,12 @@ void Matrix::for_each_piece(Index row, Copy copy) const {
     }
 }
 
-void Matrix::pack_row(Index row, const char* plain, const char* scales) {
-    for_each_piece(row, [=](char* packed, Index place, auto size, bool is_scale) {
-        std::memcpy(packed, (is_scale ? scales : plain) + place, size);
-    });
+void Matrix::flip_signs(char* plain) const {
+    if (panels_.format == Format::int8 && kernels_.has_unsigned_weights)
+        for (Index i = 0, bytes = row_bytes(); i < bytes; ++i) plain[i] ^= char(0x80);
+}
+
+void Matrix::pack_row(Index row, char* plain, const char* scales) {
     if (panels_.format == Format::int8) {
         const auto* integers = reinterpret_cast<const std::int8_t*>(plain);
         sums_[row] = std::accumulate(integers, integers + panels_.inputs, 0);
@@ -162,43 +158,17 @@ void Matrix::pack_row(Index row, const char* plain, const char* scales) {
             sum += double(sizes[step]) * sum_of_group(plain + step * (kGroup / 2));
         scales_[row] = float(sum);
     }
+    flip_signs(plain);
+    for_each_piece(row, [=](char* packed, Index place, auto size, bool is_scale) {
+        std::memcpy(packed, (is_scale ? scales : plain) + place, size);
+    });
 }
 
 void Matrix::unpack_row(Index row, char* plain, char* scales) const {
     for_each_piece(row, [=](const char* packed, Index place, auto size, bool is_scale) {
         std::memcpy((is_scale ? scales : plain) + place, packed, size);
     });
-    if (spill_starts_.empty()) return;
-    const Index lanes = kernels_.lanes;
-    for (Index i = spill_starts_[row / lanes]; i < spill_starts_[row / lanes + 1]; ++i) {
-        const char* spilled = reinterpret_cast<const char*>(&spill_cells_[i * lanes + row % lanes]);
-        for (Index byte = 0; byte < Index(sizeof(Cell)); ++byte)
-            plain[spill_steps_[i] * sizeof(Cell) + byte] |= spilled[byte];
-    }
-}
-
-// Few pairs are too large, so setting one weight of each aside keeps the sums exact for a little more work.
-void Matrix::spill_large_pairs() {
-    const Index lanes = kernels_.lanes, weights = lanes * sizeof(Cell);
-    spill_starts_ = {0};
-    for (Index column = 0; column < padded_outputs_; column += lanes) {
-        const Place place = place_of(column);
-        for (Index step = 0; step < panels_.steps; ++step) {
-            std::int8_t* kept = reinterpret_cast<std::int8_t*>(place.first + step * place.step_stride);
-            const auto is_large = [&](Index i) { return std::abs(kept[i] + kept[i + 1]) > kLargestPair; };
-            int large = 0;
-            for (Index i = 0; i < weights; i += 2) large += is_large(i);
-            if (!large) continue;
-            spill_steps_.push_back(std::int32_t(step));
-            spill_cells_.resize(spill_cells_.size() + lanes);
-            std::int8_t* spilled = reinterpret_cast<std::int8_t*>(&spill_cells_.back() + 1 - lanes);
-            for (Index i = 0; i < weights; i += 2)
-                if (is_large(i)) std::swap(kept[i], spilled[i]);
-        }
-        spill_starts_.push_back(Index(spill_steps_.size()));
-    }
-    spill_steps_.shrink_to_fit(), spill_cells_.shrink_to_fit();
-    panels_.spills = {spill_starts_.data(), spill_steps_.data(), spill_cells_.data()};
+    flip_signs(plain);
 }
 
 void Matrix::unpack(const UnpackCall& call) const {
@@ -241,14 +211,13 @@ void Matrix::look_up(const LookupCall& call) const {
     });
 }
 
-bool Matrix::rounds_inputs_like(const Matrix& other) const {
-    return is_integer(panels_.format) && is_integer(other.panels_.format) &&
-           panels_.is_turned == other.panels_.is_turned && input_scales_ == other.input_scales_;
+bool Matrix::reads_inputs_like(const Matrix& other) const {
+    return panels_.format == other.panels_.format && panels_.is_turned == other.panels_.is_turned &&
+           input_scales_ == other.input_scales_;
 }
 
 Index Matrix::bytes() const {
-    const std::size_t words =
-        scales_.size() + input_scales_.size() + sums_.size() + spill_steps_.size() + spill_cells_.size();
+    const std::size_t words = scales_.size() + input_scales_.size() + sums_.size();
     return weights_.bytes() + Index(words * sizeof(Cell));
 }
 

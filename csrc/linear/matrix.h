@@ -37,7 +37,7 @@ public:
     const Panels& panels() const { return panels_; }
     const LinearKernels& kernels() const { return kernels_; }
     bool is_table() const { return panel_width_ == 1; }
-    bool rounds_inputs_like(const Matrix& other) const;
+    bool reads_inputs_like(const Matrix& other) const;
 
 private:
     // Where one output's weights lie: each step has `pieces` of them, and in int4 a scale too.
@@ -50,9 +50,9 @@ private:
     Place place_of(Index row) const;
     template <class Copy>
     void for_each_piece(Index row, Copy copy) const;
-    void pack_row(Index row, const char* plain, const char* scales);
+    void pack_row(Index row, char* plain, const char* scales);
     void unpack_row(Index row, char* plain, char* scales) const;
-    void spill_large_pairs();
+    void flip_signs(char* plain) const;
     Index row_bytes() const;  // unpacked, and padded to whole steps
 
     const LinearKernels& kernels_;
@@ -62,9 +62,7 @@ private:
     Index padded_outputs_;
     Memory weights_;
     std::vector<float> scales_, input_scales_;
-    std::vector<std::int32_t> sums_, spill_steps_;
-    std::vector<Index> spill_starts_;
-    std::vector<Cell> spill_cells_;
+    std::vector<std::int32_t> sums_;
 };
 
 // A copy that any kernel can read in whole vectors. An array that is not given is all `usual`.

@@ -56,6 +56,10 @@ public:
         const FloatRows queries{scratch.take(rows_ * pitch(width_)), pitch(width_)};
         const FloatRows scores{scratch.take(kAccumulators * pitch(kChunk)), pitch(kChunk)};
         const FloatRows fresh = partials_in(scratch.take(kAccumulators * (kLanes + width_)));
+        const Span first =
+            overlap(tokens_seen_by(block_, {0, block_.slots}), {chunks.begin * kChunk, (chunks.begin + 1) * kChunk});
+        for (Index token = first.begin; token < first.end; token += kPageTokens)
+            fetch(keys_of(token), bytes(kPageTokens * job_.head_size));
         for (Index row = 0; row < rows_; ++row) {
             const float* query = head_in(block_.queries, row);
             for (Index i = 0; i < width_; i += kLanes)

@@ -15,10 +15,18 @@ constexpr Index kStreamLead = 4096;  // bytes ahead, where weights are read only
 struct Panel {
     const Stretch* stretch;
     Index first_row;  // in its matrix
+    const float* bias;
 
     HW_INLINE Panel(Stretches all, Index item) : stretch(all.first) {
         while (item >= stretch->items.end) ++stretch;
         first_row = (stretch->rows.begin / kPanelWidth + item - stretch->items.begin) * kPanelWidth;
+        bias = stretch->bias + (item - stretch->items.begin) * kPanelWidth;
+    }
+    HW_INLINE void fetch_factors() const {
+        const Panels& matrix = *stretch->matrix;
+        fetch(bias, kPanelWidth * sizeof(float));
+        if (is_integer(matrix.format)) fetch(matrix.scales + first_row, kPanelWidth * sizeof(float));
+        if (matrix.format == Format::int8) fetch(matrix.sums + first_row, kPanelWidth * sizeof(std::int32_t));
     }
     HW_INLINE const char* weights() const {
         const Panels& matrix = *stretch->matrix;
@@ -38,21 +46,18 @@ public:
           p_(plan.product),
           thread_(thread),
           most_rows_(ceil_div(p_.rows, plan.blocks)),
-          width_(coded_width(p_.stretches.first->matrix->inputs)),
-          code_stride_(pitch(width_ / sizeof(Cell)) * sizeof(Cell)) {}
+          width_(coded_width(p_.stretches.first->matrix->inputs)) {}
 
     void operator()(Index item, bool is_last) {
         const Index block = item / p_.stretches.items, index = item % p_.stretches.items;
-        const Panel panel(p_.stretches, index);
+        const Panel panel(p_.stretches, index), after = panel_after(index, is_last);
+        after.fetch_factors();
         const Stretch& stretch = *panel.stretch;
         const Panels& m = *stretch.matrix;
         const Format format = m.format;
         const Span rows{block * p_.rows / plan_.blocks, (block + 1) * p_.rows / plan_.blocks};
-        if (is_integer(format) && (block != coded_block_ || stretch.encoding != encoding_)) {
-            for (Index row = 0; row < rows.size(); ++row)
-                codings_[row] = quantize(p_.in[rows.begin + row], m, turned_, codes_ + row * code_stride_);
-            coded_block_ = block, encoding_ = stretch.encoding;
-        }
+        if (block != block_ || stretch.encoding != encoding_) read_rows(rows, m);
+        block_ = block, encoding_ = stretch.encoding;
 
         const Index vectors = ceil_div(lesser(kPanelWidth, m.outputs - panel.first_row), kLanes);
         const Span wanted = overlap(stretch.rows, {panel.first_row, panel.first_row + kPanelWidth});
@@ -66,23 +71,25 @@ public:
 
         Tile tile;
         tile.matrix = &m, tile.column = panel.first_row, tile.weights = panel.weights();
-        tile.in_stride = is_integer(format) ? code_stride_ : p_.in.stride * Index(sizeof(float));
-        const char* in = is_integer(format) ? codes_ : reinterpret_cast<const char*>(p_.in[rows.begin]);
+        tile.in_stride = in_stride_;
         for (Index run = 0, first = 0; run < runs; ++run, first += tile.steps) {
             const bool is_last_run = run == runs - 1;
             tile.steps = (m.steps - first) / (runs - run);
-            tile.bias = run ? kZeros : stretch.bias + (index - stretch.items.begin) * kPanelWidth;
+            tile.bias = run ? kZeros : panel.bias;
             const char* end = tile.weights + tile.steps * vectors * kLanes * bytes_in_step(format);
-            const char* next = is_last_run ? weights_after(index, is_last) : end;
+            const char* next = is_last_run ? after.weights() : end;
             tile.fetch = {tiles > 1 ? std::uintptr_t(next) : std::uintptr_t(tile.weights) + kStreamLead,
                           ceil_div(bytes_in_round(format), tiles)};
             const Index fetched = tile.fetch.pace * (tile.steps / steps_in_round(format));
             for_each_tile(rows.size(), format, [&](Span part) HW_LAMBDA {
                 const Index row = part.begin;
-                tile.in = in + row * tile.in_stride + first * sizeof(float);
+                tile.in = in_ + row * tile.in_stride + first * sizeof(float);
                 tile.codings = codings_ + row;
                 tile.out = is_direct ? out.from(row) : FloatRows{spare_, kPanelWidth}.from(runs > 1 ? row : 0);
                 tile.addend = run ? tile.out : is_direct && addend.data ? addend.from(row) : FloatRows{};
+                // Another thread has probably read these lines since they were last written.
+                for (Index r = row; r < part.end && plan_.threads > 1; ++r)
+                    fetch<true>(out[r], wanted.size() * sizeof(float));
                 multiply(format, tile, part.size(), vectors);
                 if (is_last_run && !is_direct)
                     finish(part.size(), wanted.size(), tile.out.from(0, wanted.begin - panel.first_row),
@@ -94,10 +101,29 @@ public:
     }
 
 private:
-    const char* weights_after(Index index, bool is_last) const {
+    void read_rows(Span rows, const Panels& matrix) {
+        const Input& in = p_.in;
+        if (!is_integer(matrix.format) && !in.norm && !in.is_gated) {
+            in_ = reinterpret_cast<const char*>(in[rows.begin]), in_stride_ = in.stride * sizeof(float);
+            return;
+        }
+        in_stride_ = pitch(is_integer(matrix.format) ? coded_bytes(matrix) / sizeof(float) : width_) * sizeof(float);
+        if (room_ < most_rows_ * in_stride_) prepared_ = scratch_.take<char>(room_ = most_rows_ * in_stride_);
+        in_ = prepared_;
+        for (Index row = 0; row < rows.size(); ++row) {
+            char* to = prepared_ + row * in_stride_;
+            if (is_integer(matrix.format))
+                codings_[row] = quantize(prepare(in, rows.begin + row, matrix.inputs, row_), matrix, row_, to);
+            else
+                prepare(in, rows.begin + row, matrix.inputs, reinterpret_cast<float*>(to));
+        }
+    }
+
+    // The panel that this thread will probably take next.
+    Panel panel_after(Index index, bool is_last) const {
         const Stretches following = p_.following;
-        if (!is_last || !following.items) return Panel(p_.stretches, (index + 1) % p_.stretches.items).weights();
-        return Panel(following, plan_.blocks > 1 ? 0 : thread_ * following.items / plan_.threads).weights();
+        if (!is_last || !following.items) return {p_.stretches, (index + 1) % p_.stretches.items};
+        return {following, plan_.blocks > 1 ? 0 : thread_ * following.items / plan_.threads};
     }
 
     void finish(Index height, Index width, FloatRows sums, FloatRows addend, FloatRows out) const {
@@ -112,13 +138,15 @@ private:
 
     const ProjectPlan& plan_;
     const Product& p_;
-    const Index thread_, most_rows_, width_, code_stride_;
+    const Index thread_, most_rows_, width_;
     Scratch scratch_;
-    char* const codes_ = scratch_.take<char>(most_rows_ * code_stride_);
-    float* const turned_ = scratch_.take(width_);
+    float* const row_ = scratch_.take(width_);
     float* const spare_ = scratch_.take(most_rows_ * kPanelWidth);
     Coding codings_[kMostBlockRows];
-    Index coded_block_ = -1, encoding_ = -1;
+    // The rows of the latest block, as its tiles read them.
+    Index block_ = -1, encoding_ = -1, in_stride_ = 0, room_ = 0;
+    const char* in_ = nullptr;
+    char* prepared_ = nullptr;
 };
 
 inline void project(const Product& product) {

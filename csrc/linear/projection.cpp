@@ -38,7 +38,7 @@ void Projection::add(const Part& part) {
     const Index width = part.matrix->kernels().panel_width, count = part.stop - part.start;
     // Neighbouring rows of one matrix make one stretch, or the panel between them would be computed twice.
     if (stretches_.empty() || stretches_.back().matrix != &panels || stretches_.back().rows.end != part.start) {
-        const auto is_alike = [&](const Shared<Matrix>& other) { return other->rounds_inputs_like(*part.matrix); };
+        const auto is_alike = [&](const Shared<Matrix>& other) { return other->reads_inputs_like(*part.matrix); };
         const Index encoding = std::find_if(matrices_.begin(), matrices_.end(), is_alike) - matrices_.begin();
         const Index item = stretches_.empty() ? 0 : stretches_.back().items.end;
         stretches_.push_back({&panels, {part.start, part.start}, {item, item}, outputs_, nullptr, encoding});
@@ -57,7 +57,7 @@ void Projection::add(const Part& part) {
     work_ += double(count) * double(is_integer(panels.format) ? ceil_div(panels.inputs, 4) : panels.inputs);
 }
 
-void Projection::apply_first(Index columns, Index rows, FloatRows in, FloatRows out, Stretches following) const {
+void Projection::apply_first(Index columns, Index rows, const Input& in, FloatRows out, Stretches following) const {
     const LinearKernels& kernels = matrices_[0]->kernels();
     Stretches wanted{stretches_.data(), 0};
     for (const Stretch& each : stretches_)
@@ -71,7 +71,7 @@ void Projection::run(const ProjectionCall& call) const {
     const FlatRows in(call.x, "x", inputs()), out(call.out, "out", outputs());
     const FlatRows residual = call.residual.given ? FlatRows(call.residual, "residual", outputs()) : out;
     require(in.count == out.count && residual.count == out.count, "x, residual and out differ in their rows");
-    apply(in.count, in, out, {}, call.residual.given ? FloatRows(residual) : FloatRows{}, call.activation);
+    apply(in.count, {in}, out, {}, call.residual.given ? FloatRows(residual) : FloatRows{}, call.activation);
 }
 
 }  // namespace headwise

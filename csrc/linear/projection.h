@@ -40,12 +40,12 @@ public:
     double work() const { return work_; }  // for each row
     Stretches stretches() const { return {stretches_.data(), stretches_.back().items.end}; }
 
-    void apply(Index rows, FloatRows in, FloatRows out, Stretches following = {}, FloatRows addend = {},
+    void apply(Index rows, const Input& in, FloatRows out, Stretches following = {}, FloatRows addend = {},
                Activation activation = Activation::none) const {
         matrices_[0]->kernels().project({stretches(), rows, in, out, activation, addend, following});
     }
     // At least the first `columns` outputs. `out` has room for all.
-    void apply_first(Index columns, Index rows, FloatRows in, FloatRows out, Stretches following) const;
+    void apply_first(Index columns, Index rows, const Input& in, FloatRows out, Stretches following) const;
 
 private:
     void add(const Part& part);

@@ -74,25 +74,57 @@ HW_INLINE void store_low_bytes(char* to, Words values) {
     __builtin_memcpy(to, &bytes, kLanes);
 }
 
+// Part of a cell of codes that was set aside, because with it a pair of products could have saturated.
+struct Spill {
+    Cell cell, step;
+};
+
 // A row stands for (codes - zero) * scale.
 struct Coding {
     float scale;
     std::int32_t zero;
+    // Where products saturate:
+    Cell excess;          // of each sum, as the weights are stored plus 128
+    const Spill* spills;  // up to an empty one
 };
 
 HW_INLINE Index coded_width(Index inputs) { return ceil_div(inputs, kGroup) * kGroup; }
+HW_INLINE bool has_spills(const Panels& matrix) { return kSaturates && matrix.format == Format::int8; }
+HW_INLINE Index coded_bytes(const Panels& matrix) {
+    return coded_width(matrix.inputs) + (has_spills(matrix) ? (matrix.steps + 1) * sizeof(Spill) : 0);
+}
+
+// Makes the codes signed. Of a turned row's pairs, about one in fifty is too large for 255 times it to fit in 16 bits.
+inline void spill_large_pairs(Coding& coding, const Panels& matrix, char* codes) {
+    typedef std::int16_t Pairs __attribute__((vector_size(sizeof(Cell) * 8)));
+    typedef Cell Cells __attribute__((vector_size(sizeof(Pairs))));
+    Spill* next = reinterpret_cast<Spill*>(codes + coded_width(matrix.inputs));
+    coding.spills = next, coding.zero -= 128;
+    int total = 0;
+    for (Index i = 0; i < matrix.steps * Index(sizeof(Cell)); ++i) total += std::uint8_t(codes[i]) - 128;
+    coding.excess = Cell(total) * 128;
+    for (Index first = 0; first < matrix.steps; first += 8) {
+        const Cells cells = load<Cells>(codes + first * sizeof(Cell)) ^ 0x80808080;
+        const Pairs sums = (Pairs(cells << 8) >> 8) + (Pairs(cells) >> 8);
+        const Cells spilled = cells & Cells((sums > 128) | (sums < -128)) & 0x00ff00ff, kept = cells ^ spilled;
+        __builtin_memcpy(codes + first * sizeof(Cell), &kept, sizeof kept);
+        for (Index i = 0; i < lesser(8, matrix.steps - first); ++i)
+            *next = {spilled[i], Cell(first + i)}, next += spilled[i] != 0;
+    }
+    next->cell = 0;
+}
 
 // Spreads the row's own range over the 256 codes, so no other row has a say. What is not finite makes the scale NaN.
-// `spare` and `codes` have the coded width.
+// `spare`, which `from` may be, has the coded width, and `codes` has the coded bytes.
 inline Coding quantize(const float* from, const Panels& matrix, float* spare, char* codes) {
     const Index inputs = matrix.inputs, width = coded_width(inputs);
     const float* factors = matrix.input_scales;
     const auto value = [=](Index i, Index left) HW_LAMBDA { return read(from + i, 1, left) * load(factors + i); };
-    for (Index i = inputs / kLanes * kLanes; i < width; i += kLanes) store(spare + i, Vec{});
     if (matrix.is_turned)
         turn_into(spare, inputs, value);
     else
         for_each_vector_of(inputs, [&](Index i, Index left, int) HW_LAMBDA { store(spare + i, value(i, left)); });
+    for (Index i = inputs; i < width; ++i) spare[i] = 0;
 
     Vec lows[kChains] = {}, highs[kChains] = {};
     Words poison{};
@@ -109,7 +141,9 @@ inline Coding quantize(const float* from, const Panels& matrix, float* spare, ch
         store_low_bytes(codes + i, Words(min(max(code, splat(lowest)), splat(lowest + 255))));
     });
     const bool is_finite = lane_sum(Vec(poison)) == 0;
-    return {is_finite ? scale : __builtin_nanf(""), is_finite ? std::int32_t(shift - kRounder) : 0};
+    Coding coding{is_finite ? scale : __builtin_nanf(""), is_finite ? std::int32_t(shift - kRounder) : 0, 0, nullptr};
+    if (has_spills(matrix)) spill_large_pairs(coding, matrix, codes);
+    return coding;
 }
 
 }  // namespace headwise::HEADWISE_ISA

@@ -48,14 +48,17 @@ inline void normalize(const Scaling& norm, Index rows, FloatRows in, FloatRows o
     }
 }
 
-// units = activation(gates) * units
-inline void gate(Activation activation, Index rows, Index width, FloatRows gates, FloatRows units) {
-    with_activation(activation, [&](auto activate) HW_LAMBDA {
-        for (Index row = 0; row < rows; ++row)
+// The row itself, or what its norm or its gates make of it in `spare`.
+inline const float* prepare(const Input& in, Index row, Index width, float* spare) {
+    const float* from = in[row];
+    if (in.norm) normalize(*in.norm, 1, in.from(row), {spare, 0});
+    if (in.is_gated)
+        with_activation(in.gate, [&](auto activate) HW_LAMBDA {
             for_each_vector_of(width, [&](Index i, Index left, int) HW_LAMBDA {
-                write(units[row] + i, 1, left, activate(read(gates[row] + i, 1, left)) * read(units[row] + i, 1, left));
+                store(spare + i, activate(read(from + i, 1, left)) * read(from + width + i, 1, left));
             });
-    });
+        });
+    return in.norm || in.is_gated ? spare : from;
 }
 
 // Calls use(the row's first element), with the pointer in the row's own type.

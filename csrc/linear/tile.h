@@ -25,6 +25,11 @@ HW_INLINE constexpr int tallest_tile(Format format) {
     return kAccumulators / kPanel - (kLanes == 8 && (format == Format::int4 || (format == Format::int8 && kSaturates)));
 }
 
+template <bool to_write = false>
+HW_INLINE void fetch(const void* first, Index bytes) {
+    for (Index i = 0; i < bytes; i += kLine) __builtin_prefetch(static_cast<const char*>(first) + i, to_write, 2);
+}
+
 // Weights come from memory at an even pace, while those before them are multiplied.
 struct Fetch {
     std::uintptr_t next;
@@ -114,7 +119,8 @@ void multiply(const Tile& tile) {
     each_sum([&](Sum& sum, [[maybe_unused]] int row, [[maybe_unused]] int column) HW_LAMBDA {
         sum = Sum{};
         if constexpr (format == Format::int8)
-            sum = load<Words>(tile.matrix->sums + tile.column + column) * Cell(-codings[row].zero);
+            sum = load<Words>(tile.matrix->sums + tile.column + column) * Cell(-codings[row].zero) -
+                  (kSaturates ? codings[row].excess : 0);
         if constexpr (format == Format::int4)
             store(totals[row] + column, load(scales + column) * (float(-codings[row].zero) / kNibbleUnit));
     });
@@ -152,32 +158,24 @@ void multiply(const Tile& tile) {
         weights += kStepBytes;
     };
     constexpr int kRound = steps_in_round(format);
-    Fetch fetch = tile.fetch;
+    Fetch ahead = tile.fetch;
     const Index steps = tile.steps;
     Index step = 0;
     HW_UNROLL_BY(1) for (; step + kRound <= steps; step += kRound) {
-        fetch.round<format>();
-        if constexpr (format == Format::float32 || is_integer(format))
-            unrolled<kRound>([&](auto i) HW_LAMBDA { add_step(step + i); });
-        else HW_UNROLL_BY(1)
-            for (int i = 0; i < kRound; ++i) add_step(step + i);
+        ahead.round<format>();
+        unrolled<kRound>([&](auto i) HW_LAMBDA { add_step(step + i); });
     }
     if constexpr (kRound > 1) HW_UNROLL_BY(1)
         for (; step < steps; ++step) add_step(step);
 
-    if constexpr (format == Format::int8 && kSaturates) {
-        const Spills& spills = tile.matrix->spills;
-        const Index* starts = spills.starts + tile.column / kLanes;
-        unrolled<vectors>([&](auto c) HW_LAMBDA {
-            HW_UNROLL_BY(1) for (Index i = starts[c], end = starts[c + 1]; i < end; ++i) {
-                const Words right = load<Words>(spills.cells + i * kLanes);
-                const Index place = spills.steps[i] * sizeof(Cell);
-                unrolled<height>([&](auto r) HW_LAMBDA {
-                    sums[r][c] = added<format>(sums[r][c], broadcast<Words>(in[r] + place), right);
+    if constexpr (format == Format::int8 && kSaturates)
+        unrolled<height>([&](auto r) HW_LAMBDA {
+            HW_UNROLL_BY(1) for (const Spill* spill = codings[r].spills; spill->cell; ++spill)
+                unrolled<vectors>([&](auto c) HW_LAMBDA {
+                    const Words right = load<Words>(tile.weights + spill->step * kStepBytes + c * kVectorBytes);
+                    sums[r][c] = added<format>(sums[r][c], Words{} + spill->cell, right);
                 });
-            }
         });
-    }
 
     const float* bias = tile.bias;
     const FloatRows out = tile.out, addend = tile.addend;

@@ -34,7 +34,7 @@ void write_logits(const Batch& batch) {
         for (Index row = rows.begin; row < rows.end; ++row)
             selected_linear_kernels().read_row(row_of(batch.out, row / slots, row % slots), output_layer.inputs(),
                                                states[row - rows.begin]);
-        output_layer.apply(rows.size(), states, logits.from(rows.begin));
+        output_layer.apply(rows.size(), {states}, logits.from(rows.begin));
     });
 }
 
@@ -147,7 +147,7 @@ private:
             batch_.add_embeddings(sample, slot, width, spare, sums[i]);
         }
         if (stack_.first_norm_) stack_.first_norm_->apply(rows.size(), sums, sums);
-        if (stack_.widen_) stack_.widen_->apply(rows.size(), sums, x, first_weights_of(0));
+        if (stack_.widen_) stack_.widen_->apply(rows.size(), {sums}, x, first_weights_of(0));
     }
 
     void open_block(std::size_t block, Span rows) const {
@@ -212,7 +212,7 @@ private:
     void close_block(std::size_t block, Span rows) const {
         const auto& [attention, feed_forward] = stack_.blocks_[block];
         const FloatRows x = x_.from(rows.begin);
-        attention.close(rows.size(), attended_.from(rows.begin), x, x, feed_forward.first_weights());
+        attention.close(rows.size(), {attended_.from(rows.begin)}, x, x, feed_forward.first_weights());
         feed_forward.apply(rows.size(), x, x, x, first_weights_of(block + 1));
     }
 

@@ -10,13 +10,7 @@ FloatRows take_rows(Scratch& scratch, Index rows, Index width) {
 Norm::Norm(const NormSpec& spec, Index width)
     : weight_(padded_copy(spec.weight, "a norm's weight", width, 1)),
       bias_(padded_copy(spec.bias, "a norm's bias", width, 0)),
-      width_(width),
-      eps_(float(spec.eps)),
-      kind_(spec.kind) {}
-
-void Norm::apply(Index rows, FloatRows in, FloatRows out) const {
-    kernels_->normalize({width_, weight_.data(), bias_.data(), eps_, kind_ == NormKind::layer}, rows, in, out);
-}
+      scaling_{width, weight_.data(), bias_.data(), float(spec.eps), spec.kind == NormKind::layer} {}
 
 std::optional<Norm> norm_of(const std::optional<NormSpec>& spec, Index width) {
     return spec ? std::make_optional<Norm>(*spec, width) : std::nullopt;
@@ -32,14 +26,7 @@ Sublayer::Sublayer(Shared<Projection> input, Shared<Projection> output, const Su
     require(output_->outputs() == width(), "a sublayer must give rows as wide as those it takes");
 }
 
-FloatRows Sublayer::normalized(Index rows, FloatRows x, Scratch& scratch) const {
-    if (!norm_before_) return x;
-    const FloatRows result = take_rows(scratch, rows, width());
-    norm_before_->apply(rows, x, result);
-    return result;
-}
-
-void Sublayer::close(Index rows, FloatRows units, FloatRows residual, FloatRows out, Stretches following) const {
+void Sublayer::close(Index rows, const Input& units, FloatRows residual, FloatRows out, Stretches following) const {
     if (norm_output_) {
         Scratch scratch;
         const FloatRows change = take_rows(scratch, rows, width());
@@ -60,11 +47,9 @@ FeedForward::FeedForward(const FeedForwardSpec& spec)
 
 void FeedForward::apply(Index rows, FloatRows x, FloatRows residual, FloatRows out, Stretches following) const {
     Scratch scratch;
-    const FloatRows in = normalized(rows, x, scratch), up = take_rows(scratch, rows, input_->outputs());
-    const FloatRows units = up.from(0, input_->outputs() - output_->inputs());
-    input_->apply(rows, in, up, output_->stretches(), {}, is_gated_ ? Activation::none : activation_);
-    if (is_gated_) selected_linear_kernels().gate(activation_, rows, output_->inputs(), up, units);
-    close(rows, units, residual, out, following);
+    const FloatRows up = take_rows(scratch, rows, input_->outputs());
+    input_->apply(rows, normalized(x), up, output_->stretches(), {}, is_gated_ ? Activation::none : activation_);
+    close(rows, {up, nullptr, is_gated_, activation_}, residual, out, following);
 }
 
 void FeedForward::run(const FeedForwardCall& call) const {
@@ -104,9 +89,7 @@ Attention::Attention(const AttentionSpec& spec)
 }
 
 void Attention::project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const {
-    Scratch scratch;
-    input_->apply_first(queries_only ? query_width() : qkv_width(), rows, normalized(rows, x, scratch), qkv,
-                        output_->stretches());
+    input_->apply_first(queries_only ? query_width() : qkv_width(), rows, normalized(x), qkv, output_->stretches());
 }
 
 }  // namespace headwise

@@ -23,14 +23,15 @@ void for_each_block(Index rows, double work_per_row, Visit visit) {
 class Norm {
 public:
     Norm(const NormSpec& spec, Index width);
-    void apply(Index rows, FloatRows in, FloatRows out) const;
+    Norm(Norm&&) = default;  // a copy's scaling would point into the original
+    Norm& operator=(Norm&&) = default;
+    void apply(Index rows, FloatRows in, FloatRows out) const { kernels_->normalize(scaling_, rows, in, out); }
+    const Scaling* scaling() const { return &scaling_; }
 
 private:
     const LinearKernels* kernels_ = &selected_linear_kernels();
     std::vector<float> weight_, bias_;
-    Index width_;
-    float eps_;
-    NormKind kind_;
+    Scaling scaling_;
 };
 
 std::optional<Norm> norm_of(const std::optional<NormSpec>& spec, Index width);
@@ -42,11 +43,11 @@ public:
     Stretches first_weights() const { return input_->stretches(); }
     double work() const { return work_; }  // for each row
     // From the units to the new x.
-    void close(Index rows, FloatRows units, FloatRows residual, FloatRows out, Stretches following) const;
+    void close(Index rows, const Input& units, FloatRows residual, FloatRows out, Stretches following) const;
 
 protected:
     Sublayer(Shared<Projection> input, Shared<Projection> output, const SublayerNorms& norms);
-    FloatRows normalized(Index rows, FloatRows x, Scratch& scratch) const;
+    Input normalized(FloatRows x) const { return {x, norm_before_ ? norm_before_->scaling() : nullptr}; }
 
     Shared<Projection> input_, output_;
     std::optional<Norm> norm_before_, norm_output_, norm_after_;

@@ -141,7 +141,7 @@ def test_a_matrix_gives_back_its_weight_and_its_rows(precision, is_table):
             exact = exact @ hadamard(inputs) * weight.input_scale
         assert (matrix.rows(ids) - exact[ids]).abs().max() < 1e-6
     assert matrix.precision == precision
-    assert 1 <= matrix.nbytes / (weight.weight if isinstance(weight, tuple) else weight).nbytes < 2.3
+    assert 1 <= matrix.nbytes / (weight.weight if isinstance(weight, tuple) else weight).nbytes < 1.4
     with pytest.raises(IndexError, match="64 in an embedding table of 64 rows"):
         matrix.rows(torch.tensor([64]))
 
@@ -149,7 +149,7 @@ def test_a_matrix_gives_back_its_weight_and_its_rows(precision, is_table):
 @pytest.mark.parametrize("rows", [1, 20])
 def test_parts_side_by_side_give_what_each_matrix_gives(rows):
     weights = [drawn(precision, 150, 70)[0] for precision in (*PRECISIONS, "int4")]
-    weights[-1] = weights[-1]._replace(input_scale=weights[3].input_scale)  # so these two share their rounded inputs
+    weights[-1] = weights[-1]._replace(input_scale=weights[4].input_scale)  # so these two share their rounded inputs
     matrices, x, bias = list(map(packed.Matrix, weights)), torch.randn(rows, 70), torch.randn(150)
     whole = [packed.Projection(matrix.part(bias))(x) for matrix in matrices]
     chosen = [(3, 0, 150), (5, 64, 128), (4, 7, 9), (4, 9, 100), (0, 5, 5), (1, 130, 150), (1, 0, 130), (2, 1, 66)]
