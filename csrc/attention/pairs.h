@@ -8,23 +8,14 @@ namespace headwise::HEADWISE_ISA {
 
 // Each float of `a` and `b` holds two neighbouring bfloat16 values.
 struct ByPairs : ByRows {
-    static HW_INLINE void add_term([[maybe_unused]] Vec& sum, [[maybe_unused]] Vec a, [[maybe_unused]] Vec b) {
-#if defined(__AVX512F__)
-        asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#endif
-    }
+    static HW_INLINE void add_term(Vec& sum, Vec a, Vec b) { accumulate_pairs(sum, a, b); }
 };
 
 class Pairs {
 public:
-    // Intel's processors run the instruction at half the rate of a multiply-add, which leaves no gain.
-    static bool suit([[maybe_unused]] const Problem& p) {
-#if defined(__AVX512F__)
+    static bool suit(const Problem& p) {
         return p.q.type == Type::bfloat16 && p.k.type == Type::bfloat16 && p.head_dim % 2 == 0 && !p.weight.given &&
-               __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-#else
-        return false;
-#endif
+               has_fast_pairs();
     }
 
     Pairs(const Problem& p, Scratch& scratch) : p_(p), stride_(pitch(p.head_dim / 2)) {

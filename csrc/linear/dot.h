@@ -95,4 +95,12 @@ HW_INLINE Ints widened(Words sum) { return Ints(sum); }
 
 #endif
 
+#if defined(__AVX512F__) && defined(HEADWISE_DOT)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+inline bool prefers_pairs() { return kHasPairs && has_fast_pairs(); }
+
 }  // namespace headwise::HEADWISE_ISA

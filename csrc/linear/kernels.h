@@ -8,8 +8,8 @@ namespace headwise {
 
 HW_ENUM(Activation, none, gelu, gelu_tanh, relu, silu, tanh)
 
-// The first three are those of Type.
-enum class Format { float32, bfloat16, float16, int8, int4 };
+// The first three are those of Type. `pairs` is bfloat16 for an instruction that takes two inputs, in bfloat16 too.
+enum class Format { float32, bfloat16, float16, pairs, int8, int4 };
 
 struct FloatRows {
     float* data = nullptr;
@@ -19,19 +19,19 @@ struct FloatRows {
     HW_INLINE FloatRows from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
 };
 
-// What one lane multiplies at once: four int8 weights of consecutive inputs, or eight int4 ones.
+// What one lane multiplies at once: the weights of consecutive inputs: a pair, four in int8 or eight in int4.
 using Cell = std::uint32_t;
 
 constexpr Index kGroup = 32;  // inputs that share an int4 scale
 constexpr Index kTurn = 64;   // inputs that are turned together
 constexpr Index kGroupCells = kGroup / 8;
 
-// A step is one input for floats, one cell for int8, and for int4 a group's cells and then its float16 scale.
+// A step is one input for floats, one cell for pairs and int8, and for int4 a group's cells and its float16 scale.
 HW_INLINE constexpr Index inputs_in_step(Format format) {
-    return format == Format::int4 ? kGroup : format == Format::int8 ? 4 : 1;
+    return format == Format::int4 ? kGroup : format == Format::int8 ? 4 : format == Format::pairs ? 2 : 1;
 }
 HW_INLINE constexpr Index bytes_in_step(Format format) {  // for each output
-    return format == Format::int4 ? kGroup / 2 + 2 : format == Format::float32 || format == Format::int8 ? 4 : 2;
+    return format == Format::int4 ? kGroup / 2 + 2 : format == Format::bfloat16 || format == Format::float16 ? 2 : 4;
 }
 HW_INLINE constexpr bool is_integer(Format format) { return format >= Format::int8; }
 
@@ -46,6 +46,11 @@ struct Panels {
     const float* scales;       // in int8, each output's; in int4, the sum of its weights
     const std::int32_t* sums;  // in int8, of each output's integers
 };
+
+// How many multiplies one output takes.
+HW_INLINE Index cells_in_row(const Panels& matrix) {
+    return matrix.steps * (matrix.format == Format::int4 ? kGroup / 4 : 1);
+}
 
 // Some rows of a matrix, among the outputs of a projection. Its items are the panels that hold those rows.
 struct Stretch {
@@ -117,6 +122,7 @@ struct LinearKernels {
     const char* name;
     Index lanes, panel_width;
     bool has_unsigned_weights;  // it takes int8 weights plus 128
+    bool (*prefers_pairs)();
     void (*project)(const Product&);
     void (*attend)(const PagedAttention&);
     void (*normalize)(const Scaling&, Index rows, FloatRows in, FloatRows out);

@@ -14,8 +14,9 @@ constexpr Index kMostInt8Inputs = 65536;  // 255 x 128 times this just fits in 3
 constexpr Index kRowsAtOnce = 64;
 constexpr Index kScaleBytes = 2;  // in int4
 
-Format format_of(Type type) {
+Format format_of(Type type, const LinearKernels& kernels) {
     require(type != Type::int64 && type != Type::boolean, "a matrix holds floats, int8, or int4 in uint8");
+    if (type == Type::bfloat16 && kernels.prefers_pairs()) return Format::pairs;
     return type == Type::int8 ? Format::int8 : type == Type::uint8 ? Format::int4 : Format(type);
 }
 
@@ -70,7 +71,7 @@ Matrix::Matrix(const MatrixSpec& spec)
     : kernels_(selected_linear_kernels(spec.uses_dot_instructions)),
       type_(spec.weight.type),
       panel_width_(spec.is_table ? 1 : kernels_.panel_width) {
-    const Format format = panels_.format = format_of(type_);
+    const Format format = panels_.format = format_of(type_, kernels_);
     require(format != Format::int4 || spec.input_scale.given, "an int4 matrix needs its input_scale");
     require(is_integer(format) || !(spec.scale.given || spec.input_scale.given || spec.turned),
             "only integers have scales, or are turned");

@@ -103,7 +103,7 @@ public:
 private:
     void read_rows(Span rows, const Panels& matrix) {
         const Input& in = p_.in;
-        if (!is_integer(matrix.format) && !in.norm && !in.is_gated) {
+        if (matrix.format < Format::pairs && !in.norm && !in.is_gated) {
             in_ = reinterpret_cast<const char*>(in[rows.begin]), in_stride_ = in.stride * sizeof(float);
             return;
         }
@@ -114,6 +114,8 @@ private:
             char* to = prepared_ + row * in_stride_;
             if (is_integer(matrix.format))
                 codings_[row] = quantize(prepare(in, rows.begin + row, matrix.inputs, row_), matrix, row_, to);
+            else if (matrix.format == Format::pairs)
+                round_to_bfloat16(prepare(in, rows.begin + row, matrix.inputs, row_), matrix.inputs, to);
             else
                 prepare(in, rows.begin + row, matrix.inputs, reinterpret_cast<float*>(to));
         }
@@ -152,8 +154,7 @@ private:
 inline void project(const Product& product) {
     const Index items = product.stretches.items;
     if (product.rows == 0 || items == 0) return;
-    const Panels& matrix = *product.stretches.first->matrix;
-    const Index cells = is_integer(matrix.format) ? matrix.inputs / 4 : matrix.inputs;
+    const Index cells = cells_in_row(*product.stretches.first->matrix);
     // Reading a cell from memory takes about as long as multiplying by it eight times.
     const Index threads = threads_for(double(greater(product.rows, 8)) * double(cells) * double(items * kPanelWidth));
     const ProjectPlan plan{product, ceil_div(product.rows, kMostBlockRows), threads};

@@ -54,7 +54,7 @@ void Projection::add(const Part& part) {
     for (Index i = 0; i < count; ++i) bias[part.start - first_panel * width + i] = given[i];
     stretch.bias = bias.data();
     outputs_ += count;
-    work_ += double(count) * double(is_integer(panels.format) ? ceil_div(panels.inputs, 4) : panels.inputs);
+    work_ += double(count) * double(cells_in_row(panels));
 }
 
 void Projection::apply_first(Index columns, Index rows, const Input& in, FloatRows out, Stretches following) const {

@@ -25,8 +25,9 @@ HW_INLINE Vec mix_lanes(Vec x) {
 }
 
 // Multiplies each run of value(column, columns left) by a Hadamard matrix, in rounds of sums and differences.
-template <class Value>
-HW_INLINE void turn_into(float* to, Index width, Value value) {
+// The vectors of the whole runs are also shown to see(vector, chain).
+template <class Value, class See>
+HW_INLINE void turn_into(float* to, Index width, Value value, See see) {
     Index first = 0;
     for (; first + kTurn <= width; first += kTurn) {
         Vec x[kTurnVectors];
@@ -39,7 +40,7 @@ HW_INLINE void turn_into(float* to, Index width, Value value) {
                     x[i] = a + b, x[other] = a - b;
                 }
         HW_UNROLL for (int i = 0; i < kTurnVectors; ++i)
-            store(to + first + i * kLanes, x[i]);
+            store(to + first + i * kLanes, x[i]), see(x[i], i % kChains);
     }
     for (Index i = first; i < width; i += kLanes) write(to + i, 1, width - i, value(i, width - i));
     for (Index size = kTurn / 2; first < width; size /= 2) {
@@ -58,7 +59,8 @@ HW_INLINE void turn_into(float* to, Index width, Value value) {
 }
 
 inline void turn(float* row, Index width) {
-    turn_into(row, width, [=](Index i, Index left) HW_LAMBDA { return read(row + i, 1, left); });
+    turn_into(
+        row, width, [=](Index i, Index left) HW_LAMBDA { return read(row + i, 1, left); }, [](Vec, int) HW_LAMBDA {});
 }
 
 HW_INLINE void store_low_bytes(char* to, Words values) {
@@ -120,18 +122,20 @@ inline Coding quantize(const float* from, const Panels& matrix, float* spare, ch
     const Index inputs = matrix.inputs, width = coded_width(inputs);
     const float* factors = matrix.input_scales;
     const auto value = [=](Index i, Index left) HW_LAMBDA { return read(from + i, 1, left) * load(factors + i); };
-    if (matrix.is_turned)
-        turn_into(spare, inputs, value);
-    else
-        for_each_vector_of(inputs, [&](Index i, Index left, int) HW_LAMBDA { store(spare + i, value(i, left)); });
-    for (Index i = inputs; i < width; ++i) spare[i] = 0;
-
     Vec lows[kChains] = {}, highs[kChains] = {};
     Words poison{};
-    for_each_vector_of(width, [&](Index i, Index, int c) HW_LAMBDA {
-        const Vec x = load(spare + i);
-        lows[c] = min(x, lows[c]), highs[c] = max(x, highs[c]), poison |= Words(x - x);
-    });
+    const auto see = [&](Vec x, int c)
+                         HW_LAMBDA { lows[c] = min(x, lows[c]), highs[c] = max(x, highs[c]), poison |= Words(x - x); };
+    if (matrix.is_turned)
+        turn_into(spare, inputs, value, see);
+    else
+        for_each_vector_of(inputs, [&](Index i, Index left, int c) HW_LAMBDA {
+            const Vec x = value(i, left);
+            store(spare + i, x), see(x, c);
+        });
+    for (Index i = inputs; i < width; ++i) spare[i] = 0;
+    for (Index i = inputs / kTurn * kTurn; i < width; i += kLanes) see(load(spare + i), 0);
+
     for (Vec& low : lows) low = -low;
     const float below = largest(lows), span = largest(highs) * (1.0f / 255) + below * (1.0f / 255);
     const float scale = span > 1e-37f ? span : 1e-37f, inverse = 1.0f / scale;
@@ -144,6 +148,12 @@ inline Coding quantize(const float* from, const Panels& matrix, float* spare, ch
     Coding coding{is_finite ? scale : __builtin_nanf(""), is_finite ? std::int32_t(shift - kRounder) : 0, 0, nullptr};
     if (has_spills(matrix)) spill_large_pairs(coding, matrix, codes);
     return coding;
+}
+
+// For a matrix in pairs. The row is padded with zeros to whole vectors.
+inline void round_to_bfloat16(const float* from, Index width, char* to) {
+    for_each_vector_of(width, [&](Index i, Index left, int)
+                                  HW_LAMBDA { write(reinterpret_cast<Bfloat16*>(to) + i, read(from + i, 1, left)); });
 }
 
 }  // namespace headwise::HEADWISE_ISA

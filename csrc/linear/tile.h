@@ -49,7 +49,7 @@ struct Fetch {
 };
 
 struct Tile {
-    const char* in;  // floats, or for integer weights a byte for each input
+    const char* in;  // a float or a cell for each step, and for int4 a byte for each input
     Index in_stride;
     const char* weights;
     Index steps;
@@ -73,7 +73,7 @@ HW_INLINE Sum broadcast(const char* cell) {
 template <Format format>
 HW_INLINE auto weights_at(const char* place) {
     if constexpr (is_integer(format)) return load<Words>(place);
-    if constexpr (format == Format::float32) return load(place);
+    if constexpr (format == Format::float32 || format == Format::pairs) return load(place);
     if constexpr (format == Format::bfloat16) return read(reinterpret_cast<const Bfloat16*>(place));
     if constexpr (format == Format::float16) return read(reinterpret_cast<const Float16*>(place));
 }
@@ -83,6 +83,8 @@ template <Format format, class Sum>
 HW_INLINE Sum added(Sum sum, Sum left, Sum right) {
     if constexpr (format == Format::int4)
         accumulate_in_group(sum, left, right);
+    else if constexpr (format == Format::pairs)
+        accumulate_pairs(sum, left, right);
     else
         accumulate(sum, left, right);
     return sum;
@@ -204,11 +206,11 @@ HW_INLINE TileKernel tile_kernel(Index index, std::integer_sequence<int, shape..
 
 template <int format = 0>
 HW_INLINE void multiply(Format wanted, const Tile& tile, Index height, Index vectors) {
-    constexpr auto kShapes = std::make_integer_sequence<int, tallest_tile(Format(format)) * kPanel>{};
-    if (wanted == Format(format))
-        tile_kernel<Format(format)>((height - 1) * kPanel + vectors - 1, kShapes)(tile);
-    else if constexpr (Format(format) != Format::int4)
-        multiply<format + 1>(wanted, tile, height, vectors);
+    [[maybe_unused]] constexpr auto kShapes = std::make_integer_sequence<int, tallest_tile(Format(format)) * kPanel>{};
+    if constexpr (Format(format) != Format::pairs || kHasPairs)
+        if (wanted == Format(format))
+            return tile_kernel<Format(format)>((height - 1) * kPanel + vectors - 1, kShapes)(tile);
+    if constexpr (Format(format) != Format::int4) multiply<format + 1>(wanted, tile, height, vectors);
 }
 
 // Calls visit(rows) for the fewest tiles that cover `count` rows, all of about one height.

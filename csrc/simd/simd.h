@@ -115,6 +115,22 @@ HW_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// The same where each float of `a` and `b` holds two bfloat16 values. Only for processors with fast pairs.
+HW_INLINE void accumulate_pairs([[maybe_unused]] Vec& sum, [[maybe_unused]] Vec a, [[maybe_unused]] Vec b) {
+#if defined(__AVX512F__)
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+
+// Intel's processors run that instruction at half the rate of a multiply-add, which leaves no gain.
+HW_INLINE bool has_fast_pairs() {
+#if defined(__AVX512F__)
+    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 // Lane i of the result is lane Pick::of(i) of a followed by b.
 template <class Pick, int... lane>
 HW_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, lane...>) {

@@ -64,7 +64,7 @@ def quantized(weight, input_scale=None):
 @pytest.mark.parametrize("precision", PRECISIONS[:3])
 def test_floats(precision, rows, inputs, outputs):
     x, weight, bias = torch.randn(rows, inputs), drawn(precision, outputs, inputs)[0], torch.randn(outputs)
-    residual = torch.randn(rows, outputs)
+    x, residual = x.to(weight.dtype).float(), torch.randn(rows, outputs)
     exact = F.linear(x.double(), weight.double(), bias.double())
     project = projection(weight, bias)
     assert (project(x) - exact).abs().max() < 5e-6
@@ -160,7 +160,7 @@ def test_parts_side_by_side_give_what_each_matrix_gives(rows):
 def test_any_layout_and_empty_axes():
     weight, x = torch.randn(5, 8), torch.randn(2, 3, 1, 8, 4).transpose(-1, -2)
     torch.testing.assert_close(projection(weight)(x), x @ weight.T)
-    torch.testing.assert_close(projection(weight.bfloat16())(x[0, 0, 0, 0]), weight.bfloat16().float() @ x[0, 0, 0, 0])
+    torch.testing.assert_close(projection(weight.half())(x[0, 0, 0, 0]), weight.half().float() @ x[0, 0, 0, 0])
     assert projection(weight)(torch.empty(0, 3, 8)).shape == (0, 3, 5)
     assert projection(torch.empty(0, 8))(x).shape == (2, 3, 1, 4, 0)
     bias = torch.randn(5)

@@ -43,7 +43,10 @@ def instruction_set() -> str:
 
 
 class Matrix:
-    """Holds its own copy of a weight, which never changes. A table can be looked up, but cannot multiply."""
+    """Holds its own copy of a weight, which never changes. A table can be looked up, but cannot multiply.
+
+    A bfloat16 matrix may round its inputs to bfloat16, as PyTorch would.
+    """
 
     def __init__(self, weight: Tensor | Quantized, is_table: bool = False) -> None:
         values, scale, input_scale, self.turned = (
