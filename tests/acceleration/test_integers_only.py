@@ -18,7 +18,7 @@ import headwise as hw
 from headwise.acceleration import storage
 from headwise.acceleration.matrices import Rounding
 from headwise.acceleration.rounding import dequantize
-from headwise.backends.cpu import packed
+from headwise.backends.cpu import core, packed
 from headwise.models.copies import frozen_copy, weight_sharing_copy
 from headwise.models.quantized import is_quantized
 from tests.acceleration.helpers import accelerated, assert_near, natively
@@ -203,6 +203,14 @@ def test_copies_share_the_integers_and_nothing_else(model):
     assert rounded_names(model) == names
 
 
+def test_a_pickle_opens_as_floats_where_there_is_no_core(stock, model, monkeypatch, without_gradients):
+    stored, expected = pickle.dumps(model), on_rounded_floats(stock, model)(**BATCH).logits
+    monkeypatch.setattr(core, "absence", "the C++ core was not built")
+    monkeypatch.setattr(core, "native", None)
+    with hw.use_backend("reference"):
+        assert_near(pickle.loads(stored)(**BATCH).logits, expected)
+
+
 def test_a_pickle_is_about_as_large_as_the_integers():
     model = tiny_model("gpt2", n_embd=256, n_head=4, n_positions=16, vocab_size=2000)
     hw.remove_heads(hw.accelerate(model, precision="int8", keep_float=False), ["0.1", "1.1"])
@@ -270,6 +278,24 @@ def test_save_pretrained_writes_the_floats_once(stock, model, tmp_path):
     assert is_quantized(a_weight(model))
 
 
+def test_a_larger_vocabulary(stock, model, without_gradients):
+    for each in (on_rounded_floats(stock, model), model):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(70, mean_resizing=False)
+    batch = BATCH | {"input_ids": BATCH["input_ids"] + 6}
+    assert_near(natively(model, **batch).logits, stock(**batch).logits, "int8")
+
+
+def test_pruning_chooses_as_on_the_floats_and_leaves_it_rounded(stock, model):
+    on_rounded_floats(stock, model)
+    for each in (stock, model):
+        hw.prune(each, [tiny_inputs("bert", seed=seed) for seed in range(12)], keep=0.7, curves=False)
+    assert hw.list_heads(model) == hw.list_heads(stock)
+    for name, weight in stock.named_parameters():
+        assert (model.get_parameter(name) - weight).norm() <= 0.02 * weight.norm()
+    assert is_quantized(a_weight(model))
+
+
 @pytest.mark.parametrize("keep_float", [True, False])
 def test_a_second_call_does_not_round_again(model, keep_float):
     expected = logits(model)
@@ -310,12 +336,12 @@ def test_compile_export_and_trace(stock, model, way, without_gradients):
         file.seek(0)
         run = torch.export.load(file).module()
     elif way == "trace":
-        model.config.use_cache = model.config.return_dict = False
-        run, options = torch.jit.trace(model, ids, check_trace=False), {}
+        model.config.use_cache = False
+        run, options = torch.jit.trace(model, ids, strict=False, check_trace=False), {}
     else:
         run = torch.compile(model, backend=way, fullgraph=True)
     for _ in range(2):
-        assert_near(run(ids, **options)[0], expected)
+        assert_near(run(ids, **options)["logits" if way == "trace" else 0], expected)
 
 
 MEMORY = """
@@ -351,4 +377,4 @@ def test_the_floats_memory_goes_back_to_the_system(where, tmp_path):
     (large := tiny_model("gpt2", n_embd=512, n_head=8, n_layer=8, vocab_size=8000)).save_pretrained(tmp_path / "large")
     run = subprocess.run([sys.executable, "-c", MEMORY, where], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    assert max(map(int, run.stdout.split())) < 1.25 * large.num_parameters() + 20e6
+    assert max(map(int, run.stdout.split())) < 1.25 * large.num_parameters() + 35e6

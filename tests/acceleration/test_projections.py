@@ -87,3 +87,16 @@ def test_a_hook_takes_only_its_own_part_off_the_packed_path():
     assert_near(model(**batch).logits, stock(**batch).logits)
     assert [part.name for part in hw.explain_model(model) if part.path == "torch"] == ["model.layers.0.mlp"]
     assert "model.layers.*.self_attn.q_proj" in repr(hw.explain_model(model))
+
+
+def test_the_experts_of_a_mixture_are_listed_with_the_reason():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(**sizes, moe_intermediate_size=16, num_experts=8, vocab_size=64)
+    torch.manual_seed(0)
+    model = hw.accelerate(transformers.Qwen3MoeForCausalLM(config).eval(), precision="int8", keep_float=False)
+    parts = hw.explain_model(model)
+    left = {part.name: part for part in parts if part.path == "torch"}
+    assert list(left) == [f"model.layers.{layer}.mlp.experts" for layer in range(2)]
+    assert all(part.precision == "float32" and "gate_up_proj" in part.reason for part in left.values())
+    for name, weight in model.named_parameters():
+        assert weight.numel() < 500 or any(name.startswith(f"{part.name}.") for part in parts)

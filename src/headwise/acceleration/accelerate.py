@@ -123,7 +123,8 @@ def reset(edit: Edit, model: nn.Module) -> None:
 def hand_over(edit: Edit, holders: Sequence[Weight], rounding: Rounding, freed: list[Tensor] | None) -> None:
     """Give a weight its new owner. With a list to put them in, take its floats away."""
     for module, name in holders:
-        set_rounding(edit, module, name, rounding)
+        if rounding.precision in ROUNDED:
+            set_rounding(edit, module, name, rounding)
         if freed is not None and "train" not in vars(module):
             edit.override(module, "train", partial(train_on_floats, module))
     if freed is not None:

@@ -7,12 +7,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.rounding import quantize, row_chunks
+from headwise.acceleration.rounding import dequantize, quantize, row_chunks
+from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import GROUP, TURN, Matrix, Quantized, instruction_set
 from headwise.models.edits import Edit, undo_attributes
 from headwise.models.linear import Linear
@@ -39,6 +41,7 @@ class Rounding:
     matrix: Matrix | None = None
     source: Hashable = None  # the `contents` of the floats that `matrix` was made from. None if they were dropped
     _expansions: dict[torch.dtype, Hashable] = field(default_factory=dict, init=False)  # their `contents`
+    _stored: Any = field(default=None, init=False)  # a pickle's unpacked matrix, which stays where there is no core
 
     @staticmethod
     def of(values: Tensor | Quantized, holders: Sequence[tuple[nn.Module, str]], floats: Tensor | None) -> "Rounding":
@@ -57,9 +60,15 @@ class Rounding:
         assert self.matrix is not None
         return (self.matrix.out_features, self.matrix.in_features)[:: -1 if self.is_transposed else 1]
 
+    def fits(self, weight: Tensor) -> bool:
+        """A module may have been given a weight of another width since."""
+        return self.input_scale is None or len(self.input_scale) == weight.shape[not self.is_transposed]
+
     def expanded(self, dtype: torch.dtype) -> Tensor:
         """The values of the integers, in the parameter's layout."""
-        assert self.matrix is not None
+        if self.matrix is None:
+            rows = dequantize(self._stored) if isinstance(self._stored, Quantized) else self._stored
+            return (rows.T if self.is_transposed else rows).to(dtype).contiguous()
         floats = torch.empty(self.shape, dtype=dtype, device="cpu")
         rows = floats.T if self.is_transposed else floats
         for chunk in row_chunks(rows):
@@ -80,7 +89,7 @@ class Rounding:
 
     def cut(self, whole: Tensor, part: Tensor, indices: Sequence[int], axis: int) -> "Rounding | None":
         """For `part`, which is those `indices` of `whole`. The integers stay, unless the cut splits a run of inputs."""
-        if not part.numel():
+        if not part.numel() or not self.fits(whole):
             return None
         floats = None if isinstance(whole, QuantizedParameter) else part
         values = None
@@ -118,6 +127,14 @@ class Rounding:
     def __deepcopy__(self, _: object) -> "Rounding":
         return self
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"matrix": None, "_stored": self.matrix.unpacked() if self.matrix else self._stored}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _expansions={})
+        if core.absence is None and self._stored is not None:
+            self.matrix, self._stored = Matrix(self._stored, self.is_table), None
+
 
 def is_packable(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype in DTYPES
@@ -135,8 +152,7 @@ def rounding_of(module: nn.Module, name: str) -> Rounding | None:
         rounding = Rounding("int8", scale, False, is_table, Linear(module).is_transposed)
     if rounding is None or rounding.precision not in ROUNDED or not isinstance(weight, Tensor) or not weight.numel():
         return None
-    fits = rounding.input_scale is None or len(rounding.input_scale) == weight.shape[not rounding.is_transposed]
-    return rounding if fits else None
+    return rounding if rounding.fits(weight) else None
 
 
 def is_packed_table(module: nn.Module) -> bool:

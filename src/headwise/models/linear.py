@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from headwise.models.edits import Edit
-from headwise.models.quantized import ROUNDINGS, QuantizedParameter, drop_floats, is_quantized, set_rounding
+from headwise.models.quantized import QuantizedParameter, cut_rounding
 
 PLAIN_PARAMETERS = (nn.Parameter, QuantizedParameter)
 
@@ -155,13 +154,8 @@ def keep_along(module: nn.Module, name: str, indices: Sequence[int], axis: int =
     if (whole := getattr(module, name)) is None:
         return
     values = whole.index_select(axis, torch.tensor(indices, dtype=torch.int64, device=whole.device))
-    setattr(module, name, part := nn.Parameter(values, whole.requires_grad))
-    if (rounding := whole.rounding if is_quantized(whole) else vars(module).get(ROUNDINGS, {}).get(name)) is not None:
-        rounding = rounding.cut(whole, part, indices, axis)
-        with Edit(lasting=True) as edit:
-            set_rounding(edit, module, name, rounding)
-        if rounding is not None and is_quantized(whole):
-            drop_floats(part, rounding)
+    setattr(module, name, nn.Parameter(values, whole.requires_grad))
+    cut_rounding(module, name, whole, indices, axis)
 
 
 def features(units: Sequence[int], size: int) -> list[int]:

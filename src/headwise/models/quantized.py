@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree
 
 from headwise.backends.call import is_readable
+from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import Matrix
 from headwise.models.edits import Edit, undo_attributes
 from headwise.models.writes import WeightGuard, count_views, lock, trim_heap
@@ -136,7 +137,7 @@ class _Loan:
 
     def written(self, dying_views: int = 0) -> Tensor | None:
         """The floats, if they have changed. If they have not, and no view is left, they are freed."""
-        with lock, _untraced():
+        with lock:
             if (guard := self.guard) is None:
                 return None
             is_viewed = count_views(guard.weights[0]) > dying_views  # first, as a view may write and then go
@@ -218,8 +219,22 @@ def set_rounding(edit: Edit, module: nn.Module, name: str, rounding: Rounding | 
     edit.set(module, ROUNDINGS, roundings)
 
 
+def cut_rounding(module: nn.Module, name: str, whole: Tensor, indices: Sequence[int], axis: int) -> None:
+    """Once those `indices` of `whole` have taken its place in the module, give them its format."""
+    noted, part = vars(module).get(ROUNDINGS, {}).get(name), getattr(module, name)
+    if (rounding := whole.rounding if is_quantized(whole) else noted) is not None:
+        rounding = rounding.cut(whole, part, indices, axis)
+    if noted is not None:
+        with Edit(lasting=True) as edit:
+            set_rounding(edit, module, name, rounding)
+    if rounding is not None and is_quantized(whole):
+        drop_floats(part, rounding)
+
+
 def _rebuild(rounding: Rounding, shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
     """Pickles name this."""
+    if core.absence is not None:
+        return nn.Parameter(rounding.expanded(dtype), requires_grad)
     weight = nn.Parameter(torch.empty((), dtype=dtype, device="cpu").expand(shape), requires_grad)
     drop_floats(weight, rounding)
     return weight
