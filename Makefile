@@ -11,7 +11,7 @@ DATA ?= data
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint bench bench-models clean
+.PHONY: demo test test-slow lint bench bench-models bench-language clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/headwise bench $(DEMO_MODEL) --data examples/messages.txt; status=$$?; \
@@ -45,11 +45,18 @@ bench: $(VENV)/.dev
 
 # Whole models beside their peers. docs/benchmarks.md lists the files that the folder DATA holds.
 bench-models: $(VENV)/.dev
-	$(INSTALL) openvino nncf llama-cpp-python gguf psutil sentence-transformers
+	$(INSTALL) openvino nncf psutil sentence-transformers
 	$(BIN)/python -m benchmarks.served --data $(DATA) --json build/served.json
-	$(BIN)/python -m benchmarks.models --data $(DATA) --json build/models.json
+	$(BIN)/python -m benchmarks.models --json build/models.json
 	$(BIN)/python -m benchmarks.compress --data $(DATA)
 	$(BIN)/python -m benchmarks.exported
+
+# pip compiles llama.cpp for this processor.
+bench-language: $(VENV)/.dev
+	$(INSTALL) --no-binary llama-cpp-python llama-cpp-python gguf ctranslate2 psutil scipy
+	$(BIN)/python -m benchmarks.rounding --data $(DATA) --json build/rounding.json
+	$(BIN)/python -m benchmarks.generating --data $(DATA) --json build/generating.json
+	$(BIN)/python -m benchmarks.opening --data $(DATA) --json build/opening.json
 
 clean:
 	rm -rf $(VENV) build demo.html

@@ -1,88 +1,103 @@
-"""Language models: generating, reading a prompt, and int8's perplexity."""
+"""The language models, in each contender's formats. Whatever is converted or rounded is kept in a folder."""
 
-import math
-from functools import cache, partial
+import json
+import time
+from functools import cached_property, partial
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.llama import LlamaCpp
-from benchmarks.race import forward_flops, relative_error
+import headwise as hw
+from benchmarks import llama
+from benchmarks.memory import in_fresh_process, peak_megabytes
+from benchmarks.race import flags
+from benchmarks.runtimes import cached
 
-MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-WINDOW = 256
-_SHORT_PROMPT = 8
-_CALIBRATION_WINDOWS = 4
+MODELS = {
+    "GPT-2": "openai-community/gpt2",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+LARGE = "SmolLM2-1.7B"
+ROUNDED = ("int8", "int4")
+WINDOW = 512
+_CALIBRATION_WINDOWS = 16
 _MOST_CHARACTERS_A_TOKEN = 8
 
 
+def decoder_flags(description, rows, peers, precisions=ROUNDED):
+    """The large model and the float precisions run only when they are named."""
+    parser = flags(description, MODELS, rows, peers, precisions)
+    parser.set_defaults(models=[name for name in MODELS if name != LARGE], precisions=ROUNDED)
+    return parser
+
+
 class Decoder:
-    def __init__(self, name, corpus, race):
-        self.name, self.race = name, race
-        self.stock = AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32).eval()
-        self.tokenizer = AutoTokenizer.from_pretrained(MODELS[name])
-        self.windows = self._windows(corpus.running_text(), race.options.windows)
-        calibration = self._windows(corpus.running_text(calibration=True), _CALIBRATION_WINDOWS)
-        self.ours = cache(partial(race.accelerated, self.stock, calibration=[{"input_ids": w} for w in calibration]))
-        self.llama = cache(partial(LlamaCpp, self.stock, race.options.cache / name))
+    def __init__(self, name, corpus, options):
+        self.name, self.source, self.corpus = name, MODELS[name], corpus
+        self.folder, self.is_calibrated = options.cache / name, not options.uncalibrated
+        self.config = AutoConfig.from_pretrained(self.source)
+        self.stored_dtype = str(self.config.dtype or torch.float32).removeprefix("torch.")
 
-    def generate(self):
-        prompt, count = self.windows[0][:, :_SHORT_PROMPT], self.race.options.tokens
-        # With no end token, every contender makes the same number.
-        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    @cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self.source)
 
-        def generate(model):
-            return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0, _SHORT_PROMPT:]
+    def tokens(self, count, *, calibration=False):
+        """The first so many of WikiText-2."""
+        text = self.corpus.running_text(calibration=calibration)[: count * _MOST_CHARACTERS_A_TOKEN]
+        return self.tokenizer(text, truncation=True, max_length=count, return_tensors="pt")["input_ids"]
 
-        def shortfall(found, _):
-            """How far each chosen token's logit lies under stock's best: one near tie changes all later tokens."""
-            tokens = torch.as_tensor(found).view(1, count)
-            logits = self.stock(torch.cat([prompt, tokens[:, :-1]], 1), logits_to_keep=count).logits
-            return float((logits.amax(-1) - logits.gather(-1, tokens[..., None])[..., 0]).mean())
+    def stock(self, dtype):
+        return AutoModelForCausalLM.from_pretrained(self.source, dtype=dtype)
 
-        makers = self._makers(generate, lambda peer: peer.generate(prompt[0].tolist(), count))
-        self.race.time(self.name, f"generate {count} tokens", makers, self._flops(_SHORT_PROMPT, count), shortfall)
+    def ours(self, precision):
+        if precision in ROUNDED:
+            return hw.load(self.rounded(precision))
+        return hw.accelerate(self.stock(precision))
 
-    def prompt(self):
-        prompt, tokens = self.windows[0], self.windows[0][0].tolist()
-        makers = self._makers(lambda model: model(prompt, logits_to_keep=1).logits[0], lambda peer: peer.prompt(tokens))
+    def rounded(self, precision):
+        """The folder that `hw.save` wrote."""
+        path = self.folder / f"headwise-{precision}{'' if self.is_calibrated else '-uncalibrated'}"
 
-        def error(found, expected):  # GPT-2's logits share a large offset, which would hide any error
-            found = torch.as_tensor(found)
-            return relative_error(found - found.mean(), expected - expected.mean())
+        def write(draft):
+            windows = self.tokens(_CALIBRATION_WINDOWS * WINDOW, calibration=True).view(-1, 1, WINDOW).tolist()
+            in_fresh_process(_round, self.source, precision, windows if self.is_calibrated else None, draft)
 
-        self.race.time(self.name, f"a prompt of {WINDOW} tokens", makers, self._flops(WINDOW, 1), error)
+        return cached(path, write)
 
-    def perplexity(self):
-        logits = {
-            "stock": lambda window: self.stock(window).logits[0],
-            "llama.cpp": lambda window: torch.from_numpy(self.llama("int8", True).all_logits(window[0].tolist())),
-            "headwise": lambda window: self.ours("int8")(window).logits[0],
-        }
-        stock = self._perplexity(logits.pop("stock"))
-        for runner in filter(logits.__contains__, self.race.options.only):
-            found = self._perplexity(logits[runner])
-            figures = {"Model": self.name, "Runner": runner, "Tokens": len(self.windows) * WINDOW}
-            figures |= {"float32": stock, "int8": found, "Rise, %": 100 * (found / stock - 1)}
-            self.race.add("Perplexity on WikiText-2", figures)
+    def rounding_cost(self, precision):
+        """The seconds and the process's peak memory, when that folder was made."""
+        return json.loads(_cost_file(self.rounded(precision)).read_text())
 
-    def _perplexity(self, logits):
-        losses = [torch.nn.functional.cross_entropy(logits(window)[:-1], window[0, 1:]) for window in self.windows]
-        return math.exp(torch.stack(losses).mean())
+    def gguf(self, kind):
+        """`kind` is one of llama.cpp's formats, such as Q8_0."""
+        original = self.folder / f"{llama.FORMATS[self.stored_dtype]}.gguf"
+        if kind == original.stem:
+            return cached(original, lambda path: llama.write_gguf(self.stock(self.stored_dtype), path))
+        return cached(self.folder / f"{kind}.gguf", lambda path: llama.quantize(self.gguf(original.stem), path))
 
-    def _makers(self, on_torch, on_llama):
-        return {
-            "stock": lambda _: partial(on_torch, self.stock),
-            "llama.cpp": lambda precision: [partial(on_llama, self.llama(precision, flash)) for flash in (False, True)],
-            "headwise": lambda precision: partial(on_torch, self.ours(precision)),
-        }
+    def ctranslate2(self, precision):
+        import ctranslate2
 
-    def _flops(self, prompt, outputs):
-        unembedding = 2 * self.stock.lm_head.weight.numel()
-        return forward_flops(self.stock, [prompt + outputs - 1], causal=True) + outputs * unembedding
+        converter = ctranslate2.converters.TransformersConverter(self.source, load_as_float16=self.name == LARGE)
+        path = cached(self.folder / f"ctranslate2-{precision}", partial(converter.convert, quantization=precision))
+        return ctranslate2.Generator(str(path), compute_type=precision, intra_threads=torch.get_num_threads())
 
-    def _windows(self, text, count):
-        """[1, WINDOW] each, evenly spaced through the text."""
-        starts = (text.index(" ", part * len(text) // count) for part in range(count))
-        pieces = [text[start : start + WINDOW * _MOST_CHARACTERS_A_TOKEN] for start in starts]
-        return self.tokenizer(pieces, truncation=True, max_length=WINDOW, return_tensors="pt")["input_ids"].split(1)
+
+def checkpoint_bytes(folder):
+    return sum(file.stat().st_size for file in Path(folder).rglob("*.safetensors"))
+
+
+def _round(source, precision, windows, folder):
+    batches = windows and [{"input_ids": torch.tensor(window)} for window in windows]
+    start = time.perf_counter()
+    model = hw.load(source, precision=precision, batches=batches)
+    seconds = time.perf_counter() - start
+    hw.save(model, folder)
+    _cost_file(folder).write_text(json.dumps({"seconds": seconds, "peak_megabytes": peak_megabytes()}))
+
+
+def _cost_file(folder):
+    return folder.with_name(f"{folder.name}.json")

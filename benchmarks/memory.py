@@ -1,8 +1,10 @@
 """Peak memory of a long causal call with dropout, forward and backward: python -m benchmarks.memory [LENGTH]."""
 
+import multiprocessing
 import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -15,6 +17,12 @@ def peak_megabytes():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     # On Linux, ru_maxrss starts at the peak of the parent process.
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def in_fresh_process(function, *arguments):
+    """It has no freed memory to use again, and no earlier peak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
 
 
 def step(q, k, v, upstream):

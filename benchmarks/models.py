@@ -1,6 +1,6 @@
-"""Language models, ViT, our layer and one projection, accelerated: python -m benchmarks.models --data FOLDER
+"""ViT, our layer and one projection, accelerated: python -m benchmarks.models
 
-One row alone, say: --models GPT-2 --rows generate --precisions int8 --only headwise llama.cpp
+One row alone, say: --models ViT-base --precisions int8 --only headwise openvino
 """
 
 from functools import partial
@@ -11,15 +11,12 @@ from PIL import Image
 from transformers import AutoModelForImageClassification
 
 import headwise as hw
-from benchmarks import decoders
-from benchmarks.corpus import Corpus
 from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import Conversions, arrays
 from headwise.backends.cpu.packed import Projection, Quantized
 
-PEERS = ("OpenVINO", "llama.cpp", "oneDNN")  # ONNX Runtime does not fuse the attention of ViT, and would be a weak peer
-MODELS = (*decoders.MODELS, "ViT-base", "layer", "projection")
-ROWS = ("generate", "prompt", "perplexity")
+PEERS = ("OpenVINO", "oneDNN")  # ONNX Runtime does not fuse the attention of ViT, and would be a weak peer
+MODELS = ("ViT-base", "layer", "projection")
 _LAYERS = ((32, 10, 512, 16), (8, 128, 768, 12), (2, 512, 768, 12))  # batch, length, width, heads
 _PROJECTIONS = ((1, 768, 3072), (24, 768, 3072), (1024, 768, 3072))  # rows, inputs, outputs
 
@@ -102,26 +99,14 @@ def _onednn_int8(x, weight, bias):
 
 @torch.no_grad()
 def main():
-    parser = flags(__doc__, MODELS, ROWS, PEERS)
-    parser.add_argument("--tokens", type=int, default=16, help="to generate")
-    parser.add_argument("--windows", type=int, default=16, help=f"of {decoders.WINDOW} tokens, for the perplexity")
-    options = parser.parse_args()
-    corpus, race = Corpus(options.data), Race(options, PEERS)
+    options = flags(__doc__, MODELS, (), PEERS).parse_args()
+    race = Race(options, PEERS)
     torch.manual_seed(0)
-    language_models = [decoders.Decoder(name, corpus, race) for name in options.models if name in decoders.MODELS]
-    for model in language_models:
-        if "generate" in options.rows:
-            model.generate()
-        if "prompt" in options.rows:
-            model.prompt()
     if "ViT-base" in options.models:
         vit(race)
     for name, measure, shapes in (("layer", layer, _LAYERS), ("projection", projection, _PROJECTIONS)):
         for shape in shapes if name in options.models else ():
             measure(race, *shape)
-    if "perplexity" in options.rows and "int8" in options.precisions:
-        for model in language_models:
-            model.perplexity()
 
 
 if __name__ == "__main__":

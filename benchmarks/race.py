@@ -20,26 +20,34 @@ from headwise.support.timing import best_times
 PRECISIONS = ("float32", "int8")
 # These catch a contender that computes something else. How well int8 does has tables of its own.
 _MOST_ERROR = {"float32": 5e-3, "int8": 0.4}
-_PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "llama.cpp": "llama-cpp-python"}
+_PACKAGES = {
+    "ONNX Runtime": "onnxruntime",
+    "OpenVINO": "openvino",
+    "llama.cpp": "llama-cpp-python",
+    "CTranslate2": "ctranslate2",
+}
 
 
-def flags(description, models, rows, peers):
+def flags(description, models, rows, peers, precisions=PRECISIONS):
+    """A benchmark with no `rows` reads no data."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, metavar="FOLDER", help="holds SST-2 and WikiText-2")
-    parser.add_argument("--cache", type=Path, default=Path("build/peers"), help="keeps the peers' converted models")
-    for flag, choices in (("--models", models), ("--rows", rows), ("--precisions", PRECISIONS)):
+    if rows:
+        parser.add_argument("--data", type=Path, required=True, metavar="FOLDER", help="holds the data sets")
+        parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
+    parser.add_argument("--cache", type=Path, default=Path("build/peers"), help="keeps converted and rounded models")
+    for flag, choices in (("--models", models), ("--precisions", precisions)):
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
     runners = ["stock", *peers, "headwise"]
     spelled = {runner.lower().replace(" ", ""): runner for runner in runners}
     parser.add_argument("--only", nargs="+", type=spelled.get, choices=runners, default=runners, metavar="RUNNER",
                         help=f"time only these, of {', '.join(spelled)}")  # fmt: skip
-    parser.add_argument("--uncalibrated", action="store_true", help="give headwise's int8 no calibration batches")
+    parser.add_argument("--uncalibrated", action="store_true", help="give headwise no calibration batches")
     parser.add_argument("--rounds", type=int, default=9, help="more give steadier figures on a shared machine")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here as well")
     return parser
 
 
-def relative_error(found, expected):
+def _error(found, expected):
     return float((torch.as_tensor(found) - expected).norm() / expected.norm())
 
 
@@ -60,10 +68,10 @@ class Race:
         batches = calibration if precision == "int8" and not self.options.uncalibrated else None
         return hw.accelerate(copy.deepcopy(model), precision=precision, batches=batches, **options)
 
-    def time(self, model, work, makers, flops, error=relative_error, batches=1):
+    def time(self, model, work, makers, flops, batches=1):
         """`makers[runner](precision)` gives a call, or a list of them of which the fastest counts.
 
-        Stock runs in float32 alone, and each output's `error` is measured against its output. A call covers so many
+        Stock runs in float32 alone, and each output's error is measured against its output. A call covers so many
         `batches`, and the figures are for one.
         """
         options, calls = self.options, {}
@@ -71,7 +79,7 @@ class Race:
             for precision in ["float32"] if runner == "stock" else options.precisions:
                 calls[runner, precision] = _listed(makers[runner](precision))
         expected = torch.as_tensor(_listed(makers["stock"]("float32"))[0]())
-        errors = {key: [error(call(), expected) for call in ways] for key, ways in calls.items() if key[0] != "stock"}
+        errors = {key: [_error(call(), expected) for call in ways] for key, ways in calls.items() if key[0] != "stock"}
         for (runner, precision), found in errors.items():
             if not all(size < _MOST_ERROR[precision] for size in found):
                 raise SystemExit(f"{model}, {work}: {runner} in {precision} is off by {found}")
@@ -110,7 +118,7 @@ class Race:
             "Of peak": (rate / peak, ".0%"),
         }
         cells = {name.capitalize(): figures[name] for name in ("model", "work", "precision")}
-        cells |= {runner: _milliseconds(ms[runner]) if runner in ms else "" for runner in self.runners}
+        cells |= {runner: milliseconds(ms[runner]) if runner in ms else "" for runner in self.runners}
         cells |= {name: "" if math.isnan(value) else format(value, style) for name, (value, style) in derived.items()}
         self.add("Speed, ms", {**figures, "flops": flops, "peak_flops_a_second": peak}, cells)
 
@@ -127,5 +135,5 @@ def _listed(calls):
     return calls if isinstance(calls, list) else [calls]
 
 
-def _milliseconds(time):
+def milliseconds(time):
     return f"{time:,.0f}" if time >= 100 else f"{time:#.3g}"

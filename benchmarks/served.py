@@ -3,8 +3,6 @@
 One row alone, say: --models MiniLM --rows sorted --precisions int8 --only headwise
 """
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 
 import torch
@@ -14,6 +12,7 @@ from transformers import pipeline
 from benchmarks import footprint
 from benchmarks.corpus import Corpus
 from benchmarks.encoders import MODELS, Encoder, groups
+from benchmarks.memory import in_fresh_process
 from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import arrays
 
@@ -159,11 +158,9 @@ def main():
             model.quality()
     if "footprint" in options.rows and "headwise" in options.only:
         names = [footprint.BASE_SIZE, *(MODELS[name] for name in options.models)]
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # no freed memory to reuse
-            for figures in fresh.submit(footprint.measure, names, options.precisions).result():
-                race.add("Accelerating, without calibration", figures)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            race.add("Memory over time, MB added", fresh.submit(footprint.over_time, MODELS["MiniLM"]).result())
+        for figures in in_fresh_process(footprint.measure, names, options.precisions):
+            race.add("Accelerating, without calibration", figures)
+        race.add("Memory over time, MB added", in_fresh_process(footprint.over_time, MODELS["MiniLM"]))
 
 
 if __name__ == "__main__":
