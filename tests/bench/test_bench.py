@@ -13,42 +13,15 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import headwise as hw
-from headwise.bench import figures, layers, models
+from headwise.bench import figures, models
 from headwise.bench.sample_inputs import sample_inputs
 from headwise.bench.workloads import Texts
 from headwise.cli import app
 from headwise.data.examples import read_examples
 from headwise.support import timing
+from tests.bench.helpers import TEXTS, saved
 from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import tiny_inputs, tiny_model
-
-
-@pytest.fixture
-def bench(monkeypatch):
-    for module in (figures, layers):
-        monkeypatch.setattr(module, "best_times", partial(timing.best_times, pause=0))
-
-    def run(*arguments):
-        result = CliRunner().invoke(app, ["bench", "--rounds", "1", *map(str, arguments)], catch_exceptions=False)
-        assert result.exit_code == 0, result.stderr
-        return result.stdout
-
-    return run
-
-
-TEXTS = ["a cat", "the dog ran home", "no", "rain fell all night, and the river rose.", "we won"]
-
-
-@pytest.fixture
-def texts(tmp_path):
-    (path := tmp_path / "texts.txt").write_text("\n".join(TEXTS))
-    return path
-
-
-def saved(folder, family, **options):
-    tiny_model(family, **options).save_pretrained(folder)
-    tokenizer_for().save_pretrained(folder)
-    return folder
 
 
 def refusal(*arguments):
@@ -159,6 +132,15 @@ def test_a_model_saved_in_int8_is_timed_in_int8(bench, tmp_path):
         assert (report["precision"], report["relative_error"] > 1e-4) == (precision, precision == "int8")
 
 
+def test_an_encoder_in_int4(bench, texts, tmp_path):
+    folder = saved(tmp_path / "model", "bert", architecture="BertModel")
+    int8, int4 = (
+        json.loads(bench(folder, "--data", texts, "--precision", each, "--json")) for each in ("int8", "int4")
+    )
+    assert (int4["precision"], int4["generation"], int4["divergence"]) == ("int4", None, None)
+    assert int8["relative_error"] < int4["relative_error"] < 0.1
+
+
 def test_long_texts_are_fewer_unless_a_limit_is_given(bench, texts, tmp_path):
     texts.write_text(("a " * 126 + "\n") * 70)
     folder = saved(tmp_path / "model", "bert")
@@ -193,7 +175,7 @@ def test_a_taggers_interval_is_over_texts_and_not_their_tokens(texts):
     texts.write_text("".join(lines))
     stock, other = (tiny_model("bert", architecture="BertForTokenClassification") for _ in range(2))
     other.register_forward_hook(flip, with_kwargs=True)
-    found = Texts(stock, tokenizer_for(), read_examples(texts), None, None, None).agreement(other)
+    found = Texts(stock, tokenizer_for(), read_examples(texts), None, None, None).quality.agreement(other)
     expected = stats.ttest_1samp([0] * 5 + [1] * 15, 0).confidence_interval()
     assert (found.mean, found.examples, found.interval) == (0.75, 20, pytest.approx(tuple(expected), abs=0.005))
 

@@ -25,7 +25,7 @@ def stock_twin(model: nn.Module) -> nn.Module:
 
 
 def accelerate_unless_stored(model: nn.Module, precision: str | None) -> str:
-    """Returns the precision used. A model that was saved in int8 keeps its calibration, unless float32 is asked for."""
+    """Returns the precision used. A model that was saved rounded stays as it is, unless another is asked for."""
     stored = (settings_of(model) or {}).get("precision")
     chosen = precision or stored or "float32"
     if chosen != stored:

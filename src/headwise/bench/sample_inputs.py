@@ -1,6 +1,7 @@
 """A batch of text, images or sound for any transformers model, to time it on."""
 
 import math
+import random
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -69,18 +70,21 @@ def _texts(model: "PreTrainedModel", tokenizer: "Tokenizer | None", batch: int, 
     if length <= (special := tokenizer.num_special_tokens_to_add()):
         raise ValueError(f"--length must exceed this model's {special} special tokens; got {length}")
     words = " ".join(PASSAGES).split()
-    texts = [" ".join(words[(row * 97 + i) % len(words)] for i in range(length)) for row in range(batch)]
+    # Words drawn at random fill a longer text, since drafts would guess a passage that came again.
+    more = random.Random(0).choices(words, k=length)
+    starts = (row * 97 % len(words) for row in range(batch))
+    texts = [" ".join((words[start:] + words[:start] + more)[:length]) for start in starts]
     encoded = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt")
     return Sample(dict(encoded), f"{batch} x {length} tokens of sample text")
 
 
 def _images(config: "PretrainedConfig", processor: Processor | None, batch: int) -> Sample:
-    random = np.random.default_rng(0)
+    noise = np.random.default_rng(0)
     if processor is None:
         size = config.image_size if isinstance(config.image_size, list | tuple) else (config.image_size,) * 2
-        inputs = {"pixel_values": torch.from_numpy(random.standard_normal((batch, config.num_channels, *size)))}
+        inputs = {"pixel_values": torch.from_numpy(noise.standard_normal((batch, config.num_channels, *size)))}
     else:
-        images = list(random.integers(0, 256, (batch, 256, 256, 3), dtype=np.uint8))
+        images = list(noise.integers(0, 256, (batch, 256, 256, 3), dtype=np.uint8))
         inputs = dict(getattr(processor, "image_processor", processor)(images, return_tensors="pt"))
     height, width = inputs["pixel_values"].shape[-2:]
     return Sample(inputs, f"{batch} x {height} x {width} pixels of noise")

@@ -1,26 +1,20 @@
 """What a model is timed on: the user's texts, or made-up inputs."""
 
-import copy
 import sys
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import nn
-
 from headwise.bench import limits
+from headwise.bench.quality import Quality
 from headwise.bench.sample_inputs import sample_inputs
-from headwise.checkpoints.pipeline_files import pooling_of
-from headwise.data.batching import Batch
+from headwise.data.batches import tokenizer_in
+from headwise.data.batching import Batch, batched, piece_of
 from headwise.data.examples import Examples
 from headwise.data.for_task import task_batches
+from headwise.data.samples import PASSAGES
 from headwise.models.adapters.sentence import SETTINGS, network_of
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.tasks import task_of
-from headwise.running.judge import Judge
-from headwise.running.predictions import Predictor
-from headwise.running.ranks import Ranks
-from headwise.running.runner import measuring
-from headwise.support.progress import Progress
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin
@@ -33,6 +27,7 @@ _LENGTH = 512
 _TEXTS = 64
 _TOKENS = 2048
 _RUNNING_TOKENS = 1024
+_PASSAGES_AT_ONCE = 4
 
 
 class MadeUp(NamedTuple):
@@ -40,29 +35,33 @@ class MadeUp(NamedTuple):
 
     batches: list[Batch]
     description: str
+    quality: Quality | None
 
 
 def made_up(
-    model: "PreTrainedModel",
+    served: "PreTrainedModel",
     processor: "Tokenizer | ProcessorMixin | None",
     batch: int | None,
     length: int | None,
     seconds: float | None,
 ) -> MadeUp:
+    model = network_of(served)
     batch = batch or (8 if task_of(model) in _LIGHT_TASKS else 1)
     limits.check_size(batch * (seconds or 0), limits.BATCH_SECONDS, "seconds of sound")
     if model.main_input_name == "input_ids":
         _check_texts(model, batch, longest_input(model, most=length or _LENGTH))
     inputs, description = sample_inputs(model, processor, batch, length, seconds)
-    return MadeUp([inputs], description)
+    tokenizer = tokenizer_in(processor)
+    if tokenizer is None or not generates(served):
+        return MadeUp([inputs], description, None)
+    passages = tokenizer(list(PASSAGES), truncation=True, max_length=longest_input(model, most=_LENGTH))["input_ids"]
+    batches = batched((piece_of({"input_ids": ids}) for ids in passages), examples=_PASSAGES_AT_ONCE)
+    return MadeUp([inputs], description, Quality(served, batches))
 
 
-class Agreement(NamedTuple):
-    measure: str
-    mean: float
-    interval: tuple[float, float] | None  # 95%, over the texts. One text gives none.
-    least: float | None  # of the cosines
-    examples: int
+def generates(model: "PreTrainedModel") -> bool:
+    """A pipeline around a decoder embeds or ranks."""
+    return task_of(model) == "causal-lm"
 
 
 class Texts:
@@ -88,34 +87,14 @@ class Texts:
             _check_texts(model, *each["input_ids"].shape)
 
         self.count, self.notes = made.examples, made.notes
-        self._predictor = Predictor(model, pooling_of(model))
-        with measuring():
-            self._prepared = [self._predictor.prepare(each) for each in made]
-        calls = [self._predictor.bound(model, each).keywords for each in self._prepared]
+        self.quality = Quality(model, made)
+        calls = [self.quality.stock.bound(model, each).keywords for each in self.quality.batches]
         self.batches = [{name: value for name, value in call.items() if name not in SETTINGS} for call in calls]
         tokens, slots = _real_tokens(made.batches), sum(each["input_ids"].numel() for each in made)
         largest = max(len(each["input_ids"]) for each in made)
         self.description = (
             f"{self.count:,} {'text' if self.count == 1 else 'texts'} of {examples.path.name} in batches of {largest}, "
             f"{tokens:,} tokens, {1 - tokens / slots:.0%} padding"
-        )
-
-    def agreement(self, ours: nn.Module) -> Agreement | None:
-        """None for a model that neither chooses nor embeds."""
-        stock, reader = self._predictor, copy.copy(self._predictor)
-        reader.model = ours  # the very model that is timed, where a predictor of its own would run a copy
-        with measuring():
-            if (kind := stock(self._prepared[0]).kind) == "values":
-                return None
-            metric = "cosine" if kind == "embedding" else "agreement"
-            verdict = Judge(stock, self._prepared, Ranks(None, stock.device), Progress(False), metric)(reader)
-        figure, cosines = verdict.figures[0], verdict.tallies[0][:, 0]
-        return Agreement(
-            measure=figure.measure if kind == "embedding" else "same prediction",
-            mean=figure.after / 100,
-            interval=figure.interval and (1 - figure.interval[1] / 100, 1 - figure.interval[0] / 100),
-            least=cosines.min().item() if kind == "embedding" else None,
-            examples=figure.examples or 0,
         )
 
 

@@ -16,12 +16,18 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from headwise.bench.figures import Comparison, Timing
+    from headwise.bench.generation import Generation
     from headwise.bench.workloads import MadeUp, Texts
     from headwise.checkpoints.loading import Pretrained
 
 NO_NETWORK = 3  # an exit status of its own, so that a script can fall back on the layer comparison
 
 Report = dict[str, Any]
+
+_WRITING = (
+    "\nTokens a second: {tokens_a_second[headwise]:,.1f}, against {tokens_a_second[stock]:,.1f} in stock, "
+    "writing {texts} x {new_tokens} after a prompt of {prompt_tokens}."
+)
 
 
 def bench(
@@ -36,7 +42,7 @@ def bench(
         ),
     ] = None,
     precision: Annotated[
-        Literal["float32", "int8"] | None,
+        Literal["float32", "int8", "int4"] | None,
         typer.Option(help="Of the accelerated projections.", show_default="as the model was saved"),
     ] = None,
     batch: Annotated[
@@ -79,13 +85,12 @@ def bench(
 
         from headwise.bench.models import stock_twin
         from headwise.bench.workloads import Texts, made_up
-        from headwise.models.adapters.sentence import network_of
 
         loaded = _load(model, device, dtype)
         stock = cast("PreTrainedModel", stock_twin(loaded.model))
         work: MadeUp | Texts
         if examples is None:
-            work = made_up(network_of(stock), loaded.processor, batch, length, seconds)
+            work = made_up(stock, loaded.processor, batch, length, seconds)
         else:
             work = Texts(stock, loaded.processor, examples, batch, length, limit)
         report = {
@@ -146,8 +151,9 @@ def _time_model(
     precision: str | None,
     rounds: int,
 ) -> Report:
+    from headwise.bench.generation import compare_generation
     from headwise.bench.models import accelerate_unless_stored, compare_models
-    from headwise.bench.workloads import Texts
+    from headwise.bench.workloads import Texts, generates
     from headwise.models.adapters.sentence import network_of
 
     for note in work.notes if isinstance(work, Texts) else ():
@@ -155,14 +161,17 @@ def _time_model(
     precision = accelerate_unless_stored(ours, precision)
     progress.print(f"Timing {work.description}: best of {rounds} rounds", soft_wrap=True)
     comparison = compare_models(network_of(stock), network_of(ours), work.batches, rounds)
-    is_finite = math.isfinite(comparison.drift.largest_difference)
-    agreement = work.agreement(ours) if isinstance(work, Texts) and is_finite else None
+    generation = compare_generation(stock, ours, work.batches, rounds) if generates(stock) else None
+    quality = work.quality if math.isfinite(comparison.drift.largest_difference) else None
+    agreement = quality and quality.agreement(ours)
     return {
         "input": work.description,
         "precision": precision,
         "stock_attention": stock.config._attn_implementation,
         **_figures(comparison, "whole_model"),
+        "generation": generation and _generation(generation),
         "agreement": agreement and agreement._asdict(),
+        "divergence": quality.divergence(ours)._asdict() if quality and generates(stock) else None,
     }
 
 
@@ -173,11 +182,22 @@ def _setting(device: str, dtype: str) -> Report:
 
 
 def _figures(comparison: "Comparison", whole: str) -> Report:
-    def times(timing: "Timing") -> dict[str, float]:
-        return {"stock_ms": timing.stock * 1e3, "headwise_ms": timing.headwise * 1e3, "speedup": timing.speedup}
-
     finite = {key: size if math.isfinite(size) else None for key, size in comparison.drift._asdict().items()}
-    return {**finite, "attention": times(comparison.attention), whole: times(comparison.whole)}
+    return {**finite, "attention": _times(comparison.attention), whole: _times(comparison.whole)}
+
+
+def _generation(generation: "Generation") -> Report:
+    later = generation.later_token
+    return {
+        **generation._asdict(),
+        "first_token": _times(generation.first_token),
+        "later_token": _times(later),
+        "tokens_a_second": {"stock": 1 / later.stock, "headwise": 1 / later.headwise},
+    }
+
+
+def _times(timing: "Timing") -> dict[str, float]:
+    return {"stock_ms": timing.stock * 1e3, "headwise_ms": timing.headwise * 1e3, "speedup": timing.speedup}
 
 
 def _show_layers(report: Report) -> None:
@@ -197,24 +217,33 @@ def _show_layers(report: Report) -> None:
 
 def _show_model(report: Report) -> None:
     results.print(f"{report['model']}: {report['input']}\n{_where(report)}\n", soft_wrap=True)
-    ours = f"headwise ({report['precision']}) ms"
+    # What is not rounded runs on weights of the model's own dtype.
+    ours = f"headwise ({report['dtype' if report['precision'] == 'float32' else 'precision']}) ms"
     table = _table("", f"stock ({report['stock_attention']}) ms", ours, "speed")
     table.add_row("whole model", *_cells(report["whole_model"]))
     table.add_row("attention alone", *_cells(report["attention"]))
+    if generation := report["generation"]:
+        table.add_row("first token", *_cells(generation["first_token"]))
+        table.add_row("each later token", *_cells(generation["later_token"]))
     results.print(table)
+    if generation:
+        results.print(_WRITING.format(**generation), soft_wrap=True)
     difference, output = _size(report["largest_difference"]), _size(report["largest_output"], ".3g")
     error = _size(report["relative_error"])
     results.print(f"\nLargest difference: {difference}, in outputs as large as {output}.\nRelative error: {error}")
-    if report["agreement"]:
-        results.print(_agreement(**report["agreement"]), soft_wrap=True)
+    if agreement := report["agreement"]:
+        results.print(_estimate(".1%" if agreement["least"] is None else ".5f", **agreement), soft_wrap=True)
+    if report["divergence"]:
+        results.print(_estimate(".2g", **report["divergence"]), soft_wrap=True)
 
 
-def _agreement(
-    measure: str, mean: float, interval: tuple[float, float] | None, least: float | None, examples: int
+def _estimate(
+    style: str, measure: str, mean: float, interval: tuple[float, float] | None, least: float | None, examples: int
 ) -> str:
-    style, lowest = (".1%", "") if least is None else (".5f", f"; the least is {least:.5f}")
+    lowest = "" if least is None else f"; the least is {least:{style}}"
     spread = "no interval" if interval is None else f"95% interval {interval[0]:{style}} to {interval[1]:{style}}"
-    return f"{measure.capitalize()}: {mean:{style}} over {examples:,} text{'s' * (examples > 1)} ({spread}){lowest}"
+    name = measure[0].upper() + measure[1:]
+    return f"{name}: {mean:{style}} over {examples:,} text{'s' * (examples > 1)} ({spread}){lowest}"
 
 
 def _where(report: Report) -> str:
