@@ -13,7 +13,8 @@ from transformers import AutoModelForImageClassification
 import headwise as hw
 from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import Conversions, arrays
-from headwise.backends.cpu.packed import Projection, Quantized
+from headwise.acceleration.rounding import quantize
+from headwise.backends.cpu.packed import Matrix, Projection
 
 PEERS = ("OpenVINO", "oneDNN")  # ONNX Runtime does not fuse the attention of ViT, and would be a weak peer
 MODELS = ("ViT-base", "layer", "projection")
@@ -70,13 +71,11 @@ def layer(race, batch, length, width, heads):
 def projection(race, rows, inputs, outputs):
     linear, x = torch.nn.Linear(inputs, outputs), torch.randn(rows, inputs)
     weight, bias = linear.weight.detach(), linear.bias.detach()
-    scale = weight.abs().amax(1) / 127
-    integers = (weight / scale[:, None]).round().to(torch.int8)
-    weights = {"float32": weight, "int8": Quantized(integers, scale, None)}
+    weights = {"float32": weight, "int8": quantize(weight, None)}
     makers = {
         "stock": lambda _: partial(linear, x),
         "oneDNN": lambda precision: {"float32": _onednn, "int8": _onednn_int8}[precision](x, weight, bias),
-        "headwise": lambda precision: partial(Projection(weights[precision], bias), x),
+        "headwise": lambda precision: partial(Projection(Matrix(weights[precision]).part(bias)), x),
     }
     race.time("One projection", f"{rows} x {inputs} by {inputs} x {outputs}", makers, 2 * rows * inputs * outputs)
 

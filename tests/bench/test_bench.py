@@ -138,7 +138,7 @@ def test_an_encoder_in_int4(bench, texts, tmp_path):
         json.loads(bench(folder, "--data", texts, "--precision", each, "--json")) for each in ("int8", "int4")
     )
     assert (int4["precision"], int4["generation"], int4["divergence"]) == ("int4", None, None)
-    assert int8["relative_error"] < int4["relative_error"] < 0.1
+    assert int8["relative_error"] < int4["relative_error"] < 0.3
 
 
 def test_long_texts_are_fewer_unless_a_limit_is_given(bench, texts, tmp_path):

@@ -60,7 +60,7 @@ def test_a_generating_model(precision, least, most, bench, tmp_path):
 
 def test_a_bfloat16_checkpoint_and_its_rounded_folder(bench, texts, tmp_path):
     tiny_model("llama").bfloat16().save_pretrained(original := tmp_path / "original")
-    hw.save(hw.load(original, precision="int8"), rounded := tmp_path / "rounded")
+    hw.save(hw.accelerate(hw.load(original), precision="int8"), rounded := tmp_path / "rounded")
     for folder in (original, rounded):
         tokenizer_for().save_pretrained(folder)
     for folder, dtype, name in ((original, "bfloat16", "bfloat16"), (rounded, "float32", "int8")):
