@@ -34,8 +34,8 @@ Latest = dict[object, tuple[int, object]]  # for each stack, how many of its blo
 class Survey:
     """What some passes showed."""
 
-    # For each weight, the squares of its input channels, summed over tokens that are each divided by their length. A
-    # decoder's first token can be a thousand times as long as the others: it must count, but must not drown them.
+    # For each weight, its input channels' squares, summed over tokens that each count by one over the root of their
+    # length. A decoder's first token can be a thousand times as long as the others: it must count, but not drown them.
     squares: dict[Weight, Tensor] = field(default_factory=dict)
     called: dict[nn.Module, None] = field(default_factory=dict)  # the blocks and tables, in order
     unchained: set[object] = field(default_factory=set)  # stacks in which a block does not just feed the next
@@ -149,7 +149,7 @@ class Passes:
         outputs: dict[object, object] = {}
 
         def see(weight: Weight, rows: Tensor) -> None:
-            weights = torch.linalg.vector_norm(rows, dim=1).reciprocal_().nan_to_num_(0, 0)
+            weights = torch.linalg.vector_norm(rows, dim=1).rsqrt_().nan_to_num_(0, 0)
             found.add(Survey({weight: weights @ rows.square()}))
             found.tokens = max(found.tokens, len(rows))
 

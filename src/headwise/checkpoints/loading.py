@@ -1,17 +1,35 @@
 """Load a folder or a hub name: as a transformers model, or as the pipeline around one."""
 
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import torch
+from torch import nn
 
+from headwise.acceleration.accelerate import PRECISIONS, accelerate
+from headwise.acceleration.matrices import ROUNDED, holders_of
+from headwise.acceleration.storage import settings_of
 from headwise.backends.cpu import core
-from headwise.checkpoints.networks import DTYPES, Device, Dtype, load_network, quiet_transformers
+from headwise.checkpoints.networks import (
+    DTYPES,
+    Device,
+    Dtype,
+    load_network,
+    parse_device,
+    parse_dtype,
+    quiet_transformers,
+)
 from headwise.checkpoints.pipeline_files import described_kind
 from headwise.checkpoints.pipelines import load_pipeline
 from headwise.checkpoints.sources import check_reachable, checked_source, explaining_failure, file_of, read_json
 from headwise.models.adapters.sentence import KINDS, is_saved_whole, network_of
 from headwise.models.adapters.tokens import reads_text
+from headwise.models.adapters.transformers import models_in
+from headwise.models.mapped import unwritten
+from headwise.models.quantized import is_quantized
+from headwise.running.inputs import AnyBatch
 from headwise.support.extras import require
 from headwise.support.files import PathLike
 
@@ -40,25 +58,49 @@ class _Source(NamedTuple):
 
 
 def load(
-    folder: PathLike, *, device: Device = "cpu", dtype: Dtype | None = None, library: Library | None = None
+    folder: PathLike,
+    *,
+    precision: str | None = None,
+    batches: Iterable[AnyBatch] | None = None,
+    device: Device = "cpu",
+    dtype: Dtype | None = None,
+    library: Library | None = None,
 ) -> "PreTrainedModel | SentenceTransformer | CrossEncoder":
     """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
 
-    An int8 model comes back accelerated. It also opens ordinary checkpoints, and those that transformers 4 pruned. It
+    A rounded model comes back accelerated. It also opens ordinary checkpoints, and those that transformers 4 pruned. It
     runs no code from the folder.
 
     Args:
+        precision: accelerates the model as `accelerate` does with `keep_float=False`. "int8" and "int4" round each
+            weight as it is read. A folder that is already rounded takes only its own precision, and no `batches`.
+        batches: typical inputs, which make rounding more exact.
         library: "sentence-transformers" gives the whole pipeline that the folder describes, and "transformers" the
             model inside it. The default is the pipeline only if `save` was given one.
     """
     if library is not None and library not in get_args(Library):
         raise ValueError(f'library must be "transformers", "sentence-transformers" or None; got {library!r}')
+    _check_precision(precision, batches, device, dtype)
     name, kind, config = _look_at(folder)
     entry = config.get("headwise")
+    is_whole = (library or (isinstance(entry, dict) and entry.get("library"))) == PIPELINES
+    opened = partial(load_pipeline, name, kind, device) if is_whole else partial(load_network, name, device)
     with core.safe_to_fork_afterwards():
-        if (library or (isinstance(entry, dict) and entry.get("library"))) == PIPELINES:
-            return load_pipeline(name, kind, device, dtype)
-        return load_network(name, device, dtype)
+        if precision is None:
+            return opened(dtype)
+        model = opened(None if precision in ROUNDED else dtype)  # in its stored dtype, no weight is read yet
+        if (stored := (settings_of(model) or {}).get("precision")) in ROUNDED:
+            if stored != precision or batches is not None:
+                raise ValueError(
+                    f"{name} is already rounded to {stored}, and its float weights are gone. Leave out precision and "
+                    "batches, or load the model that it was made from"
+                )
+            return model if dtype is None else opened(dtype)
+        with unwritten(model):
+            accelerate(model, precision=precision, batches=batches, keep_float=False)
+        if dtype is not None:
+            _convert(model, DTYPES[str(dtype).removeprefix("torch.")])
+        return model
 
 
 def load_pretrained(source: PathLike, device: Device = "cpu", dtype: Dtype = "float32") -> Pretrained:
@@ -110,6 +152,30 @@ def narrowest_dtype(model: "PreTrainedModel") -> torch.dtype:
         )
     stored = config.dtype if config.dtype in DTYPES.values() else model.dtype
     return min(model.dtype, stored, key=lambda dtype: dtype.itemsize)
+
+
+def _check_precision(precision: str | None, batches: object, device: Device, dtype: Dtype | None) -> None:
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f'precision must be "float32", "int8", "int4" or None; got {precision!r}')
+    if batches is not None and precision not in ROUNDED:
+        raise ValueError('batches calibrate rounding: give precision="int8" or "int4" too')
+    if precision is not None and (parse_device(device).type != "cpu" or parse_dtype(dtype) == torch.float64):
+        raise ValueError("precision is for a model on the CPU in 32 or 16 bits: leave out device and dtype")
+
+
+def _convert(model: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `model.to`, this expands no rounded weight, and narrows no constant such as the rotary frequencies."""
+    for holders in holders_of(model).values():
+        if is_quantized(weight := getattr(*holders[0])) and weight.dtype != dtype:
+            twin = weight.twin(weight.requires_grad, dtype)
+            for module, name in holders:
+                setattr(module, name, twin)
+    constants = (buffer for buffer in model.buffers() if buffer.itemsize < dtype.itemsize)
+    for tensor in (*model.state_dict(keep_vars=True).values(), *constants):
+        if tensor.is_floating_point() and tensor.dtype != dtype:
+            tensor.data = tensor.data.to(dtype)
+    for inner in models_in(model):
+        inner.config.dtype = dtype
 
 
 def _look_at(source: PathLike) -> _Source:

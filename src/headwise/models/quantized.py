@@ -87,9 +87,9 @@ class QuantizedParameter(nn.Parameter):
             if isinstance(self, QuantizedParameter):
                 self._become(self._lend()[0])
 
-    def twin(self, requires_grad: bool) -> nn.Parameter:
+    def twin(self, requires_grad: bool, dtype: torch.dtype | None = None) -> nn.Parameter:
         """Another parameter on the same integers."""
-        return _rebuild(self.rounding, self.shape, self.dtype, requires_grad)
+        return _rebuild(self.rounding, self.shape, dtype or self.dtype, requires_grad)
 
     def __getattr__(self, name: str) -> NoReturn:
         if torch.compiler.is_compiling():  # it probes a tensor for attributes before it notes its class
