@@ -27,6 +27,7 @@ LAYERS = [
     ["analysis"],
     ["checkpoints"],
     ["acceleration"],
+    ["generation"],
     ["running"],
     ["data"],
     ["models"],

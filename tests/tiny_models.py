@@ -82,10 +82,20 @@ _RECIPES = {
         "Gemma2ForCausalLM",
         {**_DECODER, "sliding_window": 4, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     ),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {
+            **_DECODER,
+            "sliding_window": 4,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "query_pre_attn_scalar": 12,
+        },
+    ),
+    "phi3": ("Phi3ForCausalLM", {**_DECODER, "partial_rotary_factor": 0.5}),
 }
 
 FAMILIES = tuple(_RECIPES)
-CAUSAL = ("gpt2", "bloom", "llama", "mistral", "qwen2", "qwen3", "gemma2")
+CAUSAL = ("gpt2", "bloom", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3")
 SEQ2SEQ = ("t5", "bart", "whisper")
 GENERATING = (*CAUSAL, *SEQ2SEQ)
 

@@ -1,4 +1,4 @@
-"""Tiny encoders of each fused family, and ways to tell which path a call took."""
+"""Tiny models of each fused family, and ways to tell which path a call took."""
 
 import copy
 
@@ -7,7 +7,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 import headwise as hw
-from tests.tiny_models import with_lively_weights
+from tests.tiny_models import CAUSAL, tiny_model, with_lively_weights
 
 VOCAB = 200
 PAD = 1
@@ -24,6 +24,7 @@ _RECIPES = {
     "ModernBert": {**_USUAL, "cls_token_id": 0, "sep_token_id": 2, "local_attention": 4},
 }
 ENCODERS = tuple(_RECIPES)
+DECODERS = tuple(family for family in CAUSAL if family != "bloom")
 PRECISIONS = ("float32", "int8")
 
 
@@ -36,6 +37,23 @@ def encoder(family="Bert", head="Model", *, seed=0, **config):
             for norm in (module for module in model.modules() if isinstance(module, torch.nn.LayerNorm)):
                 norm.weight.uniform_(0.5, 1.5)
     return model
+
+
+def decoder(family="llama", **options):
+    """Stock norms all have the same weights, which would hide a mix-up."""
+    model, generator = tiny_model(family, **options), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for module in model.modules():
+            if type(module).__name__.endswith("Norm"):
+                module.weight += torch.rand(module.weight.shape, generator=generator) - 0.5
+    return model
+
+
+def prompts():
+    """As `texts`, in the decoders' vocabulary, with the positions that `generate` would give."""
+    keep = texts()["attention_mask"]
+    ids = (3 + texts()["input_ids"] % 60) * keep
+    return {"input_ids": ids, "attention_mask": keep, "position_ids": (keep.cumsum(1) - 1).clamp(min=0)}
 
 
 def texts(seed=0):
@@ -83,4 +101,11 @@ def natively(model, *args, **inputs):
     with torch.no_grad(), Products() as products:
         output = model(*args, **inputs)
     assert products.count == 0, hw.explain_model(model)
+    return output
+
+
+def fused(model, *args, **inputs):
+    """The output of a call that the stack must serve."""
+    output = natively(model, *args, **inputs)
+    assert model.base_model.forward.fallback_reason is None
     return output

@@ -85,7 +85,7 @@ def test_a_hook_takes_only_its_own_part_off_the_packed_path():
         each.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, output: output * 2)
         each.model.layers[1].self_attn.v_proj.register_forward_hook(lambda _, args, output: -output)
     assert_near(model(**batch).logits, stock(**batch).logits)
-    assert [part.name for part in hw.explain_model(model) if part.path == "torch"] == ["model.layers.0.mlp"]
+    assert [part.name for part in hw.explain_model(model) if part.path == "torch"] == ["model", "model.layers.0.mlp"]
     assert "model.layers.*.self_attn.q_proj" in repr(hw.explain_model(model))
 
 

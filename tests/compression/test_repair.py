@@ -55,7 +55,9 @@ def test_the_residual_stream_is_found_and_replay_changes_nothing(family, config)
         assert len(whole) == len(groups)
         for site, (inputs, stream) in whole.items():
             # Gemma 2 normalises the output before it joins the stream, and DINOv2 scales it.
-            assert torch.allclose(stream, site.output.module(inputs), atol=1e-6) == (family in ("gemma2", "dinov2"))
+            assert torch.allclose(stream, site.output.module(inputs), atol=1e-6) == family.startswith(
+                ("gemma", "dinov2")
+            )
             with replay.before(site, 0):
                 assert_close(streams(predictor, batch, [site], len(stream))[site].outputs, stream)
         assert replay.saved

@@ -41,7 +41,7 @@ def test_names_and_gates_in_every_family(family):
     assert torch.equal(forward(model, family), before)
 
 
-@pytest.mark.parametrize("model_type", ["camembert", "opt", "gpt_neox", "phi", "phi3", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["camembert", "opt", "gpt_neox", "phi"])
 def test_other_families_are_listed_gated_and_recorded(model_type):
     model = other_model(model_type, **({"word_embed_proj_dim": 32, "ffn_dim": 48} if model_type == "opt" else {}))
     assert hw.list_heads(model) == [f"{layer}.{index}" for layer in range(2) for index in range(4)]

@@ -124,7 +124,6 @@ def test_xlm_roberta():
         ("deit", "vit", {"image_size": 16, "patch_size": 8}),
         ("granite", "llama", {"num_key_value_heads": 2}),
         ("gpt_neox", "llama", {}),  # q, k and v lie head by head
-        ("phi3", "llama", {"num_key_value_heads": 2}),  # they lie side by side, and are not thirds
     ],
 )
 def test_a_known_layout_under_another_name(model_type, like, config, choose, tmp_path):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import headwise as hw
-from headwise.acceleration.packing import activation_name
+from headwise.acceleration.stacks import activation_name
 from headwise.models.heads import structure_of
 from headwise.models.removal import check_cuttable, cut
 from headwise.models.structure import Site
@@ -122,7 +122,7 @@ def test_queries_keys_and_scale_give_the_maps(family):
     assert_close(scores.masked_fill(hidden, -math.inf).softmax(-1).float(), expected)
 
 
-@pytest.mark.parametrize("family", ["modernbert", "mistral", "gemma2", "llama"])
+@pytest.mark.parametrize("family", ["modernbert", "mistral", "gemma2", "gemma3", "llama"])
 def test_the_window_is_as_far_as_a_query_sees(family):
     model = tiny_model(family, attn_implementation="eager")
     maps = model(**tiny_inputs(family, padded=False), output_attentions=True).attentions

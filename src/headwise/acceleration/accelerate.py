@@ -16,7 +16,7 @@ from headwise.acceleration.matrices import OLD_MARKS, ROUNDED, Rounding, holders
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
 from headwise.backends.cpu import core
-from headwise.models.adapters.base_models import is_fusable, task_head_of
+from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
@@ -142,12 +142,16 @@ def install(edit: Edit, model: nn.Module, structure: Structure | None, settings:
         leave_file(floats if any(map(is_quantized, model.parameters())) else ())
 
     covered: set[nn.Module] = set()
+    standing_by: set[nn.Module] = set()  # in a part that keeps its inner paths. Those are built if a call needs them
     installed = []
     for fast_path in _candidates(model, structure):
         if fast_path.module not in covered:
             with suppress(Unsupported):
-                if fast_path.kind.path:
-                    covered.update(fast_path.prepare(structure).inner_modules(fast_path.module))
+                inner = fast_path.kind.inner_modules(fast_path.module) if fast_path.kind.path else ()
+                if fast_path.module in standing_by:
+                    covered.update(inner)
+                elif fast_path.kind.path:
+                    (standing_by if fast_path.prepare(structure).keeps_inner_paths else covered).update(inner)
                     installed.append(fast_path)
                 edit.override(fast_path.module, fast_path.method, fast_path)
     for fast_path in installed:
@@ -184,5 +188,5 @@ def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastP
                 yield FastPath(module, "_linear")
         elif module in feed_forwards:
             yield FastPath(module, block=feed_forwards[module])
-        elif is_fusable(module) or task_head_of(module) or linears_of(module) or is_packed_table(module):
+        elif any(test(module) for test in (is_fusable, is_language_model, task_head_of, linears_of, is_packed_table)):
             yield FastPath(module)

@@ -5,23 +5,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from headwise.acceleration.engine import Engine, Materials
 from headwise.acceleration.fused import FusedStack
-from headwise.acceleration.guard import GRADIENTS, TRAINING, Guard, context_obstacle
+from headwise.acceleration.guard import GRADIENTS, HOOKED, TRAINING, Guard, context_obstacle
+from headwise.acceleration.language_model import FusedLanguageModel
 from headwise.acceleration.packing import Packer, Unsupported, check_weights
-from headwise.acceleration.padding import PoolingPipeline, PoolingTaskHead
+from headwise.acceleration.padding import LanguageModelHead, PoolingPipeline, PoolingTaskHead
 from headwise.acceleration.projections import PackedFeedForward, PackedInputs, PackedLinear, RoundedEmbedding
 from headwise.backends.cpu import core
-from headwise.models.adapters.base_models import is_fusable, task_head_of
+from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
 from headwise.models.adapters.sentence import gives_pooled_output, is_pipeline, wanting_pooled_output
 from headwise.models.copies import is_frozen_copy
+from headwise.models.edits import is_hooked
 from headwise.models.heads import structure_of
 from headwise.models.structure import Structure
+
+SomeEngine = TypeVar("SomeEngine", bound=Engine)
 
 _building = threading.RLock()
 
@@ -74,6 +78,8 @@ class FastPath:
             return PackedFeedForward
         if is_fusable(module):
             return FusedStack
+        if is_language_model(module):
+            return LanguageModelHead
         if task_head_of(module) is not None:
             return PoolingTaskHead
         if isinstance(module, nn.MultiheadAttention):
@@ -99,6 +105,9 @@ class FastPath:
     def _engine(self) -> Engine:
         if obstacle := TRAINING if self.module.training else context_obstacle():
             raise Unsupported(obstacle)
+        # A gate or a recording changes the modules' attributes, and a new guard would cost more than many passes.
+        if self._state is not None and self._state.guard.is_being_watched():
+            raise Unsupported(HOOKED)
         state = self._current_state()
         if obstacle := state.guard.obstacle():
             raise Unsupported(obstacle)
@@ -168,6 +177,23 @@ class PipelineEntry(FastPath):
         is_pooled = isinstance(self.module.forward, FastPath) and gives_pooled_output(self.module, args, kwargs)
         with wanting_pooled_output(is_pooled):
             return self.original(*args, **kwargs)
+
+
+def language_model_of(model: nn.Module) -> FusedLanguageModel:
+    """Raises Unsupported where, as things stand now, only a call of the model gives its logits."""
+    if is_hooked([model]):
+        raise Unsupported(HOOKED)
+    head = _engine_of(model, LanguageModelHead)
+    stack, output_layer = _engine_of(head.encoders[0], FusedStack), head.output_layer
+    projection = _engine_of(output_layer.linear.module, PackedLinear).projection
+    return FusedLanguageModel(stack, projection, output_layer.softcap)
+
+
+def _engine_of(module: nn.Module, kind: type[SomeEngine]) -> SomeEngine:
+    fast_path = vars(module).get("forward")
+    if not isinstance(fast_path, FastPath) or not isinstance(engine := fast_path._engine(), kind):
+        raise Unsupported(f"its {type(module).__name__} is not accelerated")
+    return engine
 
 
 def fast_paths_of(module: nn.Module) -> list[FastPath]:

@@ -6,17 +6,18 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.matrices import is_packed_table
+from headwise.acceleration.matrices import is_packable, is_packed_table
 from headwise.backends.call import is_transformed
 from headwise.backends.cpu import core
 from headwise.backends.routing import allows_core
-from headwise.models.edits import is_hooked, lasting_attribute
+from headwise.models.edits import is_hooked, is_in_use, lasting_attribute
 from headwise.models.quantized import is_quantized, settle
 from headwise.models.stock_code import StockCode
 from headwise.models.writes import WeightGuard
 
 TRAINING = "it is in training mode"
 GRADIENTS = "gradients were needed: call it under torch.no_grad() or torch.inference_mode()"
+HOOKED = "a hook, a gate or a recording needs its modules to run"
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_modules", "_buffers"}
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
@@ -35,6 +36,8 @@ class Guard:
         self._quantized = list(filter(is_quantized, self.weights))
         self._tensors = (*(weight for weight in self.weights if not is_quantized(weight)), *buffers)
         self._values = WeightGuard([])
+        # Rotary frequencies and the like are so small that they are hashed at each check.
+        self._constants = [each for each in buffers if each.ndim < 2 and is_packable(each)]
         self._code = StockCode()
         self._code.follow(module, method)
         for each in inner:
@@ -51,6 +54,8 @@ class Guard:
         self._tables = (*(table for each in self._modules for table in _tables_of(each)), *map(vars, configs.values()))
         # While these live, nothing new can have the address of what it replaces.
         self._held = [tuple(table.values()) for table in self._tables], list(map(type, self._objects))
+        self._lists = [value for config in configs.values() for value in vars(config).values() if type(value) is list]
+        self._contents = list(map(list, self._lists)), list(map(core.native.digest, self._constants))
         self._fingerprint = core.native.fingerprint(self._tables, self._objects, self._tensors)
 
     def follow_values(self) -> None:
@@ -63,13 +68,15 @@ class Guard:
     def holds(self) -> bool:
         return (
             core.native.fingerprint(self._tables, self._objects, self._tensors) == self._fingerprint
+            and (self._lists, list(map(core.native.digest, self._constants))) == self._contents
             and self._code.holds()
             and self._values.holds()
             and settle(self._quantized)
         )
 
     def foreign_code(self) -> str | None:
-        if any(lasting_attribute(each, "forward") for each in self._inner):
+        forwards = filter(None, (lasting_attribute(each, "forward") for each in self._inner))
+        if not all(hasattr(type(forward), "is_fast_path") for forward in forwards):
             return "the forward of a module in it has been replaced"
         return self._code.replaced and f"{self._code.replaced} is not its library's own"
 
@@ -81,8 +88,12 @@ class Guard:
         if self._is_training:
             return TRAINING
         if any(self._hooks) and is_hooked(compress(self._hook_owners, self._hooks)):
-            return "a hook, a gate or a recording needs its modules to run"
+            return HOOKED
         return None
+
+    def is_being_watched(self) -> bool:
+        """Whether an open edit has hooked a module. That ends, so it may be asked of a guard that no longer holds."""
+        return any(self._hooks) and is_hooked(filter(is_in_use, compress(self._hook_owners, self._hooks)))
 
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(weight.requires_grad for weight in self.weights)

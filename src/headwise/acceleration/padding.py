@@ -1,4 +1,4 @@
-"""Tell a fused encoder when the code that called it is known to read no padded position."""
+"""Tell a fused stack when the code that called it is known to read only some positions."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -10,7 +10,7 @@ from headwise.acceleration.engine import Engine, Materials
 from headwise.acceleration.packing import Unsupported
 from headwise.models.adapters import sentence
 from headwise.models.adapters.base_models import task_head_of
-from headwise.models.adapters.families import Reads
+from headwise.models.adapters.families import LastToken, Reads
 from headwise.models.edits import is_hooked
 from headwise.models.stock_code import classes_built_by
 
@@ -18,7 +18,7 @@ _reading: ContextVar[dict[nn.Module, Reads] | None] = ContextVar("reading", defa
 
 
 def positions_read(encoder: nn.Module) -> Reads | None:
-    """What the caller reads of the encoder's last state, or None. It holds for one call: a hook may make another."""
+    """What the caller reads of the stack's last state, or None. It holds for one call: a hook may make another."""
     return (_reading.get() or {}).pop(encoder, None)
 
 
@@ -30,9 +30,12 @@ class Pooling(Engine):
     _original: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self.reads, args, kwargs)
+
+    def _run(self, reads: Reads, args: tuple, kwargs: dict[str, Any]) -> Any:
         if is_hooked(self.encoders) or not all(hasattr(each.forward, "is_fast_path") for each in self.encoders):
             raise Unsupported("a hook or a wrapper sees its encoder's output")
-        token = _reading.set(dict.fromkeys(self.encoders, self.reads))
+        token = _reading.set(dict.fromkeys(self.encoders, reads))
         try:
             return self._original(*args, **kwargs)
         finally:
@@ -44,11 +47,11 @@ class PoolingTaskHead(Pooling):
 
     def __init__(self, module: Any, materials: Materials) -> None:
         head = task_head_of(module)
-        parts = [part for part in self.inner_modules(module) if not _is_peft_wrapper(part)]
-        if head is None or not all(isinstance(part, classes_built_by(type(module))) for part in parts):
-            raise Unsupported("its head is not the family's own")
-        if (reads := head.reads(module)) is None:
+        if head is None or (reads := head.reads(module)) is None:
             raise Unsupported("its head reads padded positions")
+        own = (nn.Linear,) if isinstance(reads, LastToken) else classes_built_by(type(module))
+        if not all(isinstance(part, own) or _is_peft_wrapper(part) for part in self.inner_modules(module)):
+            raise Unsupported("its head is not the family's own")
         self.reads, self.encoders, self._original = reads, [module.base_model], materials.original
 
     @staticmethod
@@ -58,6 +61,25 @@ class PoolingTaskHead(Pooling):
         if _is_peft_wrapper(part):
             return [part, part.original_module, *part.modules_to_save.values()]
         return [part] if isinstance(part, nn.Module) else []
+
+
+class LanguageModelHead(Pooling):
+    """For a family's own language model, which reads only the slots whose logits it keeps."""
+
+    def __init__(self, module: Any, materials: Materials) -> None:
+        layers = [stack.output_layer for stack in materials.structure().stacks if stack.model is module.base_model]
+        if len(layers) != 1 or layers[0] is None:
+            raise Unsupported("it is not laid out as its family is")
+        self.output_layer, self.encoders, self._original = layers[0], [module.base_model], materials.original
+
+    @staticmethod
+    def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
+        return list(module.children())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if type(count := kwargs.get("logits_to_keep")) is not int or count < 1:
+            raise Unsupported("it keeps all logits")
+        return self._run(count, args, kwargs)
 
 
 class PoolingPipeline(Pooling):

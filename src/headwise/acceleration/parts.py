@@ -54,7 +54,7 @@ def modules_of(group: UnitGroup) -> list[object]:
     parts: list[object] = [
         part for linear in (*group.inputs.values(), group.output) for part in linear.module.modules()
     ]
-    parts += [norm.module for norm in (group.norm_before, group.norm_output, group.norm_after) if norm]
+    parts += [norm.module for norm in group.norms]
     return [*parts, group.activation] if isinstance(group, FeedForward) else parts
 
 

@@ -13,6 +13,7 @@ from headwise.acceleration.guard import GRADIENTS
 from headwise.acceleration.matrices import is_packed_table
 from headwise.acceleration.packing import Unsupported
 from headwise.acceleration.parts import check_accounted_for, modules_of
+from headwise.acceleration.stacks import feed_forward_spec
 from headwise.backends.cpu import packed
 from headwise.models.adapters.torch import input_projections
 from headwise.models.linear import Linear
@@ -50,7 +51,7 @@ class PackedFeedForward(PackedLinear):
         if not groups:
             raise Unsupported("it is no longer laid out as its family is")
         check_accounted_for(module, modules_of(groups[0]))
-        run = packed.FeedForward(materials.packer.feed_forward(groups[0]))
+        run = packed.FeedForward(feed_forward_spec(groups[0], materials.packer))
         self._run = partial(_by_rows, run, groups[0].inputs["up"].dtype, groups[0].output.dtype)
 
 

@@ -11,7 +11,7 @@ from headwise.acceleration.accelerate import obstacle_of
 from headwise.acceleration.fast_path import FastPath, fast_paths_of
 from headwise.acceleration.fused import FusedStack
 from headwise.acceleration.packing import Unsupported
-from headwise.acceleration.padding import Pooling
+from headwise.acceleration.padding import PoolingPipeline, PoolingTaskHead
 from headwise.acceleration.parts import linears_of
 from headwise.acceleration.storage import settings_of
 from headwise.models.adapters.base_models import is_fusable
@@ -43,7 +43,7 @@ class Parts(list[Part]):
 def explain_model(model: nn.Module) -> Parts:
     """The path that each part of `model` takes in inference, as a list of (name, path, precision, reason).
 
-    A "fused" encoder is one native call, and its reason says whether it skips padded positions; "packed" is a
+    A "fused" stack is one native call, and its reason says whether it skips padded positions; "packed" is a
     projection or a feed-forward sublayer; "rounded" is a packed embedding table; and "torch" runs as in a patched
     model. Every large weight lies in one of these parts.
     """
@@ -62,11 +62,12 @@ def _parts(model: nn.Module, covered: set[nn.Module]) -> Iterator[Part]:
             continue
         fast_path = next(iter(fast_paths_of(module)), None)
         if fast_path is not None and fast_path.kind.path:
-            covered.update([module], fast_path.kind.inner_modules(module))
-            yield _fast_part(name, fast_path, pooled_by.get(module))
+            part, inner = _fast_part(name, fast_path, pooled_by.get(module)), fast_path.kind.inner_modules(module)
+            covered.update([module], () if part.path == "torch" and any(map(fast_paths_of, inner)) else inner)
+            yield part
         elif fast_path is not None:
             with suppress(Unsupported):
-                if isinstance(engine := fast_path.prepare(), Pooling):
+                if isinstance(engine := fast_path.prepare(), PoolingTaskHead | PoolingPipeline):
                     pooled_by |= dict.fromkeys(engine.encoders, module)
         elif is_fusable(module):
             yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {_why_not_fused(module)}")

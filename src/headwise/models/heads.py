@@ -110,9 +110,8 @@ def _stacks(sites: Sequence[Site], modules: dict[str, nn.Module]) -> Iterator[St
             if layout
             else (None, None)
         )
-        yield with_embeddings(
-            Stack(path, location.module, location.nearest("base_model_prefix"), tuple(blocks), first, last)
-        )
+        stack = Stack(path, location.module, location.nearest("base_model_prefix"), tuple(blocks), first, last)
+        yield with_embeddings(stack, location)
 
 
 def _block_of(site: Site, modules: dict[str, nn.Module]) -> tuple[str, BlockLayout | None]:

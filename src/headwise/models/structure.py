@@ -5,8 +5,9 @@ It is a snapshot: ask again after removing anything.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from headwise.models.linear import Linear
@@ -16,12 +17,15 @@ from headwise.models.names import Head
 @dataclass(frozen=True, eq=False)
 class Norm:
     module: nn.Module
+    kind: Literal["layer", "rms"] | None  # None for a module that is not known to be just one of these
     offset: float = 0.0  # what the module adds to its stored weight
 
     @property
     def weight(self) -> Tensor | None:
         weight = getattr(self.module, "weight", None)
-        return weight + self.offset if self.offset and weight is not None else weight
+        if weight is None or not self.offset:
+            return weight
+        return weight.to(torch.promote_types(weight.dtype, torch.float32)) + self.offset
 
     @property
     def bias(self) -> Tensor | None:
@@ -55,6 +59,10 @@ class UnitGroup:
     output_scale: Tensor | None = None
     after_cut: Callable[[Any, Sequence[int]], None]  # given this group and the units kept, brings the module in line
 
+    @property
+    def norms(self) -> list[Norm]:
+        return [norm for norm in vars(self).values() if isinstance(norm, Norm)]
+
     def feeding(self, role: str, kept: Sequence[int]) -> tuple[Sequence[int], int]:
         """The parts of one input that these units need, and how many equal parts it has."""
         return kept, self.count
@@ -73,7 +81,10 @@ class Site(UnitGroup):
     cross: bool
     causal: bool = False  # where the module decides that, and so caches its keys
     window: int | None = None  # how many keys a query sees on each side of its own
-    rotation: str | None = None  # in a stack with `embeddings`: which of the rotary module's angles it takes
+    softcap: float | None = None  # of the scores
+    query_norm: Norm | None = None  # of each head, before it is rotated
+    key_norm: Norm | None = None
+    rotation: str | None = None  # which of the rotary module's angles it takes: "" where that has only one kind
     family: str = ""  # "" outside transformers
     is_guess: bool = False  # its family is not in the table, and only its names match a known layout
     obstacle: str = ""  # why it cannot lose heads, whatever its weights
@@ -130,15 +141,16 @@ class Embeddings:
     """The tables whose rows add up to a stack's first state, and what tells attention where the tokens stand."""
 
     tokens: nn.Embedding
-    token_types: nn.Embedding | None
+    token_types: nn.Embedding | None  # where this is `tokens` again, there are no default types
     positions: nn.Embedding | None
     projection: Linear | None  # to the blocks' width, after the first norm
     rotary: nn.Module | None
     relative_bias: nn.Embedding | None  # by a bucket of distances, a bias for each head
+    token_scale: Tensor | None  # what the table of tokens multiplies its rows by
 
     @property
     def tables(self) -> list[nn.Embedding]:
-        return [table for table in (self.tokens, self.token_types, self.positions) if table is not None]
+        return [table for table in dict.fromkeys((self.tokens, self.token_types, self.positions)) if table is not None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +159,14 @@ class Pooler:
 
     dense: Linear
     activation: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class OutputLayer:
+    """Turns the last state into the logits of tokens."""
+
+    linear: Linear
+    softcap: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +179,7 @@ class Stack:
     last_norm: Norm | None = None
     embeddings: Embeddings | None = None  # where its family's row describes the whole model
     pooler: Pooler | None = None
+    output_layer: OutputLayer | None = None  # where `model` lies in its family's language model
 
     @property
     def sites(self) -> list[Site]:

@@ -39,7 +39,7 @@ def by_formula(model, family, inputs, head):
         hook.remove()
     written = seen[0][:, -1].double() @ site.output.weight.double().split(8, 1)[site.heads.index(head)].T
     for norm in norms:
-        x, weight = rows[norm.module][0].double(), norm.module.weight + (family == "gemma2")
+        x, weight = rows[norm.module][0].double(), norm.module.weight + family.startswith("gemma")
         if isinstance(norm.module, torch.nn.LayerNorm):
             x, written = x - x.mean(1, keepdim=True), written - written.mean(1, keepdim=True)
         written = written * weight / (x.square().mean(1, keepdim=True) + norm.eps).sqrt()

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from headwise.models.adapters.layouts import BlockLayout, FeedForwardLayout, Location
 
-Reads = Literal["first", "tokens"]  # of each text: its first slot alone, or that and its real tokens
+
+class LastToken(NamedTuple):
+    """Of each text: the last slot whose id is not this one, whatever the mask says."""
+
+    padding_id: int | None
+
+
+# Of each text: its first slot alone, that and its real tokens, so many of its last slots, or its last token.
+Reads = Literal["first", "tokens"] | int | LastToken
 
 
 def _sliding_window(location: Location, path: str = "sliding_window") -> int | None:
@@ -15,8 +22,20 @@ def _sliding_window(location: Location, path: str = "sliding_window") -> int | N
     return None if (span := location.find(path)) is None else span - 1
 
 
-def _local_window(location: Location) -> int | None:
+def _layer_type(location: Location) -> str | None:
+    return dict(enumerate(location.find("config.layer_types") or ())).get(location.find("layer_idx"))
+
+
+def _config_window(location: Location) -> int | None:
     """The model makes its masks from the config on each pass."""
+    return _sliding_window(location, "config.sliding_window")
+
+
+def _window_by_layer_type(location: Location) -> int | None:
+    return _config_window(location) if _layer_type(location) == "sliding_attention" else None
+
+
+def _local_window(location: Location) -> int | None:
     is_local = location.find("../attention_type") == "sliding_attention"
     return location.find("config.sliding_window") if is_local else None
 
@@ -37,7 +56,8 @@ class AttentionLayout:
     subclass: str | None = None  # where it computes attention itself: the class in own_attention.py that does not
     scale: Callable[[Any], float] | None = None  # of the scores, if not `scaling` or else 1 / sqrt(head size)
     window: Callable[[Location], int | None] = _sliding_window  # how many keys a query sees on each side of its own
-    rotation: str | None = None  # the path of the name by which it takes its angles from the model's rotary module
+    softcap: str | None = None  # the attribute that caps its scores
+    rotation: Callable[[Location], str | None] = lambda location: None  # as in `Site`
     when: Callable[[Any], bool] = lambda module: True
 
 
@@ -57,6 +77,7 @@ class ModelLayout:
     blocks: str = "encoder.layer"
     embeddings: str = "embeddings"  # which holds the default position and token type ids
     tokens: str = "embeddings.word_embeddings"
+    token_scale: str | None = None
     token_types: str | None = "embeddings.token_type_embeddings"
     positions: str | None = "embeddings.position_embeddings"
     projection: str | None = None
@@ -65,10 +86,13 @@ class ModelLayout:
     buckets: str | None = None  # the function from distances to the rows of that bias
     pooler: str | None = "pooler"
     counts_past_padding: bool = False  # positions start after the padding id, and pass over padding tokens
-    splits_texts: bool = False  # with no mask, a jump in the position ids starts another text
+    splits_texts: bool = False  # with no mask or cache, a jump in the position ids starts another text
     tuple_keeps_none: bool = False
     classifier: TaskHead = TaskHead()  # noqa: RUF009
     multiple_choice: TaskHead = TaskHead()  # noqa: RUF009
+    language_model: str | None = None  # for a decoder: the class that adds the output layer
+    logit_softcap: str | None = None
+    returns_unwanted_cache: bool = False  # one that it was given, with use_cache=False
 
 
 class Family(NamedTuple):
@@ -86,7 +110,8 @@ _SIZES = ("num_attention_heads",), ("all_head_size",)
 _BERT = AttentionLayout({"query": "q", "key": "k", "value": "v"}, "../output.dense", *_SIZES)
 _BART = AttentionLayout(_QKV, "out_proj", ("num_heads",))
 _VIT = AttentionLayout(_QKV, "o_proj", ("num_attention_heads",))
-_LLAMA = AttentionLayout(_QKV, "o_proj")
+_LLAMA = AttentionLayout(_QKV, "o_proj", rotation=lambda location: "")
+_QWEN = replace(_LLAMA, window=_window_by_layer_type)
 _NEOX = AttentionLayout({"query_key_value": "q k v"}, "dense", interleaved=True)
 
 _FC = FeedForwardLayout({"fc1": "up"}, "fc2", "activation_fn")
@@ -105,6 +130,13 @@ _BART_NORMS = {"self_attn": "self_attn_layer_norm", "encoder_attn": "encoder_att
 _LLAMA_BLOCK = BlockLayout(
     {"self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}, (_GATED,), pre_norm=True, last_norm="norm"
 )
+_GEMMA_BLOCK = replace(
+    _LLAMA_BLOCK,
+    sublayers={"self_attn": "input_layernorm", "mlp": "pre_feedforward_layernorm"},
+    output_norms={"self_attn": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"},
+    norm_offset=1.0,
+)
+_HEAD_NORMS = {"query_norm": "q_norm", "key_norm": "k_norm"}
 _WAV2VEC2_BLOCK = BlockLayout(
     {"attention": "layer_norm", "feed_forward": "final_layer_norm"},
     (FeedForwardLayout({"intermediate_dense": "up"}, "output_dense", "intermediate_act_fn"),),
@@ -115,10 +147,32 @@ _WAV2VEC2_BLOCK = BlockLayout(
 _BERT_MODEL = ModelLayout("Bert", "BaseModelOutputWithPoolingAndCrossAttentions", splits_texts=True)
 _ROBERTA_MODEL = replace(_BERT_MODEL, prefix="Roberta", counts_past_padding=True, classifier=TaskHead("classifier"))
 _POOLINGS: dict[str, Reads] = {"cls": "first", "mean": "tokens"}
+_GEMMA_MODEL: dict[str, Any] = {
+    "token_scale": "embed_tokens.embed_scale",
+    "logit_softcap": "config.final_logit_softcapping",
+    "returns_unwanted_cache": True,
+}
+
+
+def _decoder(prefix: str, **differences: Any) -> ModelLayout:
+    usual = ModelLayout(
+        prefix,
+        "BaseModelOutputWithPast",
+        blocks="layers",
+        tokens="embed_tokens",
+        token_types=None,
+        positions=None,
+        rotary="rotary_emb",
+        pooler=None,
+        splits_texts=True,
+        classifier=TaskHead("score", lambda model: LastToken(model.config.get_text_config().pad_token_id)),
+        language_model=f"{prefix}ForCausalLM",
+    )
+    return replace(usual, **differences)
+
 
 # Keyed by the family's package in transformers.models.
 FAMILIES: dict[str, Family] = {
-    **dict.fromkeys(("llama", "qwen2", "qwen3"), Family((_LLAMA,), (_LLAMA_BLOCK,))),
     "albert": Family(
         (replace(_BERT, output="dense", other_parts=("LayerNorm",)),),
         (
@@ -204,15 +258,12 @@ FAMILIES: dict[str, Family] = {
         ),
     ),
     "gemma2": Family(
-        (_LLAMA,),
-        (
-            replace(
-                _LLAMA_BLOCK,
-                sublayers={"self_attn": "input_layernorm", "mlp": "pre_feedforward_layernorm"},
-                output_norms={"self_attn": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"},
-                norm_offset=1.0,
-            ),
-        ),
+        (replace(_QWEN, softcap="attn_logit_softcapping"),), (_GEMMA_BLOCK,), _decoder("Gemma2", **_GEMMA_MODEL)
+    ),
+    "gemma3": Family(
+        (replace(_QWEN, rotation=_layer_type),),
+        (replace(_GEMMA_BLOCK, head_norms=_HEAD_NORMS),),
+        _decoder("Gemma3Text", language_model="Gemma3ForCausalLM", **_GEMMA_MODEL),
     ),
     "gpt2": Family(
         (
@@ -227,12 +278,25 @@ FAMILIES: dict[str, Family] = {
                 last_norm="ln_f",
             ),
         ),
+        _decoder(
+            "GPT2",
+            output="BaseModelOutputWithPastAndCrossAttentions",
+            blocks="h",
+            tokens="wte",
+            token_types="wte",
+            positions="wpe",
+            rotary=None,
+            language_model="GPT2LMHeadModel",
+        ),
     ),
-    "mistral": Family(
-        (replace(_LLAMA, window=partial(_sliding_window, path="config.sliding_window")),), (_LLAMA_BLOCK,)
-    ),
+    "llama": Family((_LLAMA,), (_LLAMA_BLOCK,), _decoder("Llama", returns_unwanted_cache=True)),
+    "mistral": Family((replace(_LLAMA, window=_config_window),), (_LLAMA_BLOCK,), _decoder("Mistral")),
     "modernbert": Family(
-        (AttentionLayout({"Wqkv": "q k v"}, "Wo", window=_local_window, rotation="../attention_type"),),
+        (
+            AttentionLayout(
+                {"Wqkv": "q k v"}, "Wo", window=_local_window, rotation=lambda at: at.find("../attention_type")
+            ),
+        ),
         (
             BlockLayout(
                 {"attn": "attn_norm", "mlp": "mlp_norm"},
@@ -270,6 +334,18 @@ FAMILIES: dict[str, Family] = {
             classifier=TaskHead("classifier"),
         ),
     ),
+    "phi3": Family(
+        (replace(_LLAMA, inputs={"qkv_proj": "q k v"}, counts_by_config=True, window=_config_window),),
+        (
+            replace(
+                _LLAMA_BLOCK,
+                feed_forwards=(FeedForwardLayout({"gate_up_proj": "gate up"}, "down_proj", "activation_fn"),),
+            ),
+        ),
+        _decoder("Phi3"),
+    ),
+    "qwen2": Family((_QWEN,), (_LLAMA_BLOCK,), _decoder("Qwen2")),
+    "qwen3": Family((_QWEN,), (replace(_LLAMA_BLOCK, head_norms=_HEAD_NORMS),), _decoder("Qwen3")),
     "roberta": Family((_BERT,), (_BERT_BLOCK,), _ROBERTA_MODEL),
     "t5": Family(
         (AttentionLayout(_SHORT, "o", widths=("inner_dim",), shared_bias=True),),
@@ -327,12 +403,12 @@ OTHERS = Family(
             layout,
             counts=() if layout.shared_bias else ("num_heads", "num_attention_heads", "n_heads"),
             window=_sliding_window,
-            rotation=None,
+            softcap=None,
+            rotation=lambda location: None,
         )
         for layout in (
             *(layout for family in FAMILIES.values() for layout in family.attention if not layout.subclass),
             AttentionLayout(_QKV, "dense"),
-            AttentionLayout({"qkv_proj": "q k v"}, "o_proj", counts_by_config=True),
             _NEOX,
         )
     ),

@@ -11,6 +11,7 @@ from torch import nn
 
 from headwise.models.linear import Linear, Rows
 from headwise.models.names import Head
+from headwise.models.stock_code import class_defining
 from headwise.models.structure import Block, FeedForward, Norm, Site, UnitGroup
 
 
@@ -35,7 +36,8 @@ class BlockLayout:
     last_norm: str | None = None
     output_norms: Mapping[str, str] = field(default_factory=dict)  # by sublayer: a norm before the residual is added
     output_scales: Mapping[str, str] = field(default_factory=dict)
-    norm_offset: float = 0.0
+    head_norms: Mapping[str, str] = field(default_factory=dict)  # from its attention: "query_norm" and "key_norm"
+    norm_offset: float = 0.0  # what the family's own norms add to their weights
     depth: int = 2  # how far a block lies below what runs it
     when: Callable[[Any], bool] = lambda block: True
 
@@ -92,7 +94,12 @@ def split(module: nn.Module, widths: Mapping[str, int], repeats: int = 1) -> dic
 
 def norm_at(location: Location, path: str | None, layout: BlockLayout) -> Norm | None:
     module = location.find(path)
-    return None if module is None or isinstance(module, nn.Identity) else Norm(module, layout.norm_offset)
+    if module is None or isinstance(module, nn.Identity):
+        return None
+    kind = type(module)
+    if kind.__module__ != class_defining(type(location.module), "forward").__module__:
+        return Norm(module, "layer" if kind is nn.LayerNorm and len(module.normalized_shape) == 1 else None)
+    return Norm(module, "rms" if kind.__name__.endswith("RMSNorm") else None, layout.norm_offset)
 
 
 def read_block(
@@ -111,9 +118,11 @@ def read_block(
             return None
         norms: dict[str, Any] = {"norm_before" if layout.pre_norm else "norm_after": norm_at(location, norm, layout)}
         norms["norm_output"] = norm_at(location, layout.output_norms.get(path), layout)
+        if isinstance(group, Site):
+            norms |= {role: norm_at(location, f"{path}.{name}", layout) for role, name in layout.head_norms.items()}
         sublayers.append(replace(group, **norms, output_scale=location.find(layout.output_scales.get(path))))
     homes = ("torch.nn.modules.normalization", type(location.module).__module__)
-    found = [norm.module for g in sublayers for norm in (g.norm_before, g.norm_after, g.norm_output) if norm]
+    found = [norm.module for group in sublayers for norm in group.norms]
     is_whole = sum(isinstance(group, Site) for group in sublayers) == len(sites)
     if not is_whole or any(type(norm).__module__ not in homes for norm in found):
         return None

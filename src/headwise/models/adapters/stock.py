@@ -15,7 +15,7 @@ from headwise.models.structure import Block, Stack, Structure
 # A config has some of these. BLOOM's and DINOv2's have none, so those can only lose layers.
 _WIDTHS = ("intermediate_size", "hidden_dim", "n_inner", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim")
 _DEPTHS = {"encoder": ("encoder_layers", "num_layers"), "decoder": ("decoder_layers", "num_decoder_layers")}
-_WITH_HEAD_SIZE = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
+_WITH_HEAD_SIZE = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3")
 
 
 def check_stock(structure: Structure) -> None:

@@ -1,0 +1,1 @@
+"""Generating text: the cache, the token loop, drafts and sampling."""

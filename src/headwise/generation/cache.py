@@ -1,0 +1,189 @@
+"""A transformers cache whose keys and values lie in the core's pages.
+
+Each of its layers is one of transformers' own, in one of two states. A fused stack moves a layer into pages. Anything
+else that reads or writes its keys moves it back into tensors, and from then on it is a stock layer in every respect.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from headwise.backends.cpu import packed, specs
+
+
+class PagedCache(DynamicCache):
+    """What a fused decoder returns. Copies, beams and repeats of a text share its pages until they add to them."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its keys and values take."""
+        return sum(
+            layer.pages.nbytes if isinstance(layer, PagedLayer) else _dense_bytes(layer) for layer in self.layers
+        )
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Windows go first, as only they can refuse."""
+        for layer in sorted(self.layers, key=attrgetter("is_sliding"), reverse=True):
+            layer.crop(tokens_to_remove)
+
+
+def _as_tensors(name: str) -> property:
+    """An attribute that only a stock layer has."""
+    return property(
+        lambda layer: getattr(layer.unpage(), name), lambda layer, value: setattr(layer.unpage(), name, value)
+    )
+
+
+class PagedLayer(DynamicLayer):
+    """Overrides what can be done on pages. The inherited methods reach for `keys`, and so turn the layer stock."""
+
+    pages: packed.Cache
+    dense_dtype: torch.dtype
+    first_slot: int  # those before it were gone when it was paged
+    stock_class: type[DynamicLayer] = DynamicLayer
+
+    keys, values = _as_tensors("keys"), _as_tensors("values")
+
+    def get_seq_length(self) -> int:
+        return self.pages.slots
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if (count := int(tokens_to_remove)) > 0:
+            raise ValueError(f"crop takes minus the number of tokens to remove; got {count}")
+        slots = max(0, self.pages.slots + count)
+        if count and self.first_slot and slots - self.sliding_window + 1 < self.first_slot:  # type: ignore[attr-defined]
+            raise ValueError(f"cannot crop to {slots} tokens: the next would see keys that the window has dropped")
+        self.pages.crop(slots)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.pages = self.pages.select(torch.arange(self.pages.spec.texts, device="cpu")[indices].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self.pages.spec.texts, device="cpu").repeat_interleave(repeats))
+
+    def unpage(self) -> DynamicLayer:
+        layer: Any = self
+        layer.__dict__, layer.__class__ = self._stock_state(), self.stock_class
+        return layer
+
+    def _stock_state(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        pages, dtype, first = (state.pop(name) for name in ("pages", "dense_dtype", "first_slot"))
+        count = pages.slots - first
+        if "sliding_window" in state:
+            state["cumulative_length"] = pages.slots
+            if pages.spec.window is not None or not state["record_past"]:
+                count = min(count, state["sliding_window"] - 1)
+        keys, values = pages.read(count, dtype)
+        if not pages.spec.kv_heads:  # an emptied layer runs one placeholder head
+            keys, values = (keys.new_zeros(len(keys), 1, *keys.shape[2:]) for _ in range(2))
+        return state | {"keys": keys, "values": values}
+
+    def __copy__(self) -> "PagedLayer":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), pages=self.pages.select(range(self.pages.spec.texts)))
+        return twin
+
+    def __deepcopy__(self, _: object) -> "PagedLayer":
+        return copy.copy(self)
+
+    def __reduce_ex__(self, _: object) -> tuple:
+        return object.__new__, (self.stock_class,), self._stock_state()
+
+
+class PagedWindowLayer(PagedLayer, DynamicSlidingWindowLayer):
+    stock_class = DynamicSlidingWindowLayer
+
+    cumulative_length = property(PagedLayer.get_seq_length, _as_tensors("cumulative_length").fset)  # type: ignore[assignment]
+
+
+_PAGED = {kind: paged for paged in (PagedLayer, PagedWindowLayer) for kind in (paged, paged.stock_class)}
+
+
+def cache_maker(config: PreTrainedConfig) -> Callable[[], PagedCache]:
+    """Makes the empty cache that the model would, without reading the config each time."""
+    empty = PagedCache(config=config)
+
+    def make() -> PagedCache:
+        cache = copy.copy(empty)
+        cache.layers = list(map(copy.copy, empty.layers))
+        return cache
+
+    return make
+
+
+@contextmanager
+def extending(
+    cache: Any, wanted: Sequence[specs.CacheSpec], dtype: torch.dtype, *, in_chunks: bool
+) -> Iterator[tuple[packed.Cache, ...]]:
+    """The pages of each layer, for a stack to add to. If the block raises, the cache is left as it was.
+
+    It raises TypeError or ValueError for a cache that is not as the stack's model makes them. `dtype` is the model's.
+    """
+    if type(cache) not in (PagedCache, DynamicCache) or cache.offloading or "update" in vars(cache):
+        raise TypeError(f"it was given a {type(cache).__name__} that is not a plain DynamicCache")
+    layers = cache.layers
+    if len(layers) < len(wanted) and cache.layer_class_to_replicate is not None:
+        layers = layers + [cache.layer_class_to_replicate() for _ in wanted[len(layers) :]]
+    paged = [_paged(layer, spec, dtype) for layer, spec in zip(layers[: len(wanted)], wanted, strict=True)]
+    if in_chunks:  # a window frees what earlier chunks added, so those cannot be cropped away
+        paged = list(map(copy.copy, paged))
+    pages, past = tuple([layer.pages for layer in paged]), paged[0].pages.slots
+    try:
+        yield pages
+    except BaseException:  # Ctrl-C is raised only once the core has added its slots
+        for each in () if in_chunks else pages:
+            if each.slots > past:
+                each.crop(past)
+        raise
+    for layer, twin in zip(layers, paged, strict=False):
+        if twin is not layer:
+            layer.__dict__, layer.__class__ = vars(twin), type(twin)
+    cache.layers, cache.__class__ = layers, PagedCache
+
+
+def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
+    """The layer itself if it has such pages, and else a twin that has."""
+    state, kind = vars(layer), _PAGED.get(type(layer))
+    if kind is None or "update" in state:
+        raise TypeError(f"its cache has a {type(layer).__name__}")
+    span = state.get("sliding_window")
+    if span is not None and span - 1 != spec.window:
+        raise ValueError("its cache has another window than its attention")
+    if spec.window is not None and (span is None or state["record_past"]):  # then stock keeps every key
+        spec = spec._replace(window=None)
+    if type(layer) is kind:
+        if layer.pages.spec == spec and layer.dense_dtype == dtype:
+            return layer
+        state = layer._stock_state()
+
+    state, pages, first = dict(state), packed.Cache(spec), 0
+    keys, values = state.pop("keys"), state.pop("values")
+    if layer.get_seq_length():
+        if torch.is_grad_enabled() and (keys.requires_grad or values.requires_grad):
+            raise ValueError("gradients were needed for its cache")
+        if not keys.dtype == values.dtype == dtype or not keys.is_cpu:
+            raise TypeError(f"its cache holds {keys.dtype} on {keys.device}")
+        keys, values = (each.detach()[:, : None if spec.kv_heads else 0] for each in (keys, values))
+        if first := layer.get_seq_length() - keys.shape[2]:
+            dropped = keys.new_zeros(()).expand(*keys.shape[:2], first, keys.shape[3])
+            pages.append(dropped, dropped)
+        pages.append(keys, values)
+    twin = object.__new__(kind)
+    vars(twin).update(state, pages=pages, dense_dtype=dtype, first_slot=first)
+    vars(twin).update(is_initialized=True, device=torch.device("cpu"))
+    return twin
+
+
+def _dense_bytes(layer: DynamicLayer) -> int:
+    return sum(each.nbytes for each in (layer.keys, layer.values) if each is not None)
