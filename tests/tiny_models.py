@@ -127,6 +127,13 @@ def with_lively_weights(model):
     return model.eval()
 
 
+def in_dtype(model, dtype):
+    """As `from_pretrained` gives it. `to` would round the rotary frequencies too, which no checkpoint holds."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
 def tiny_inputs(family, *, batch=2, length=7, padded=True, seed=0):
     """Keyword arguments for a forward pass.
 

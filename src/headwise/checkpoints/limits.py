@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from headwise.models.manifest import INT8_FILE
+from headwise.models.manifest import ROUNDED_FILES
 
 MOST_LAYERS = 1_000
 MOST_HEADS = 1_024
@@ -45,7 +45,8 @@ def check_size(model: nn.Module, folder: Path) -> None:
     """`model` is on the meta device. transformers would allocate every weight before it reported a mismatch."""
     files = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
     stored = sum(file.stat().st_size for file in files if not file.name.startswith("adapter_"))
-    is_quantised = getattr(model.config, "quantization_config", None) or (folder / INT8_FILE).exists()
+    is_rounded = any(file.name in ROUNDED_FILES.values() for file in files)
+    is_quantised = is_rounded or getattr(model.config, "quantization_config", None)
     limit = MOST_QUANTISED_WEIGHTS_A_BYTE if is_quantised else MOST_WEIGHTS_A_BYTE
     weights = sum(parameter.numel() for parameter in model.parameters())
     if stored and weights > limit * stored:

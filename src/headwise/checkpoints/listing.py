@@ -11,13 +11,13 @@ from pathlib import Path
 from headwise.checkpoints.checksums import INDEX_FILE, float_weight_files
 from headwise.checkpoints.pipeline_files import PIPELINE_FILES, module_folders
 from headwise.checkpoints.sources import read_json
-from headwise.models.manifest import INT8_FILE
+from headwise.models.manifest import ROUNDED_FILES
 from headwise.models.saved_code import CODE_FILE
 
 LIST_FILE = "headwise_files.json"
 
 _MOST_SPARE_TOKENS = 256  # a table is often padded to a round size
-_MODEL_FILES = ("config.json", "generation_config.json", INDEX_FILE, INT8_FILE, CODE_FILE)
+_MODEL_FILES = ("config.json", "generation_config.json", INDEX_FILE, *ROUNDED_FILES.values(), CODE_FILE)
 _PROCESSOR_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import nn
 
-from headwise.checkpoints.checksums import verify_checksums
-from headwise.checkpoints.int8 import LoadingInfo, accelerate_as_saved, from_any_format
 from headwise.checkpoints.limits import check_size
+from headwise.checkpoints.rounded import LoadingInfo, accelerate_as_saved, from_any_format
 from headwise.checkpoints.sources import explaining_failure, read_config
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.edits import set_for_good
-from headwise.models.manifest import read_manifest
 from headwise.models.patching import patch
 from headwise.models.saved_code import CODE_ENTRIES
 from headwise.support.extras import require
@@ -45,8 +43,6 @@ def load_network(
         config = read_config(name) if config is None else config
         saved = saved_class(config)
         is_ours = hasattr(config, "headwise")
-        if is_ours and Path(name).is_dir():
-            verify_checksums(Path(name), read_manifest(config.headwise))
         # Ours replaces the attention that the config names, which may be missing here or be code to fetch from the hub.
         if config._attn_implementation not in ("eager", "sdpa"):
             config._attn_implementation = None
@@ -75,7 +71,8 @@ def load_network(
         vars(model.config).pop(entry, None)
     set_for_good(model, _LACKING, frozenset(info["missing_keys"]))
     patch(model.to(device).eval())
-    accelerate_as_saved(loaded)
+    with explaining_failure(name):
+        accelerate_as_saved(loaded)
     return model
 
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from headwise.acceleration.storage import settings_of
+from headwise.acceleration.storage import quantized_weights, settings_of
 from headwise.backends.cpu import core
-from headwise.checkpoints.checksums import add_checksums
-from headwise.checkpoints.int8 import int8_weights, write_int8
+from headwise.checkpoints.checksums import add_checksums, float_weight_files
 from headwise.checkpoints.listing import finish_draft
 from headwise.checkpoints.loading import PIPELINES, Processor, load_processor
 from headwise.checkpoints.networks import quiet_transformers
 from headwise.checkpoints.pipeline_files import copy_pipeline, open_encoder_alone
+from headwise.checkpoints.rounded import write_rounded
 from headwise.checkpoints.sources import read_json
 from headwise.checkpoints.stub import cut_to_config
 from headwise.models.adapters.sentence import is_saved_whole, reads_encoder_alone
@@ -26,7 +26,7 @@ from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.edits import set_for_good
 from headwise.models.heads import attention_sites, structure_of, unwrapped
-from headwise.models.manifest import layer_name, manifest_entry, read_manifest
+from headwise.models.manifest import NEWEST_FORMAT, layer_name, manifest_entry, read_manifest
 from headwise.models.saved_code import CODE_ENTRIES, update_config, write_code
 from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
@@ -39,8 +39,8 @@ def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = 
     """Write a transformers model, or a pipeline of sentence-transformers, to `folder`.
 
     The folder must be new, empty or an earlier checkpoint of headwise's, whose own files are replaced. `tokenizer`,
-    which may be a processor, defaults to the one in the place that the model came from. An int8 model is stored as
-    int8. If this raises, the folder is as it was.
+    which may be a processor, defaults to the one in the place that the model came from. A rounded model is stored as
+    its integers. If this raises, the folder is as it was.
     """
     model = unwrapped(model)
     check_savable(model)  # before any folder is made
@@ -90,7 +90,8 @@ def check_savable(model: nn.Module) -> dict[str, object]:
         cut_to_config(rebuilt)
     if getattr(model, "pooler", True) is None and model.base_model is model:
         rebuilt.pooler = None
-    ours, theirs = ({(key, value.shape) for key, value in m.state_dict().items()} for m in (model, rebuilt))
+    states = (each.state_dict(keep_vars=True) for each in (model, rebuilt))  # which expands no rounded weight
+    ours, theirs = ({(key, value.shape) for key, value in state.items()} for state in states)
     if ours != theirs:
         raise ValueError(
             f"cannot save {name}: {min(ours ^ theirs)[0]} is not as its config describes, so it would not load again. "
@@ -103,8 +104,10 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
     """Write a model or a pipeline into an empty folder. By default, `load` opens it as a transformers model."""
     model = _sole_network(whole)
     entry = check_savable(whole)
-    if pieces := int8_weights(model):
-        entry |= {"format": 2, "acceleration": settings_of(model)}
+    if rounded := quantized_weights(model):
+        settings = {name: (settings_of(model) or {}).get(name) for name in ("precision", "skip_padding")}
+        entry |= {"format": NEWEST_FORMAT, "acceleration": settings}
+    manifest = read_manifest(entry)
     if tokenizer is None:
         tokenizer = _original_processor(whole)
     elif not hasattr(tokenizer, "save_pretrained"):
@@ -118,8 +121,8 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
                 copy_pipeline(model, draft)
             else:
                 _write_around_network(whole, draft)
-            if pieces:
-                write_int8(model, pieces, draft)
+            if rounded:
+                write_rounded(model, rounded, manifest, draft)
             else:
                 model.save_pretrained(draft)
             if tokenizer is not None:
@@ -128,7 +131,8 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
         if "os error" not in str(error):  # how safetensors and tokenizers, which are in Rust, report a full disk
             raise
         raise OSError(f"cannot write the checkpoint: {error}") from error
-    add_checksums(draft, read_manifest(entry))
+    for file in [draft / manifest.weights_file] if rounded else float_weight_files(draft):
+        add_checksums(file, manifest)
     update_config(draft, headwise=entry, **dict.fromkeys(CODE_ENTRIES))
     if entry["format"] != 1 or entry["kept_heads"] or entry["added_biases"]:
         write_code(draft, model.config)

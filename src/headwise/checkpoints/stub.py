@@ -1,11 +1,9 @@
 """Rebuild a pruned model from its config, for `load` and for the few lines of code in a saved folder."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headwise.checkpoints.checksums import verify_checksums
-from headwise.checkpoints.int8 import accelerate_as_saved, from_any_format
+from headwise.checkpoints.rounded import accelerate_as_saved, from_any_format
 from headwise.models.heads import structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
 from headwise.models.removal import check_cuttable, cut, note_removal
@@ -45,9 +43,6 @@ class PrunedModel:
     ) -> Any:
         """As in transformers, but damaged weights, and missing weights of the layers, are errors."""
         source = pretrained_model_name_or_path
-        folder = Path(source or "", kwargs.get("subfolder") or "")
-        if source and folder.is_dir() and hasattr(kwargs.get("config"), "headwise"):
-            verify_checksums(folder, read_manifest(kwargs["config"].headwise))
         loaded = from_any_format(super().from_pretrained, source, *args, **kwargs)  # type: ignore[misc]
         model, info = loaded.model, loaded.info
         structure = structure_of(model)

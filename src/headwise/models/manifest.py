@@ -5,15 +5,22 @@ from typing import NamedTuple
 
 from headwise.models.structure import Structure, UnitGroup
 
-NEWEST_FORMAT = 2  # for int8 models and those that lost feed-forward units. Others keep format 1
-INT8_FILE = "model-int8.safetensors"  # not the usual name, so that no other tool takes its integers for weights
+NEWEST_FORMAT = 3  # for rounded models. Float ones take format 1, or 2 if they have lost feed-forward units
+# Not the usual name, so that no other tool takes the integers for weights.
+ROUNDED_FILES = {"int8": "model-int8.safetensors", "int4": "model-int4.safetensors"}
 
 
 class Manifest(NamedTuple):
     kept_heads: dict[str, list[int]]  # by layer name, such as "5" or "cross.5"; other layers are whole
     added_biases: list[str]  # layers whose output projection has a bias, where the family has none
-    acceleration: dict[str, object] | None = None  # in format 2, the arguments that `accelerate` had
-    widths: Mapping[str, int] = {}  # in format 2, by layer name: the feed-forward units left; other layers are whole
+    acceleration: dict[str, object] | None = None  # of a rounded model: the arguments that `accelerate` had
+    widths: Mapping[str, int] = {}  # by layer name, the feed-forward units left; other layers are whole
+
+    @property
+    def weights_file(self) -> str:
+        """Of a rounded model."""
+        assert self.acceleration is not None
+        return ROUNDED_FILES[str(self.acceleration["precision"])]
 
 
 def layer_name(group: UnitGroup) -> str:
@@ -48,12 +55,16 @@ def read_manifest(entry: object) -> Manifest:
     settings, widths = entry.get("acceleration"), entry.get("widths", {})
     if not isinstance(widths, dict) or not is_index_list(list(widths.values())):
         raise ValueError('config.json is damaged: "widths" must give each pruned layer its number of units')
-    if (settings is not None or not widths) and (
+    precisions = ("int8",) if version == 2 else tuple(ROUNDED_FILES)
+    if (settings is not None or not widths or version > 2) and (
         not isinstance(settings, dict)
-        or settings.get("precision") != "int8"
+        or settings.get("precision") not in precisions
         or not isinstance(settings.get("skip_padding", ""), bool | None)
     ):
-        raise ValueError('config.json is damaged: "acceleration" must give "precision": "int8", and "skip_padding"')
+        raise ValueError(
+            f'config.json is damaged: "acceleration" must give "precision" ({" or ".join(precisions)}), '
+            'and "skip_padding"'
+        )
     return Manifest(kept, biases, settings, widths)
 
 
