@@ -7,9 +7,7 @@ import torch
 
 import headwise as hw
 from headwise.acceleration import storage
-from headwise.acceleration.matrices import change_precision
 from headwise.acceleration.rounding import coarse, dequantize, quantize
-from headwise.models.heads import structure_of
 from tests.acceleration.helpers import accelerated, assert_near, encoder, natively, texts
 from tests.tiny_models import FAMILIES, tiny_inputs, tiny_model
 
@@ -82,8 +80,9 @@ def test_chosen_projections_stay_in_float32():
     model = accelerated(stock, "int8")
     stored, expected = len(storage.quantized_weights(model)), stock(**batch)[0]
     error = (natively(model, **batch)[0] - expected).norm()
-    groups = [group for block in structure_of(model).blocks for group in block.sublayers][:-1]
-    change_precision((linear for group in groups for linear in (*group.inputs.values(), group.output)), "float32")
+    spared = ("encoder.layer.0", "encoder.layer.1", "encoder.layer.2.attention")
+    left = {name: each for name, each in storage.quantized_weights(model).items() if not name.startswith(spared)}
+    storage.resume(model, storage.settings_of(model), left, keep_float=True)
     assert (natively(copy.deepcopy(model), **batch)[0] - expected).norm() < 0.8 * error
     assert torch.equal(natively(model, **batch)[0], natively(copy.deepcopy(model), **batch)[0])
     assert hw.explain_model(model)[0].precision == "float32 and int8"

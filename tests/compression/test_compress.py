@@ -3,18 +3,22 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import headwise as hw
+from headwise.acceleration.storage import quantized_weights
 from headwise.compression import compress as compressing
 from headwise.compression.subnetworks import weights_of
 from headwise.models.heads import structure_of
+from headwise.models.quantized import is_quantized
 from tests import pipelines
 from tests.compression.helpers import Classifier, family_batches, has_state, seeded, state_of, torch_encoder, vectors
-from tests.tiny_models import FAMILIES, GENERATING, tiny_inputs, tiny_model
+from tests.tiny_models import FAMILIES, GENERATING, in_dtype, tiny_inputs, tiny_model
 from tests.viewer.helpers import contents
 
 QUICK = ("bert", "llama", "t5", "vit")
@@ -145,6 +149,56 @@ def test_where_int8_breaks_the_budget_some_matrices_stay_in_float32(tmp_path):
     assert report.in_float32 and -budget <= metric(model) < -1e-4
     hw.save(model, tmp_path / "model")
     assert torch.equal(output(hw.load(tmp_path / "model"), inputs), output(model, inputs))
+
+
+def test_a_budget_keeps_in_int8_what_int4_harms_most(tmp_path):
+    model, inputs = tiny_model("bert"), tiny_inputs("bert", batch=32, seed=9)
+    first, last = model.bert.encoder.layer
+    for quiet in (first.attention.output, last.attention.output, last.output):
+        quiet.dense.weight.data *= 0.01
+    metric = closeness(model, inputs)
+    alone = compress(copy.deepcopy(model), family_batches("bert"), keep=1, precision="int4", metric=metric)
+    report = compress(model, family_batches("bert"), max_drop=0.5 * alone.drop, precision="int4", metric=metric)
+    assert report.in_int8 and not (alone.in_int8 or report.in_float32)
+    assert all("layer.0" in name and "attention" not in name for name in report.in_int8)
+    assert -0.5 * alone.drop <= metric(model) == pytest.approx(report.quality.after)
+    assert f"{len(report.in_int8)} matrices stay in int8" in str(report)
+    precisions = {name: each.precision for name, each in quantized_weights(model).items()}
+    assert {precisions[name] for name in report.in_int8} == {"int8"} and "int4" in precisions.values()
+    hw.save(model, tmp_path)
+    assert torch.equal(output(hw.load(tmp_path), inputs), output(model, inputs))
+
+
+def tensor_bytes(model, folder):
+    hw.save(model, folder)
+    tensors = load_file(next(folder.glob("*.safetensors")))
+    return sum(tensor.nbytes for tensor in tensors.values() if tensor.dtype != torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("start", "shrink"),
+    [
+        ("bfloat16", partial(compress, keep=0.7, precision="int4")),
+        ("int8", partial(compress, keep=0.7, precision="int4")),
+        ("int4", partial(compress, keep=1, precision="int4")),
+        ("int4", partial(hw.prune, keep=0.7, curves=False, progress=False)),
+    ],
+    ids=["bfloat16", "int8 to int4", "int4 again", "prune int4"],
+)
+def test_16_bit_and_rounded_models_shrink_as_reported(start, shrink, tmp_path):
+    model, inputs = (
+        in_dtype(tiny_model("llama", tie_word_embeddings=True), torch.bfloat16),
+        tiny_inputs("llama", seed=9),
+    )
+    before = tensor_bytes(model if start == "bfloat16" else hw.accelerate(model, precision=start), tmp_path / "before")
+    model = hw.load(tmp_path / "before")
+    metric, table = closeness(hw.unpatch(hw.load(tmp_path / "before")), inputs), model.lm_head.weight.clone()
+    report = shrink(model, family_batches("llama"), metric=metric)
+    after = tensor_bytes(model, tmp_path / "after")
+    assert getattr(report, "disk_bytes", (before, after)) == (before, after) and after <= before
+    assert report.quality.after == metric(model) == metric(hw.load(tmp_path / "after"))
+    if start != "bfloat16":  # what was not changed is not rounded again
+        assert is_quantized(model.lm_head.weight) and torch.equal(model.lm_head.weight, table)
 
 
 def test_a_speed_is_met_with_little_to_spare():

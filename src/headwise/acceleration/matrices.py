@@ -5,7 +5,7 @@ Engines find a matrix by the values that it was packed from, so tied modules, fa
 
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from headwise.acceleration.rounding import dequantize, quantize, row_chunks
 from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import GROUP, TURN, Matrix, Quantized, instruction_set
-from headwise.models.edits import Edit, undo_attributes
+from headwise.models.edits import undo_attributes
 from headwise.models.linear import Linear
-from headwise.models.quantized import ROUNDINGS, QuantizedParameter, is_quantized, restore_floats, set_rounding
+from headwise.models.quantized import ROUNDINGS, QuantizedParameter, is_quantized, restore_floats
 from headwise.models.writes import contents
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -186,17 +186,6 @@ def matrix_of(linear: Linear) -> Matrix:
         return weight.rounding.matrix
     rounding = rounding_of(linear.base, linear.weights.name) or Rounding("float", is_transposed=is_transposed)
     return rounding.pack(weight.detach() if isinstance(weight, QuantizedParameter) else weight)
-
-
-def change_precision(linears: Iterable[Linear], precision: str) -> None:
-    """Run these rounded weights in "float32", or round them to the nearest in another precision, from the next call."""
-    with Edit(lasting=True) as edit:
-        for linear in linears:
-            module, name = linear.base, linear.weights.name
-            if (rounding := rounding_of(module, name)) is not None:
-                restore_floats([getattr(module, name)])
-                changed = replace(rounding, precision=precision, matrix=None, source=None)
-                set_rounding(edit, module, name, changed if precision in ROUNDED else None)
 
 
 def drop_rounding(model: nn.Module) -> None:

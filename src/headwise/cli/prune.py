@@ -27,10 +27,11 @@ def prune(
 
 def _prune(model: Any, batches: Any, **options: Any) -> "PruningReport":
     """The weights are saved as narrow as they were stored, so they are judged that way too."""
+    from headwise.acceleration.storage import quantized_weights
     from headwise.checkpoints.loading import narrowest_dtype
     from headwise.compression.prune import prune_with
 
-    stored = narrowest_dtype(model)
+    stored = None if quantized_weights(model) else narrowest_dtype(model)  # converting would round it a second time
     report = prune_with(model, batches, Options(heads_only=True, saved_dtype=stored, **options))
-    model.to(stored)
+    model.to(dtype=stored)
     return report

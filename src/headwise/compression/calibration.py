@@ -232,3 +232,8 @@ def _split(predictor: Predictor, batch: Batch, positions: int) -> Iterator[Piece
         if predictor.writes and "labels" in one and "decoder_input_ids" not in one:
             ragged.append("labels")
         yield Piece(one, len(real), ragged=tuple(ragged))
+
+
+def spread(batches: Sequence[Batch], count: int = 4) -> Sequence[Batch]:
+    """A few from all parts of them, which are enough to see how large the activations are."""
+    return batches[:: math.ceil(len(batches) / count)]

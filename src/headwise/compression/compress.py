@@ -1,10 +1,11 @@
-"""Make a model as fast as a target allows: remove heads, units and sublayers, repair the rest, and run it in int8."""
+"""Make a model as fast as a target allows: remove heads, units and sublayers, repair the rest, and round it."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 
+from headwise.acceleration.matrices import ROUNDED
 from headwise.compression.deployment import check_precision, stored_bytes
 from headwise.compression.job import job_for
 from headwise.compression.options import Options
@@ -44,14 +45,14 @@ def compress(
         keep: a share of the weights now in the attention and feed-forward matrices.
         max_drop: in points of the task's usual measure, in percent of perplexity, or in the units of `metric`.
         speedup: over the stock model, timed here on `timing_batch` or else on a typical one of `batches`.
-        precision: "int8" or "float32".
+        precision: "int8", "int4" or "float32". Under `max_drop`, the matrices that it harms most may stay wider.
         distill: how many steps to train the result toward the original model.
         portable: keep to shapes that the stock config can state, in float32, so that loading needs no headwise.
         metric: a name such as "entity-f1", or a function `metric(model) -> float`, higher being better.
         eval_batches: report quality on these, and not on held-out examples. They never affect the result.
         curves: False skips the other sizes that only the plot needs. `output` and `group` are as in `prune`.
     """
-    precision = "float32" if portable and precision == "int8" else precision
+    precision = "float32" if portable and precision in ROUNDED else precision
     options = Options(
         keep=keep,
         max_drop=max_drop,
@@ -74,6 +75,7 @@ def compress(
         search, timer = job.search, job.search.timer
         curve = [Point(each.weights, timer.speedup(each).median, quality) for each, quality in search.curve.items()]
         engine, whole = timer.seconds["stock"] / timer.seconds["float32"], timer.speedup(search.whole).median
+        rounding = precision if precision in ROUNDED else "int8"
         weights, stored = _layer_weights(job.structure), stored_bytes(model)
         with job.committed() as fields:
             return CompressionReport(
@@ -81,8 +83,9 @@ def compress(
                 disk_bytes=Change(stored, stored_bytes(model)),
                 sublayers=_sublayers(job.structure, job.result.subnetwork),
                 precision=precision,
-                in_float32=[".".join(filter(None, weight)) for weight in search.deployment.in_float32],
-                gains={"engine": engine, "int8": whole / engine, "removal": job.speedup / whole},
+                in_float32=search.deployment.spared_in("float32"),
+                in_int8=search.deployment.spared_in("int8"),
+                gains={"engine": engine, rounding: whole / engine, "removal": job.speedup / whole},
                 distilled=job.result.distilled,
                 curve_start=search.judge.before,
                 curve=sorted(curve, reverse=True),

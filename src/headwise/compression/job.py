@@ -1,6 +1,5 @@
 """What `prune` and `compress` both do: sample, search, judge the result, and only then change the user's model."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headwise.compression.calibration import evaluation_batches, identities_of, joined, split
+from headwise.compression.calibration import evaluation_batches, identities_of, joined, split, spread
 from headwise.compression.deployment import Deployment
 from headwise.compression.options import Options
 from headwise.compression.report import Change
@@ -18,6 +17,7 @@ from headwise.models.adapters.stock import check_stock
 from headwise.models.configs import unshare_configs
 from headwise.models.edits import Edit
 from headwise.models.heads import structure_of
+from headwise.models.quantized import restore_floats
 from headwise.models.removal import check_cuttable, check_removable
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.judge import Judge
@@ -26,7 +26,6 @@ from headwise.running.ranks import Ranks
 from headwise.running.runner import measuring
 from headwise.support.progress import Progress
 
-_INT8_BATCHES = 4
 _ENOUGH_LABELS = 200  # with fewer held out, the labels of the whole sample are checked
 
 
@@ -49,6 +48,7 @@ class Job:
         evaluation = evaluation_batches(options.eval_batches)
         timed = None if options.timing_batch is None else next(checked_batches([options.timing_batch]), None)
         original = Predictor(model, options.output)
+        restore_floats(original.model.parameters())  # every pass would expand them
         ranks = Ranks(options.group, original.device)
         progress = Progress(options.progress and ranks.is_first)
 
@@ -70,8 +70,8 @@ class Job:
             if chooses and each.needs_labels:
                 raise ValueError(each.label_mismatch)
 
-        spread = data.fitted[:: math.ceil(len(data.fitted) / _INT8_BATCHES)]
-        deployment = Deployment(structure.model, options.precision, spread, options.saved_dtype)
+        calibration = data.fitted if options.precision == "int4" else spread(data.fitted)
+        deployment = Deployment(structure.model, options.precision, calibration, options.saved_dtype)
         timer = Timer(original, timed or data.typical, deployment, ranks)
         self.search = search = Search(original, data, options, deployment, timer, judge, progress)
         self.result = result = search.run()
@@ -83,7 +83,7 @@ class Job:
         self.notes = [*search.notes, *(str(each.label_mismatch) for each in mismatched[:1])]
         if callable(options.metric):
             self.judged_on = f"the metric function's own data; other figures on {self.judged_on}"
-            if chooses and (not result.subnetwork.is_whole or deployment.in_float32):
+            if chooses and (not result.subnetwork.is_whole or deployment.spared):
                 self.notes.append(f"{final.measure} also chose the result, so it is flattered: measure on other data.")
         shaping = [*(data.pieces if options.distill else data.used), *(data.held[0] if chooses else ())]
         if not data.held_out_examples:

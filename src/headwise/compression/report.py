@@ -1,5 +1,6 @@
 """What `prune` and `compress` did, and what it cost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
@@ -124,7 +125,8 @@ class CompressionReport(Report):
     sublayers: list[Sublayer]
     precision: str
     in_float32: list[str]  # the weights that int8 harmed too much
-    gains: dict[str, float]  # from the "engine", "int8" and "removal". Their product is the speed-up.
+    in_int8: Sequence[str] = ()  # those that int4 harmed too much. Older pickles lack this
+    gains: dict[str, float]  # from the "engine", "int8" or "int4", and "removal". Their product is the speed-up.
     distilled: bool
     curve_start: float  # the original's held-out quality
     curve: list[Point]

@@ -6,11 +6,13 @@ from functools import cached_property
 
 from torch import nn
 
-from headwise.compression.calibration import Split
-from headwise.compression.deployment import Deployment, most_harmed
+from headwise.acceleration.storage import quantized_weights
+from headwise.compression.calibration import Split, spread
+from headwise.compression.deployment import Deployment
 from headwise.compression.distillation import distilled
 from headwise.compression.options import Options
 from headwise.compression.pruner import Pruner
+from headwise.compression.sensitivity import most_harmed
 from headwise.compression.speed import Timer
 from headwise.compression.subnetworks import Subnetwork, portable_subnetworks, uneven_subnetworks, unit_weights
 from headwise.running.judge import Judge, Verdict
@@ -24,6 +26,8 @@ _CLOSE_COST, _CLOSE_HEADS = 0.08, 0.02
 _CLOSE_SPEED = 1.02
 _STEADY = 1.05  # the most that timings of one speed-up may differ without a warning
 _MOST_TRIALS = 8
+_WIDER = {"int4": "int8", "int8": "float32"}
+_MORE_SPARED = 1.5  # how much each trial enlarges the number of matrices that a budget keeps wider
 _CURVE_COSTS = (0.7, 0.45, 0.2)
 
 
@@ -144,8 +148,9 @@ class Search:
 
         Each trial's drop, beside the harm that was estimated for it, suggests the next.
         """
-        if best.verdict.drop > budget and self.options.precision == "int8":
-            best = self._partly_in_float32(best, budget)
+        precision = self.options.precision
+        while best.verdict.drop > budget and precision in _WIDER:
+            best, precision = self._partly_wider(best, budget, precision), _WIDER[precision]
         failed, low, cost = None, 0.0, _FIRST_COST
         close = _CLOSE_HEADS if self.options.heads_only else _CLOSE_COST
         for _ in range(_MOST_TRIALS):
@@ -163,16 +168,20 @@ class Search:
             cost = min(max(cost, low + 0.35 * span), low + 0.8 * span)
         return best, failed
 
-    def _partly_in_float32(self, whole: Candidate, budget: float) -> Candidate:
-        """Keep ever more of the weights that int8 harms most in float32, until the budget holds."""
-        deployment, best, count = self.deployment, whole, 1
-        sets = self.ranks.agree(most_harmed(self.served(self.whole, whole.model), deployment.batches))
-        while best.verdict.drop > budget and count < 2 * len(sets):
-            deployment.in_float32 = [weight for weights in sets[:count] for weight in weights]
-            self.progress.say(f"keeping {len(deployment.in_float32)} matrices in float32")
-            best, count = self._judged(self.whole, whole.model), 2 * count
+    def _partly_wider(self, whole: Candidate, budget: float, precision: str) -> Candidate:
+        """Widen ever more of the weights that `precision` harms most, until the budget holds or none is left."""
+        deployment, wider, best, count = self.deployment, _WIDER[precision], whole, 0
+        rounded = quantized_weights(deployment.copy(self.whole)).items()
+        integers = {name: each for name, each in rounded if each.precision == precision}
+        sets = self.ranks.agree(most_harmed(self.original, integers, spread(deployment.batches)))
+        while best.verdict.drop > budget and count < len(sets):
+            count = max(1, math.ceil(_MORE_SPARED * count))
+            deployment.spared |= {name: wider for names in sets[:count] for name in names}
+            self.progress.say(f"keeping {len(deployment.spared_in(wider))} matrices in {wider}")
+            best = self._judged(self.whole, whole.model)
         self.notes.append(
-            f"int8 alone dropped {whole.verdict.drop:.3g}, so {len(deployment.in_float32)} matrices stay in float32."
+            f"{precision} alone dropped {whole.verdict.drop:.3g}, so {len(deployment.spared_in(wider))} matrices stay "
+            f"in {wider}."
         )
         return best
 

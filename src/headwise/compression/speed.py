@@ -40,18 +40,18 @@ class Timer:
         self.seconds = dict(zip(baselines, map(median, self._timings(baselines)), strict=True))
         name, self._whole = baselines.popitem()
         self._whole_speedup = self.seconds["stock"] / self.seconds[name]
-        self._known: dict[tuple[Subnetwork, int], Speedup] = {}
+        self._known: dict[tuple[Subnetwork, frozenset], Speedup] = {}
 
     def speedup(self, subnetwork: Subnetwork) -> Speedup:
         """Over stock. It is timed beside the whole model in the same precision, which a busy spell slows as much."""
-        unrounded = len(self.deployment.in_float32)
-        if subnetwork.is_whole and not unrounded:
+        spared = frozenset(self.deployment.spared.items())
+        if subnetwork.is_whole and not spared:
             return Speedup(*[self._whole_speedup] * 3)
-        if (subnetwork, unrounded) not in self._known:
+        if (subnetwork, spared) not in self._known:
             timings = self._timings({"before": self._whole, "after": self.deployment.copy(subnetwork)})
             ratios = (self._whole_speedup * before / after for before, after in zip(*timings, strict=True))
-            self._known[subnetwork, unrounded] = Speedup(*sorted(ratios))
-        return self._known[subnetwork, unrounded]
+            self._known[subnetwork, spared] = Speedup(*sorted(ratios))
+        return self._known[subnetwork, spared]
 
     def prices(self) -> list[float]:
         """For each sublayer, the time of one unit. A stack's last block is priced apart: a classifier skips most of it.

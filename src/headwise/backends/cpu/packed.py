@@ -36,6 +36,10 @@ class Quantized(NamedTuple):
     input_scale: Tensor | None = None  # float32 [K]. int4 always has one
     turned: bool = False
 
+    @property
+    def precision(self) -> str:
+        return "int4" if self.weight.dtype == torch.uint8 else "int8"
+
 
 def instruction_set() -> str:
     """The one that matrices are packed for now, such as "avx512_vnni"."""
