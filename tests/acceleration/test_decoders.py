@@ -284,6 +284,14 @@ def test_heads_stay_visible_in_the_middle_of_a_generation(family):
     assert (found[0][0] - stock(IDS).logits[:, 6:9]).abs().max() > 1e-2
 
 
+def test_a_gate_that_has_ended_leaves_the_engine_as_it_was():
+    model = accelerated(decoder())
+    engine = language_model_of(model)
+    with hw.gate_heads(model, {"0.1": 0.0}), hw.record(model):
+        model(IDS)
+    assert language_model_of(model) == engine
+
+
 @pytest.mark.parametrize("part", ["", "model", "lm_head", "model.norm", "model.rotary_emb"])
 def test_no_step_passes_a_hook_or_a_replaced_forward_by(part):
     model = accelerated(decoder())

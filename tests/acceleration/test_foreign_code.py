@@ -14,7 +14,18 @@ from transformers.models.modernbert import modeling_modernbert as modernbert
 from transformers.models.mpnet import modeling_mpnet as mpnet
 
 import headwise as hw
-from tests.acceleration.helpers import ENCODERS, accelerated, assert_near, encoder, is_fused, natively, texts
+from tests.acceleration.helpers import (
+    DECODERS,
+    ENCODERS,
+    accelerated,
+    assert_near,
+    decoder,
+    encoder,
+    is_fused,
+    natively,
+    prompts,
+    texts,
+)
 from tests.tiny_models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -174,9 +185,9 @@ def other_values(value):
     return [value * 3 + 1, value * 0] if isinstance(value, int | float) else []
 
 
-@pytest.mark.parametrize("family", ENCODERS)
+@pytest.mark.parametrize("family", [*ENCODERS, *(pytest.param(each, marks=pytest.mark.slow) for each in DECODERS)])
 def test_every_number_and_flag_in_the_config_and_the_modules(family):
-    stock = encoder(family)
+    stock, batch = (encoder(family), BATCH) if family in ENCODERS else (decoder(family), prompts())
     model = accelerated(stock)
     last = {type(module): name for name, module in stock.named_modules()}.values()
     pairs = [(stock.config, model.config), *((stock.get_submodule(name), model.get_submodule(name)) for name in last)]
@@ -186,11 +197,11 @@ def test_every_number_and_flag_in_the_config_and_the_modules(family):
                 for owner in owners:
                     vars(owner)[name] = other
                 try:
-                    expected = stock(**BATCH)[0]
+                    expected = stock(**batch)[0]
                 except Exception:  # no valid setting
                     expected = None
                 if expected is not None:
-                    assert torch.allclose(model(**BATCH)[0], expected, atol=1e-4, equal_nan=True), (name, other)
+                    assert torch.allclose(model(**batch)[0], expected, atol=1e-4, equal_nan=True), (name, other)
                 for owner in owners:
                     vars(owner)[name] = value
     assert is_fused(model)

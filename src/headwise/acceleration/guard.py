@@ -53,7 +53,8 @@ class Guard:
         self._objects = (*self._modules, *configs.values())
         self._tables = (*(table for each in self._modules for table in _tables_of(each)), *map(vars, configs.values()))
         # While these live, nothing new can have the address of what it replaces.
-        self._held = [tuple(table.values()) for table in self._tables], list(map(type, self._objects))
+        self._held, self._classes = [tuple(table.values()) for table in self._tables], list(map(type, self._objects))
+        self._places = core.native.fingerprint((), self._objects, self._tensors)
         self._lists = [value for config in configs.values() for value in vars(config).values() if type(value) is list]
         self._contents = list(map(list, self._lists)), list(map(core.native.digest, self._constants))
         self._fingerprint = core.native.fingerprint(self._tables, self._objects, self._tensors)
@@ -66,9 +67,14 @@ class Guard:
         self.take_snapshot()  # a weight may have moved out of its file
 
     def holds(self) -> bool:
+        if (fingerprint := core.native.fingerprint(self._tables, self._objects, self._tensors)) != self._fingerprint:
+            # What an edit changed may all be back in place.
+            is_back = all(map(_is_same, (tuple(table.values()) for table in self._tables), self._held))
+            if not is_back or core.native.fingerprint((), self._objects, self._tensors) != self._places:
+                return False
+            self._fingerprint = fingerprint
         return (
-            core.native.fingerprint(self._tables, self._objects, self._tensors) == self._fingerprint
-            and (self._lists, list(map(core.native.digest, self._constants))) == self._contents
+            (self._lists, list(map(core.native.digest, self._constants))) == self._contents
             and self._code.holds()
             and self._values.holds()
             and settle(self._quantized)
@@ -106,6 +112,12 @@ def context_obstacle() -> str | None:
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
         return "it was being traced or transformed"
     return core.absence if allows_core() else "use_backend chose another backend"
+
+
+def _is_same(one: object, other: object) -> bool:
+    if one is not other and type(one) is tuple and type(other) is tuple:
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return one is other
 
 
 def _weights_of(module: nn.Module) -> list[Tensor]:
