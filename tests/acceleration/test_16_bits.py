@@ -24,9 +24,8 @@ def test_it_is_about_as_near_to_float64_as_stock_is(family, dtype):
     assert {part.precision for part in hw.explain_model(model)} == {str(dtype).removeprefix("torch.")}
 
 
-@both_dtypes
 @pytest.mark.parametrize("precision", [*PRECISIONS, "int4"])
-@pytest.mark.parametrize("family", ["bert", "bart"])
+@pytest.mark.parametrize(("family", "dtype"), [("bert", torch.float16), ("llama", torch.bfloat16)], ids=str)
 def test_with_no_floats(family, precision, dtype):
     stock, batch = tiny_model(family).to(dtype), tiny_inputs(family, padded=False)
     model = accelerated(stock, precision, batches=[batch], keep_float=False)

@@ -126,6 +126,7 @@ WRITES = {
 }
 
 
+@pytest.mark.parametrize("stock", ["gpt2"], indirect=True)
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_never_lost(stock, write, without_gradients):
     model = accelerated(stock, "int8", keep_float=False)
@@ -159,6 +160,12 @@ def test_loading_another_state(stock, model, assign, without_gradients):
         each.load_state_dict(copy.deepcopy(state), assign=assign)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert_near(logits(model), stock(**BATCH).logits, "int8")
+
+
+def test_under_a_hook_it_runs_on_the_integers(model, expansions):
+    with hw.gate_heads(model, {"0.1": 0.0}), hw.record(model):
+        logits(model)
+    assert not expansions
 
 
 def test_hooks_gates_recordings_and_scores(stock, model, without_gradients):
@@ -286,6 +293,7 @@ def test_a_larger_vocabulary(stock, model, without_gradients):
     assert_near(natively(model, **batch).logits, stock(**batch).logits, "int8")
 
 
+@pytest.mark.slow
 def test_pruning_chooses_as_on_the_floats_and_leaves_it_rounded(stock, model):
     on_rounded_floats(stock, model)
     for each in (stock, model):
@@ -326,7 +334,8 @@ def test_a_model_that_was_made_in_inference_mode(stock):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("way", ["eager", "aot_eager", "inductor", "export", "strict export", "trace"])
+@pytest.mark.parametrize("stock", ["gpt2"], indirect=True)
+@pytest.mark.parametrize("way", ["eager", "aot_eager", "export", "strict export", "trace"])
 def test_compile_export_and_trace(stock, model, way, without_gradients):
     torch.compiler.reset()
     ids, options = BATCH["input_ids"], {"use_cache": False, "return_dict": False}

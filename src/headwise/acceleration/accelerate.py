@@ -1,7 +1,7 @@
 """Make a whole model faster, in place."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
@@ -9,20 +9,21 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from headwise import compat
-from headwise.acceleration.calibration import Weight, quantize_weights
+from headwise.acceleration.calibration import quantize_weights
 from headwise.acceleration.engine import SETTINGS
 from headwise.acceleration.fast_path import FastPath, PipelineEntry, fast_paths_of
 from headwise.acceleration.matrices import OLD_MARKS, ROUNDED, Rounding, holders_of, is_packable, is_packed_table
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
+from headwise.acceleration.selection import Holders, as_matrix
 from headwise.backends.cpu import core
+from headwise.backends.cpu.packed import Quantized
 from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import REPLICATE, Edit, undo_attributes
 from headwise.models.heads import unwrapped
-from headwise.models.linear import Linear, Rows
 from headwise.models.patching import patch_with
 from headwise.models.quantized import ROUNDINGS, drop_floats, is_quantized, set_rounding, train_on_floats
 from headwise.models.structure import Structure
@@ -71,15 +72,12 @@ def accelerate(
             warnings.warn(f"{type(inner).__name__} is patched but not accelerated, as {obstacle}", stacklevel=2)
             return model
         structure, chosen = structure_if_known(inner), []
-        if precision in ROUNDED or not keep_float:
-            rounds = precision in ROUNDED
-            for holders, values in quantize_weights(inner, structure, precision, batches) if rounds else _floats(inner):
-                weight = getattr(*holders[0])
-                rounding = Rounding.of(values, holders, weight if keep_float else None)
-                # Where only integers were left, rounding their values again could only add error.
-                before = earlier.get(id(weight))
-                chosen.append((holders, before if before and before.stored_as == rounding.stored_as else rounding))
-        for holders, rounding in chosen:
+        for holders, values in _values_to_own(inner, structure, precision, batches, keep_float):
+            weight = getattr(*holders[0])
+            rounding, before = Rounding.of(values, holders, weight if keep_float else None), earlier.get(id(weight))
+            # Where only integers were left, rounding their values again could only add error.
+            chosen.append((holders, before if before and before.stored_as == rounding.stored_as else rounding))
+        for holders, rounding in chosen:  # only now, as calibration reads the floats
             hand_over(edit, holders, rounding, None if keep_float else freed)
         install(edit, inner, structure, {"precision": precision, "skip_padding": skip_padding})
     return model
@@ -120,7 +118,7 @@ def reset(edit: Edit, model: nn.Module) -> None:
         undo_attributes(module, [ROUNDINGS, OLD_MARKS, SETTINGS, REPLICATE, "train", *methods])
 
 
-def hand_over(edit: Edit, holders: Sequence[Weight], rounding: Rounding, freed: list[Tensor] | None) -> None:
+def hand_over(edit: Edit, holders: Holders, rounding: Rounding, freed: list[Tensor] | None) -> None:
     """Give a weight its new owner. With a list to put them in, take its floats away."""
     for module, name in holders:
         if rounding.precision in ROUNDED:
@@ -167,13 +165,18 @@ def attach_to_pipeline(edit: Edit, pipeline: nn.Module) -> None:
             edit.override(fast_path.module, fast_path.method, fast_path)
 
 
-def _floats(model: nn.Module) -> Iterator[tuple[list[Weight], Tensor]]:
-    """The weight of each projection, with its holders, as [outputs, inputs]."""
-    holders = holders_of(model)
-    linears = (Linear(module, Rows(each.weights.name)) for module in own_modules(model) for each in linears_of(module))
-    for key, linear in {id(linear.merged): linear for linear in linears}.items():
-        if is_packable(linear.merged) and linear.merged.numel():
-            yield holders[key], linear.weight.detach()
+def _values_to_own(
+    model: nn.Module, structure: Structure | None, precision: str, batches: Iterable[AnyBatch] | None, keep_float: bool
+) -> Iterator[tuple[Holders, Tensor | Quantized]]:
+    """As [outputs, inputs]. A float weight that keeps its values needs no owner: the engines pack it."""
+    if precision in ROUNDED:
+        yield from quantize_weights(model, structure, precision, batches)
+    elif not keep_float:
+        holders = holders_of(model)
+        weights = [getattr(module, each.weights.name) for module in own_modules(model) for each in linears_of(module)]
+        for weight in dict.fromkeys(weights):
+            if is_packable(weight) and weight.numel():
+                yield holders[id(weight)], as_matrix(holders[id(weight)])
 
 
 def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastPath]:

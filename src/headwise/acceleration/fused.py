@@ -19,6 +19,7 @@ from headwise.backends.cpu import packed, specs
 from headwise.models.adapters.calls import BaseModel, Inputs
 from headwise.models.adapters.families import Reads
 from headwise.models.adapters.rotary import Angles, reads_length
+from headwise.models.quantized import is_quantized
 
 
 class FusedStack(Engine):
@@ -46,7 +47,7 @@ class FusedStack(Engine):
             scale = embeddings.token_scale.to(self.dtype).item()
             self._tables[embeddings.tokens] = self._tables[embeddings.tokens]._replace(scale=scale)
         self.angles = None if embeddings.rotary is None else Angles(embeddings.rotary, stack.rotations)
-        self.keeps_inner_paths = self.model.is_causal
+        self.keeps_inner_paths = self.model.is_causal or any(map(is_quantized, module.parameters()))
         if self.model.is_causal:
             from headwise.generation import cache  # which needs transformers
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 
+from headwise.acceleration.matrices import is_packable
 from headwise.acceleration.parts import linears_of, own_modules
 from headwise.backends.cpu.packed import GROUP
 from headwise.models.adapters.tokens import token_embedding
@@ -15,7 +15,6 @@ from headwise.models.structure import Site, Structure
 
 _NARROW = 16  # outside the blocks, a projection with fewer inputs or outputs, such as a classifier, is not rounded
 _LARGE_SHARE = 0.02  # of a model's weights, from which any table is rounded
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 Weight = tuple[nn.Module, str]
 Holders = list[Weight]  # of one parameter
@@ -54,7 +53,7 @@ def chosen_weights(model: nn.Module, structure: Structure | None, called: Collec
 
 
 def _is_float(weight: Tensor | None) -> bool:
-    return type(weight) is nn.Parameter and weight.dtype in _FLOATS and weight.is_cpu
+    return type(weight) is nn.Parameter and is_packable(weight)
 
 
 def sharing_inputs(structure: Structure | None, chosen: list[Weight]) -> list[Group]:

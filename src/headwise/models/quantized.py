@@ -8,7 +8,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, Protocol, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,12 @@ from torch.utils import _python_dispatch, _pytree
 
 from headwise.backends.call import is_readable
 from headwise.backends.cpu import core
-from headwise.backends.cpu.packed import Matrix
 from headwise.models.edits import Edit, undo_attributes
 from headwise.models.writes import WeightGuard, count_views, lock, trim_heap
 
 ROUNDINGS = "_headwise_roundings"  # on a module that runs rounded: a Rounding for each such weight's name
+
+Rounding = Any  # the class of acceleration/matrices.py, a layer above, which knows how to round
 
 _DESCRIBING = {
     *("size", "dim", "numel", "nelement", "__len__", "element_size", "is_floating_point", "is_complex", "is_inference"),
@@ -33,16 +34,7 @@ _CONVERTING = {"to", "type_as", "cpu", "float", "half", "bfloat16", "contiguous"
 _ONLY_READING = {"linear", "addmm"}
 _GIVING_MEMORY = {"data_ptr", "untyped_storage", "storage", "_typed_storage"}  # whose users cannot be counted
 
-
-class Rounding(Protocol):
-    """A weight's format and its integers. The class is in acceleration/matrices.py, beside the rounding rules."""
-
-    matrix: Matrix | None
-    is_transposed: bool
-
-    def expanded(self, dtype: torch.dtype) -> Tensor: ...
-
-    def cut(self, whole: Tensor, part: Tensor, indices: Sequence[int], axis: int) -> "Rounding | None": ...
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class QuantizedParameter(nn.Parameter):
@@ -163,7 +155,7 @@ class _StandsFor(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
@@ -195,7 +187,7 @@ def settle(weights: Iterable[Tensor]) -> bool:
         if (loan := getattr(weight, "_loan", None)) is not None:
             with lock:
                 if (floats := loan.written()) is not None and isinstance(weight, QuantizedParameter):
-                    weight._become(floats)  # type: ignore[attr-defined]
+                    weight._become(floats)
                 elif loan.guard is None:
                     vars(weight).pop("_loan", None)
         holds &= type(weight) is QuantizedParameter
@@ -244,12 +236,12 @@ def _rebuild(rounding: Rounding, shape: torch.Size, dtype: torch.dtype, requires
 def _untraced() -> Iterator[None]:
     """The core fills real memory, which no tracer, mode or transform may record or wrap."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with _python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
             yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _directly(func: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -293,6 +285,6 @@ def _on_floats(func: Callable, args: tuple, kwargs: dict, *, lends: bool) -> Any
     settle(weights)
     for loan in (loan for loan in loans if loan.guard is not None):
         for view in _pytree.tree_leaves(result):
-            if type(view) is Tensor and loan.guard and torch._C._is_alias_of(view, loan.guard.weights[0]):
+            if type(view) is Tensor and loan.guard and _share_memory(view, loan.guard.weights[0]):
                 weakref.finalize(view, loan.written, 1 + (view._base is not None)).atexit = False
     return result
