@@ -12,6 +12,7 @@ from headwise import compat
 from headwise.acceleration.calibration import quantize_weights
 from headwise.acceleration.engine import SETTINGS
 from headwise.acceleration.fast_path import FastPath, PipelineEntry, fast_paths_of
+from headwise.acceleration.generate import GenerateEntry
 from headwise.acceleration.matrices import OLD_MARKS, ROUNDED, Rounding, holders_of, is_packable, is_packed_table
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
@@ -22,7 +23,7 @@ from headwise.models.adapters.base_models import is_fusable, is_language_model, 
 from headwise.models.adapters.sentence import entry_of, is_pipeline
 from headwise.models.adapters.transformers import has_own_attention_function, models_in
 from headwise.models.copies import is_frozen_copy
-from headwise.models.edits import REPLICATE, Edit, undo_attributes
+from headwise.models.edits import REPLICATE, Edit, lasting_attribute, undo_attributes
 from headwise.models.heads import unwrapped
 from headwise.models.patching import patch_with
 from headwise.models.quantized import ROUNDINGS, drop_floats, is_quantized, set_rounding, train_on_floats
@@ -152,6 +153,9 @@ def install(edit: Edit, model: nn.Module, structure: Structure | None, settings:
                     (standing_by if fast_path.prepare(structure).keeps_inner_paths else covered).update(inner)
                     installed.append(fast_path)
                 edit.override(fast_path.module, fast_path.method, fast_path)
+    for module in filter(is_language_model, model.modules()):
+        if lasting_attribute(module, "generate") is None:
+            edit.override(module, "generate", GenerateEntry(module, "generate"))
     for fast_path in installed:
         fast_path.guard.take_snapshot()  # now that its module has the new attributes
     if is_pipeline(model):

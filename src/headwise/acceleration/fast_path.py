@@ -1,9 +1,10 @@
 """What takes the place of a module's method: an engine while that gives the same answer, and the method otherwise."""
 
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -164,10 +165,20 @@ class FastPath:
     def __wrapped__(self) -> Callable:
         return MethodType(getattr(type(self.module), self.method), self.module)
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return _bound_signature(getattr(type(self.module), self.method))
+
     def __getattr__(self, name: str) -> object:
         if name not in ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+
+@lru_cache
+def _bound_signature(method: Callable) -> inspect.Signature:
+    """`generate` asks for it five times in each call."""
+    return inspect.signature(MethodType(method, ...))
 
 
 class PipelineEntry(FastPath):

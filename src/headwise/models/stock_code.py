@@ -101,6 +101,10 @@ def stock_method(home: type, name: str) -> FunctionType | None:
     return function if is_in_place and function.__code__.co_qualname == f"{home.__qualname__}.{name}" else None
 
 
+def has_stock_method(kind: type, name: str) -> bool:
+    return stock_method(class_defining(kind, name), name) is not None
+
+
 def is_library_function(function: object) -> bool:
     return isinstance(function, BuiltinFunctionType) or bool(_home_of(function))
 
@@ -159,5 +163,10 @@ def _home_of(function: object) -> str:
     if not isinstance(function, FunctionType):
         return ""
     name, file = function.__globals__.get("__name__", ""), function.__globals__.get("__file__") or ""
-    is_in_file = PurePath(function.__code__.co_filename).stem == PurePath(file).stem
+    is_in_file = _stem(function.__code__.co_filename) == _stem(file)
     return name if is_in_file and name.partition(".")[0] in _LIBRARIES else ""
+
+
+@cache
+def _stem(file: str) -> str:
+    return PurePath(file).stem

@@ -1,0 +1,86 @@
+"""The token loop of greedy search and sampling, in the place of transformers' `_sample` and with its results."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.generation import (
+    AsyncTextIteratorStreamer,
+    GenerateDecoderOnlyOutput,
+    TextIteratorStreamer,
+    TextStreamer,
+)
+
+from headwise.generation.passes import FusedSteps, Passes
+from headwise.generation.sampling import Sampler, tensor_of
+from headwise.generation.stopping import Stopper
+from headwise.models.stock_code import has_stock_method
+
+
+def decode(
+    model: Any,
+    fused: FusedSteps,
+    prompt: Tensor,
+    *,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    inputs: dict[str, Any],
+    restart: float,
+) -> Tensor | GenerateDecoderOnlyOutput:
+    """It takes what `generate` has prepared for `_sample`. `Passes` explains `inputs` and `restart`."""
+    sampler, stopper = Sampler(processors, config.do_sample), Stopper(criteria)
+    may_change = sampler.calls_other_code or stopper.calls_other_code or not _only_shows_text(streamer)
+    passes = Passes(model, fused, inputs, restart, may_change)
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    shows_scores = sampler.calls_other_code or all_scores is not None or all_logits is not None
+    shows_cache = config.return_dict_in_generate or getattr(passes.cache, "_is_user_defined", False)
+    skips_finished = stopper.pads and not (shows_scores or shows_cache or fused.reads_length)
+    longest = criteria.max_length or math.inf
+
+    ids = prompt.numpy()
+    rows = unfinished = list(range(len(ids)))  # those that are computed, and those that go on
+    logits = passes.prefill(prompt, config)
+    try:
+        while True:
+            if shows_scores:  # so that whoever keeps them does not keep a whole draft's
+                logits = logits.copy()
+            scores = sampler.process(ids, logits, rows, is_private=all_logits is None)
+            if all_scores is not None:
+                all_scores += (tensor_of(scores),)
+            if all_logits is not None:
+                all_logits += (torch.from_numpy(logits),)
+            chosen = sampler.choose(scores, rows, logits.shape)
+            if stopper.pads and len(unfinished) < len(ids):
+                by_row, pad = dict(zip(rows, chosen, strict=True)), int(config._pad_token_tensor)
+                chosen = [by_row[row] if row in unfinished else pad for row in range(len(ids))]
+            tokens = np.array(chosen, np.int64)
+            ids = np.concatenate([ids, tokens[:, None]], 1)
+            unfinished = stopper.unfinished(ids, all_scores, unfinished)
+            if streamer is not None:
+                streamer.put(torch.from_numpy(tokens))
+            if not unfinished:
+                break
+            rows = unfinished if skips_finished else rows
+            logits = passes.after(ids, rows, room=longest - ids.shape[1] - 1)
+    finally:
+        passes.drop_draft()
+    if streamer is not None:
+        streamer.end()
+    sequences = torch.from_numpy(ids).clone()
+    if not config.return_dict_in_generate:
+        return sequences
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, cache=passes.cache)
+
+
+def _only_shows_text(streamer: object) -> bool:
+    """So the model need not be checked again after each token of a draft."""
+    if type(streamer) not in (TextStreamer, TextIteratorStreamer, AsyncTextIteratorStreamer):
+        return streamer is None
+    return all(
+        name not in vars(streamer) and has_stock_method(type(streamer), name) for name in ("put", "on_finalized_text")
+    )

@@ -1,0 +1,136 @@
+"""The logits for each next token: from the last pass if its draft was right, and otherwise from a new pass."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headwise.generation.drafts import MOST_ROWS, Drafter, draft
+from headwise.generation.filters import Floats
+from headwise.generation.sampling import Ids
+
+_PASSES_BETWEEN_LOOKS = 16  # at the model, when only another thread could have changed it
+
+
+class FusedSteps(Protocol):
+    """A model's native step, which gives the bits that calling the model would."""
+
+    @property
+    def reads_length(self) -> bool:
+        """Whether its rotary scaling does, so that a token's logits depend on the others in the pass."""
+
+    def look(self) -> bool:
+        """Catch up with the model. False if it has changed since the last look, or needs its modules to run."""
+
+    def step(self, ids: Tensor, keep: Tensor | None, positions: Tensor, cache: Any) -> Tensor | None:
+        """float32 [B, L, V]. None, with the cache as it was, if only calling the model gives the right answer."""
+
+
+class Passes:
+    """`inputs` are the keyword arguments that `generate` prepared for the prompt's pass.
+
+    If `may_change`, others' code runs between tokens, and may put a hook or a gate on the model or write to it. Past
+    `restart` tokens, the model's own `prepare_inputs_for_generation` starts another cache.
+    """
+
+    def __init__(self, model: Any, fused: FusedSteps, inputs: dict[str, Any], restart: float, may_change: bool) -> None:
+        self._model, self._fused, self._inputs = model, fused, inputs
+        self._restart, self._may_change = restart, may_change
+        self.cache = inputs.get("cache")
+        mask = inputs.get("attention_mask")
+        self._keep: NDArray[np.bool_] | None = None if mask is None else (mask != 0).numpy()
+        self._first_positions = inputs["position_ids"][:, -1:].numpy().astype(np.int64) + 1
+        self._fed = 0  # slots after the prompt's, with any draft
+        self._passes = 0
+        self._drafters: dict[int, Drafter] = {}
+        self._ahead: list[
+            tuple[dict[int, int], int]
+        ] = []  # each drafted slot's tokens by row, and its place, last first
+        self._logits: Floats = np.empty(0, np.float32)  # of the last pass, [B, L, V]
+
+    def prefill(self, ids: Tensor, config: Any) -> Floats:
+        return self._last_logits(self._model._prefill(ids, config, self._inputs))
+
+    def after(self, ids: Ids, rows: list[int], room: float) -> Floats:
+        """[B, V], after the last token of `ids`. Only `rows` are computed, and a draft is at most `room` long."""
+        if self._ahead:
+            guessed, slot = self._ahead[-1]
+            if all(guessed[row] == ids.item(row, -1) for row in rows) and (not self._may_change or self._fused.look()):
+                self._ahead.pop()
+                return self._logits[:, slot]
+            self.drop_draft()
+        if self._may_change or self._passes % _PASSES_BETWEEN_LOOKS == 0:
+            self._fused.look()
+        self._passes += 1
+        if self.cache is not None and self._inputs["use_cache"] and not self._is_restarting(ids.shape[1]):
+            slots = self._draft(ids, rows, room)
+            # A draft may be what the engine refuses, as when it runs past the model's last position.
+            if (slots and self._step(ids, rows, slots)) or self._step(ids, rows, []):
+                return self._logits[:, 0]
+        return self._call_model(ids)
+
+    def drop_draft(self) -> None:
+        """Leave in the cache only what single steps would have."""
+        if count := len(self._ahead):
+            self._ahead = []
+            self.cache.crop(-count)
+            self._fed -= count
+            self._keep = None if self._keep is None else self._keep[:, :-count]
+
+    def _is_restarting(self, length: int) -> bool:
+        return length > self._restart and self.cache.get_seq_length() <= self._restart
+
+    def _draft(self, ids: Ids, rows: list[int], room: float) -> list[tuple[int, ...]]:
+        if 2 * len(rows) > MOST_ROWS or self._fused.reads_length:
+            return []
+        for row in rows:
+            if (drafter := self._drafters.get(row)) is None:
+                self._drafters[row] = Drafter(ids[row].tolist())
+            else:
+                for token in ids[row, len(drafter) :].tolist():
+                    drafter.add(token)
+        until_restart = self._restart - ids.shape[1]
+        return draft([self._drafters[row] for row in rows], room if until_restart < 0 else min(room, until_restart))
+
+    def _step(self, ids: Ids, rows: list[int], slots: list[tuple[int, ...]]) -> bool:
+        length = 1 + len(slots)
+        tokens = ids[:, -1:].repeat(length, 1)
+        if slots:
+            tokens[rows, 1:] = list(zip(*slots, strict=True))
+        keep = self._extended_keep(len(ids), rows, length)
+        positions = self._first_positions + np.arange(self._fed, self._fed + length)
+        mask = None if keep is None else torch.from_numpy(keep)
+        logits = self._fused.step(torch.from_numpy(tokens), mask, torch.from_numpy(positions), self.cache)
+        if logits is None:
+            return False
+        self._ahead = [(dict(zip(rows, slots[slot - 1], strict=True)), slot) for slot in range(len(slots), 0, -1)]
+        self._logits, self._keep, self._fed = logits.numpy(), keep, self._fed + length
+        return True
+
+    def _extended_keep(self, texts: int, rows: list[int], length: int) -> NDArray[np.bool_] | None:
+        """The other rows become padding, which the engine skips."""
+        if self._keep is None and len(rows) == texts:
+            return None
+        past = np.ones((texts, self.cache.get_seq_length()), bool) if self._keep is None else self._keep
+        new = np.zeros((texts, length), bool)
+        new[rows] = True
+        return np.concatenate([past, new], 1)
+
+    def _call_model(self, ids: Ids) -> Floats:
+        """A step of transformers' own loop."""
+        self._keep, self._fed = self._extended_keep(len(ids), list(range(len(ids))), 1), self._fed + 1
+        inputs = self._inputs | {"cache": self.cache}
+        prompt, mask = inputs["position_ids"], inputs.get("attention_mask")
+        later = torch.from_numpy(self._first_positions + np.arange(self._fed))
+        inputs["position_ids"] = torch.cat([prompt, later.to(prompt.dtype)], 1)
+        if self._keep is not None:
+            inputs["attention_mask"] = torch.from_numpy(self._keep).to(torch.int64 if mask is None else mask.dtype)
+        new = 1 if inputs["use_cache"] else None
+        prepared = self._model.prepare_inputs_for_generation(torch.from_numpy(ids), next_sequence_length=new, **inputs)
+        return self._last_logits(self._model(**prepared, return_dict=True))
+
+    def _last_logits(self, outputs: Any) -> Floats:
+        self.cache = outputs.get("cache", self.cache)
+        return outputs.logits[:, -1].to(torch.float32, copy=True).numpy()
