@@ -210,9 +210,11 @@ void Cache::check_extension(const std::vector<Runs>& runs) const {
     for (Index i = 0; i < spec.texts; ++i)
         for (const Span run : runs[i]) {
             const Span past = overlap(run, {0, slots_});
-            require(
-                past.empty() || texts_[i].tokens_before(past.end) - texts_[i].tokens_before(past.begin) == past.size(),
-                "the attention mask shows slots that were padding when they were cached");
+            // This is no refusal of an argument: another path could not give the right answer either.
+            if (!past.empty() && texts_[i].tokens_before(past.end) - texts_[i].tokens_before(past.begin) != past.size())
+                throw std::runtime_error(
+                    "the attention mask shows slots that were padding when they were cached: pass a mask that hides "
+                    "them");
         }
 }
 

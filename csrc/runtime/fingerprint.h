@@ -2,6 +2,7 @@
 // much as a tenth of a short sentence's pass.
 #pragma once
 
+#include "runtime/checks.h"
 #include "runtime/tensors.h"
 
 namespace headwise {
@@ -13,9 +14,14 @@ inline std::uint64_t fingerprint(const nanobind::tuple& tables, const nanobind::
     std::uint64_t hash = 0;
     const auto mix = [&](std::uint64_t word) { hash = ((hash << 23 | hash >> 41) ^ word) * 0x9e3779b97f4a7c15u + 1; };
     for (const nanobind::handle table : tables) {
+#if PY_VERSION_HEX < 0x030C0000  // later versions deprecate this count of a dict's changes
+        require(PyDict_Check(table.ptr()), "expected a dict");
+        mix(reinterpret_cast<PyDictObject*>(table.ptr())->ma_version_tag);
+#else
         PyObject *key, *value;
         for (Py_ssize_t place = 0; PyDict_Next(table.ptr(), &place, &key, &value);) mix(std::uintptr_t(value));
         mix(0);
+#endif
     }
     for (const nanobind::handle object : objects) mix(std::uintptr_t(Py_TYPE(object.ptr())));
     try {

@@ -166,14 +166,16 @@ int main(int, char** arguments) {
     for (;;) {
         Reader reader;
         std::string error;
-        Index is_index_error = 0, result = 0;
+        Index kind = 0, result = 0;
         try {
             result = serve(reader);
-        } catch (const std::logic_error& refusal) {
-            error = refusal.what(), is_index_error = dynamic_cast<const std::out_of_range*>(&refusal) != nullptr;
+        } catch (const std::exception& refusal) {
+            error = refusal.what(), kind = dynamic_cast<const std::out_of_range*>(&refusal)  ? 1
+                                           : dynamic_cast<const std::logic_error*>(&refusal) ? 0
+                                                                                             : 2;
             reader.arrays.clear();
         }
-        const Index header[] = {is_index_error, Index(error.size()), result};
+        const Index header[] = {kind, Index(error.size()), result};
         send(header, sizeof header), send(error.data(), error.size());
         for (const std::vector<char>& array : reader.arrays) send(array.data(), array.size());
         std::fflush(stdout);

@@ -28,7 +28,7 @@ if platform.machine() == "x86_64":
     )
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8, torch.uint8)
-ERRORS = (ValueError, IndexError)
+ERRORS = (ValueError, IndexError, RuntimeError)
 
 
 def missing_tools(name):

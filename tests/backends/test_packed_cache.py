@@ -130,6 +130,6 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
         ((ids[:, 9:], keep, (cache[0], decoder.new_cache(7)[1])), "differ in their lengths"),
         ((ids[:, 9:] + WORDS, keep, cache), "out of range"),
     ]:
-        with pytest.raises((ValueError, IndexError), match=message):
+        with pytest.raises((ValueError, IndexError, RuntimeError), match=message):
             decoder(*arguments)
     assert torch.equal(decoder(ids[:, 9:], keep, cache), decoder(ids, keep)[:, 9:])
