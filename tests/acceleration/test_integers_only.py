@@ -245,6 +245,15 @@ def test_a_pass_with_gradients_keeps_no_floats(stock, model, expansions):
     assert expansions and not any(each() is not None for each in expansions)
 
 
+def test_a_function_transform(stock, model):
+    embeds = torch.randn(1, 3, 32, generator=torch.manual_seed(0))
+    slopes = [
+        torch.func.grad(lambda x, each=each: each(inputs_embeds=x).logits.sum())(embeds)
+        for each in (model, on_rounded_floats(stock, model))
+    ]
+    assert_near(*slopes)
+
+
 def test_four_bits_do_not_round_a_small_update_away(stock, without_gradients):
     model = accelerated(stock, "int4", batches=[BATCH], keep_float=False)
     before, weight = logits(model), a_weight(model)

@@ -272,7 +272,7 @@ def _on_floats(func: Callable, args: tuple, kwargs: dict, *, lends: bool) -> Any
             floats, loan = weight._lend() if lends else (weight._expanded(), None)
             loans.extend(filter(None, [loan]))
             if weight.requires_grad and torch.is_grad_enabled():
-                floats = _StandsFor.apply(weight, floats)
+                floats = _directly(_StandsFor.apply, weight, floats)
             stand_ins[id(weight)] = weight, floats
         return stand_ins[id(weight)][1]
 
