@@ -59,6 +59,8 @@ def activation_name(activation: Any) -> specs.Activation:
 
 def _attention_spec(site: Site, stack: Stack, packer: Packer) -> specs.AttentionSpec:
     assert stack.embeddings is not None
+    if site.softcap is not None and not site.softcap > 0:
+        raise Unsupported("its soft-cap is not positive")
     spec = specs.AttentionSpec(
         qkv=packer.projection(*(site.inputs[role] for role in "qkv")),
         output=packer.projection(site.output),
