@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from headwise import compat
 from headwise.acceleration.calibration import quantize_weights
 from headwise.acceleration.engine import SETTINGS
-from headwise.acceleration.fast_path import FastPath, PipelineEntry, fast_paths_of
-from headwise.acceleration.generate import GenerateEntry
+from headwise.acceleration.fast_path import FastPath, GenerateEntry, PipelineEntry, fast_paths_of
 from headwise.acceleration.matrices import OLD_MARKS, ROUNDED, Rounding, holders_of, is_packable, is_packed_table
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known

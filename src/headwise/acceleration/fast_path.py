@@ -13,6 +13,7 @@ from torch import nn
 
 from headwise.acceleration.engine import Engine, Materials
 from headwise.acceleration.fused import FusedStack
+from headwise.acceleration.generate import generate_of
 from headwise.acceleration.guard import GRADIENTS, HOOKED, TRAINING, Guard, context_obstacle
 from headwise.acceleration.language_model import FusedLanguageModel
 from headwise.acceleration.packing import Packer, Unsupported, check_weights
@@ -188,6 +189,13 @@ class PipelineEntry(FastPath):
         is_pooled = isinstance(self.module.forward, FastPath) and gives_pooled_output(self.module, args, kwargs)
         with wanting_pooled_output(is_pooled):
             return self.original(*args, **kwargs)
+
+
+class GenerateEntry(FastPath):
+    """For a language model's `generate`. It holds no engine: the loop asks the model's parts for theirs."""
+
+    def _engine(self) -> Any:
+        return generate_of(self.module, partial(language_model_of, self.module))
 
 
 def language_model_of(model: nn.Module) -> FusedLanguageModel:

@@ -1,5 +1,6 @@
 """Put our token loop behind a fused decoder's `generate`, which keeps transformers' own set-up."""
 
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.fast_path import FastPath, language_model_of
 from headwise.acceleration.language_model import FusedLanguageModel
 from headwise.acceleration.packing import Unsupported
 from headwise.models.adapters.generating import cache_restart
@@ -24,29 +24,28 @@ _REPLACED = (
 )
 _INPUTS = {"attention_mask", "position_ids", "inputs_embeds", "cache", "use_cache", "logits_to_keep", "tokenizer"}
 
-
-class GenerateEntry(FastPath):
-    """For `generate`."""
-
-    def _engine(self) -> Any:
-        model = self.module
-        if not has_stock_method(type(model), "generate"):
-            raise Unsupported("its generate is not its library's own")
-        for name in _REPLACED:
-            if name in vars(model) or not has_stock_method(type(model), name):
-                raise Unsupported(f"its {name} is not its library's own")
-        is_called_plainly = model.__call__ == MethodType(nn.Module.__call__, model) and not model._compiled_call_impl
-        if (restart := cache_restart(model)) is None or not is_called_plainly:
-            raise Unsupported("it has steps of its own")
-        return partial(_generate, model, restart)
+EngineFinder = Callable[[], FusedLanguageModel]  # for the model as it is now, or it raises Unsupported
 
 
-def _generate(model: Any, restart: float, /, *args: Any, **kwargs: Any) -> Any:
+def generate_of(model: nn.Module, find_engine: EngineFinder) -> Callable:
+    """This, or what it gives, raises Unsupported before anything has happened, if stock `generate` must run."""
+    if not has_stock_method(type(model), "generate"):
+        raise Unsupported("its generate is not its library's own")
+    for name in _REPLACED:
+        if name in vars(model) or not has_stock_method(type(model), name):
+            raise Unsupported(f"its {name} is not its library's own")
+    is_called_plainly = model.__call__ == MethodType(nn.Module.__call__, model) and not model._compiled_call_impl
+    if (restart := cache_restart(model)) is None or not is_called_plainly:
+        raise Unsupported("it has steps of its own")
+    return partial(_generate, model, find_engine, restart)
+
+
+def _generate(model: Any, find_engine: EngineFinder, restart: float, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 6 or kwargs.get("assistant_model") is not None or kwargs.get("custom_generate") is not None:
         raise Unsupported("it was given an assistant, or another loop")
     with torch.no_grad():
-        engine = language_model_of(model)
-    return type(model).generate(_StandIn(model, engine, restart), *args, **kwargs)
+        steps = _FusedSteps(find_engine)
+    return type(model).generate(_StandIn(model, steps, restart), *args, **kwargs)
 
 
 class _StandIn:
@@ -55,8 +54,8 @@ class _StandIn:
     Its `custom_generate` would do too, but that drops the tokenizer that stop strings need.
     """
 
-    def __init__(self, model: Any, engine: FusedLanguageModel, restart: float) -> None:
-        self._model, self._engine, self._restart = model, engine, restart
+    def __init__(self, model: Any, steps: "_FusedSteps", restart: float) -> None:
+        self._model, self._steps, self._restart = model, steps, restart
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -76,7 +75,7 @@ class _StandIn:
     def _prepare_cache_for_generation(self, config: Any, inputs: dict[str, Any], *args: Any) -> None:
         is_usual = config.use_cache and config.cache_implementation is None and not config.is_assistant
         if is_usual and inputs.get("cache") is None:
-            inputs["cache"] = self._engine.new_cache()  # stock's takes a millisecond, reading the config
+            inputs["cache"] = self._steps.new_cache()  # stock's takes a millisecond, reading the config
         else:
             self._model._prepare_cache_for_generation(config, inputs, *args)
 
@@ -92,7 +91,7 @@ class _StandIn:
             return self._model._sample(input_ids, **arguments)
         return decode(
             self._model,
-            _FusedSteps(self._model, self._engine),
+            self._steps,
             input_ids,
             processors=processors,
             criteria=criteria,
@@ -114,8 +113,11 @@ def _are_plain(ids: Tensor, inputs: dict[str, Any]) -> bool:
 
 
 class _FusedSteps:
-    def __init__(self, model: nn.Module, engine: FusedLanguageModel) -> None:
-        self._model = model
+    """The loop's `FusedSteps`."""
+
+    def __init__(self, find_engine: EngineFinder) -> None:
+        engine = find_engine()
+        self._find_engine, self.new_cache = find_engine, engine.new_cache
         self._engine: FusedLanguageModel | None = engine
 
     @property
@@ -125,13 +127,13 @@ class _FusedSteps:
     def look(self) -> bool:
         before = self._engine
         try:
-            self._engine = language_model_of(self._model)
+            self._engine = self._find_engine()
         except Unsupported:
             self._engine = None
         return before is not None and self._engine == before
 
     def step(self, ids: Tensor, keep: Tensor | None, positions: Tensor, cache: Any) -> Tensor | None:
         try:
-            return self._engine and self._engine.step(ids, keep, positions, cache, ids.shape[1])
+            return None if self._engine is None else self._engine.step(ids, keep, positions, cache, ids.shape[1])
         except Unsupported:
             return None

@@ -71,7 +71,7 @@ def decode(
         passes.drop_draft()
     if streamer is not None:
         streamer.end()
-    sequences = torch.from_numpy(ids).clone()
+    sequences: Any = torch.from_numpy(ids).clone()
     if not config.return_dict_in_generate:
         return sequences
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, cache=passes.cache)

@@ -38,7 +38,7 @@ class Passes:
     def __init__(self, model: Any, fused: FusedSteps, inputs: dict[str, Any], restart: float, may_change: bool) -> None:
         self._model, self._fused, self._inputs = model, fused, inputs
         self._restart, self._may_change = restart, may_change
-        self.cache = inputs.get("cache")
+        self.cache: Any = inputs.get("cache")
         mask = inputs.get("attention_mask")
         self._keep: NDArray[np.bool_] | None = None if mask is None else (mask != 0).numpy()
         self._first_positions = inputs["position_ids"][:, -1:].numpy().astype(np.int64) + 1
@@ -113,15 +113,15 @@ class Passes:
         """The other rows become padding, which the engine skips."""
         if self._keep is None and len(rows) == texts:
             return None
-        past = np.ones((texts, self.cache.get_seq_length()), bool) if self._keep is None else self._keep
-        new = np.zeros((texts, length), bool)
+        past = np.ones((texts, self.cache.get_seq_length()), np.bool_) if self._keep is None else self._keep
+        new = np.zeros((texts, length), np.bool_)
         new[rows] = True
         return np.concatenate([past, new], 1)
 
     def _call_model(self, ids: Ids) -> Floats:
         """A step of transformers' own loop."""
         self._keep, self._fed = self._extended_keep(len(ids), list(range(len(ids))), 1), self._fed + 1
-        inputs = self._inputs | {"cache": self.cache}
+        inputs: dict[str, Any] = self._inputs | {"cache": self.cache}
         prompt, mask = inputs["position_ids"], inputs.get("attention_mask")
         later = torch.from_numpy(self._first_positions + np.arange(self._fed))
         inputs["position_ids"] = torch.cat([prompt, later.to(prompt.dtype)], 1)

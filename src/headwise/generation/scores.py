@@ -25,6 +25,10 @@ class Scores:
     stay. So all are candidates, and that sort runs only if one of them wins or the scores are read.
     """
 
+    _left: list[Candidates]  # of each row, once there is a filter
+    _filters: list[Any]  # which the array has not been through yet
+    has_ties: bool
+
     def __init__(self, array: Floats, rows: Sequence[int], is_private: bool) -> None:
         self.rows = rows
         self._hold(array, is_private)
@@ -70,5 +74,4 @@ class Scores:
 
     def _hold(self, array: Floats, is_private: bool = True) -> None:
         self._array, self._is_private, self.has_ties = array, is_private, False
-        self._filters: list[Any] = []  # which the array has not been through yet
-        self._left: list[Candidates] = []
+        self._left, self._filters = [], []
