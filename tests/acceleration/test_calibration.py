@@ -167,7 +167,7 @@ def test_each_block_is_shown_the_inputs_of_a_plain_pass(family):
         linear.register_forward_hook(lambda *_, block=block: runs.update([block]))
     with Workers() as workers:
         passes = Passes(model, structure, blocks, workers)
-        passes.look([batch], 1000)
+        passes.keep([batch], 1000)
         for block in filter(blocks.__contains__, passes.survey.called):
             torch.testing.assert_close(passes.inputs(block, [[(last[block], "weight")]])[0], expected[last[block]])
     if family != "skipping":  # once in the survey, and once more

@@ -29,10 +29,10 @@ from headwise.models.adapters.transformers import models_in
 from headwise.models.mapped import done_reading
 from headwise.models.structure import Structure
 from headwise.models.tasks import task_of
-from headwise.running.inputs import AnyBatch
+from headwise.running.inputs import AnyBatch, Batch
 from headwise.support.progress import Progress
 
-_INT4_TOKENS = 16_384  # the most that int4 calibrates on
+_INT4_TOKENS = 16_384  # about the most that int4 calibrates on
 _SAMPLED_TOKENS = 8192
 _SPARED_SHARE = 0.04  # of the weights that int4 could take, the most that stay in int8
 _SLOW_WEIGHTS = 200_000_000  # from which int8 too shows its progress
@@ -165,10 +165,13 @@ class _Calibration:
 
     def _look(self, model: nn.Module, batches: Iterable[AnyBatch]) -> None:
         passes = Passes(model, self._structure, self._blocks, self._workers)
-        pieces = passes.pieces(batches)
-        if self._blocks and isinstance(batches, Sequence):  # int4 may not need them all, and neighbours are alike
-            pieces = iter(random.Random(0).sample(every := list(pieces), len(every)))
-        passes.look(self._progress.track(pieces, "calibrating: batch"), _INT4_TOKENS if self._blocks else None)
+        pieces: Iterable[Batch] = passes.pieces(batches)
+        if not self._blocks:
+            passes.look(self._progress.track(pieces, "calibrating: batch"))
+        else:
+            if isinstance(batches, Sequence):  # they may not all be needed, and neighbours are alike
+                pieces = random.Random(0).sample(every := list(pieces), len(every))
+            passes.keep(self._progress.track(pieces, "calibrating: batch"), _INT4_TOKENS)
         self._parts.append(passes)
         self._survey.add(passes.survey)
 

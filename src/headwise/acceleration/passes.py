@@ -1,11 +1,13 @@
 """Run calibration batches through a model in float32, and see what its projections are given."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import tee
 from typing import NoReturn
 
 import torch
@@ -24,6 +26,7 @@ from headwise.running.predictions import Predictor
 from headwise.running.runner import Runner
 
 _PIECE_TOKENS = 512
+_SURVEYED_SHARE = 0.25
 _GRADIENT_PIECES = 4
 _GRADIENT_TOKENS = 256
 
@@ -110,17 +113,28 @@ class Passes:
             else:
                 yield batch
 
-    def look(self, pieces: Iterable[Batch], tokens: int | None) -> None:
-        """Survey them all; or else enough of them for so many tokens, and keep those for the other methods."""
-        piece = None
-        for piece, found in self._workers.map(self._surveyed, pieces):
+    def look(self, pieces: Iterable[Batch], tokens: float = math.inf) -> int:
+        """Survey them, until they have given so many tokens. Returns the size of those that were used."""
+        size = 0
+        for used, found in self._workers.map(self._surveyed, pieces):
             self.survey.add(found)
-            if tokens is not None:
-                self._kept.append((piece, {}))
-                if self.survey.tokens >= tokens:
-                    break
-        if piece is None:
+            size += used
+            if self.survey.tokens >= tokens:
+                break
+        if not size:
             raise ValueError("batches is empty: give some to calibrate on, or None")
+        return size
+
+    def keep(self, pieces: Iterable[Batch], tokens: int) -> None:
+        """Hold enough of them for about so many tokens, for the methods below. A survey needs only some of those."""
+        surveyed, pieces = tee(pieces)
+        room = self.look(surveyed, _SURVEYED_SHARE * tokens) * tokens / max(self.survey.tokens, 1)
+        taken = []
+        for piece in pieces:
+            taken.append(piece)
+            if (room := room - main_input(piece).numel()) <= 0:
+                break
+        self._kept = [(batch, {}) for batch in self._workers.map(lambda each: self._twin().runner.prepare(each), taken)]
 
     def inputs(self, block: nn.Module, groups: Sequence[Collection[Weight]]) -> list[list[Tensor]]:
         """For each group of this block's weights, the tokens that it reads. Ask in the order that the blocks run."""
@@ -143,7 +157,7 @@ class Passes:
             self._local.twin = Twin(self._model, has_heads=self._has_heads)
         return self._local.twin
 
-    def _surveyed(self, piece: Batch) -> tuple[Batch, Survey]:
+    def _surveyed(self, piece: Batch) -> tuple[int, Survey]:
         twin, found = self._twin(), Survey()
         batch = twin.runner.prepare(piece)
         outputs: dict[object, object] = {}
@@ -166,7 +180,7 @@ class Passes:
             tables = [module for module in twin.modules if isinstance(module, nn.Embedding)]
             _wrap(edit, twin, {*tables, *self._blocks}, run_module)
             twin.run(edit, batch, twin.linears, see)
-        return batch, found
+        return main_input(piece).numel(), found
 
     def _inputs(
         self, block: nn.Module, groups: Sequence[Collection[Weight]], kept: tuple[Batch, Latest]
