@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import headwise as hw
+from headwise.acceleration.fused import FusedStack
 from tests.acceleration.helpers import DECODERS, decoder
 from tests.generation.helpers import (
     ENDLESS,
@@ -148,6 +149,23 @@ def test_a_second_turn_computes_only_its_new_tokens(family, texts, passes):
     assert_same(chat(model, model), expected, 2e-4)
     assert_same(chat(model, stock), expected, 2e-4)
     assert passes
+
+
+@pytest.mark.parametrize("kind", ["ids", "embeddings", "chunks"])
+def test_the_samples_of_one_prompt_share_its_pass(kind, monkeypatch):
+    stock, model = pair("gemma2")
+    call = prompt(2) | EVERYTHING | {"do_sample": True, "num_return_sequences": 3, "max_new_tokens": 7}
+    call = (
+        embedded(stock, call)
+        if kind == "embeddings"
+        else call | {"prefill_chunk_size": 5 if kind == "chunks" else None}
+    )
+    texts, run = [], FusedStack.run
+    monkeypatch.setattr(
+        FusedStack, "run", lambda self, inputs, *rest: texts.append(inputs.texts) or run(self, inputs, *rest)
+    )
+    assert_same(seeded(model.generate, **call), seeded(stock.generate, **call), 2e-4)
+    assert (texts[0], texts[-1]) == (2, 6)
 
 
 def embedded(model, call):

@@ -6,17 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.generation import (
-    AsyncTextIteratorStreamer,
-    GenerateDecoderOnlyOutput,
-    TextIteratorStreamer,
-    TextStreamer,
-)
+from transformers.generation import GenerateDecoderOnlyOutput, streamers
 
 from headwise.generation.passes import FusedSteps, Passes
 from headwise.generation.sampling import Sampler, tensor_of
 from headwise.generation.stopping import Stopper
 from headwise.models.stock_code import has_stock_method
+
+_TEXT_STREAMERS = streamers.TextStreamer, streamers.TextIteratorStreamer, streamers.AsyncTextIteratorStreamer
 
 
 def decode(
@@ -56,8 +53,9 @@ def decode(
                 all_logits += (torch.from_numpy(logits),)
             chosen = sampler.choose(scores, rows, logits.shape)
             if stopper.pads and len(unfinished) < len(ids):
-                by_row, pad = dict(zip(rows, chosen, strict=True)), int(config._pad_token_tensor)
-                chosen = [by_row[row] if row in unfinished else pad for row in range(len(ids))]
+                padded = np.full(len(ids), int(config._pad_token_tensor))
+                padded[unfinished] = chosen if skips_finished else np.take(chosen, unfinished)
+                chosen = padded.tolist()
             tokens = np.array(chosen, np.int64)
             ids = np.concatenate([ids, tokens[:, None]], 1)
             unfinished = stopper.unfinished(ids, all_scores, unfinished)
@@ -79,7 +77,7 @@ def decode(
 
 def _only_shows_text(streamer: object) -> bool:
     """So the model need not be checked again after each token of a draft."""
-    if type(streamer) not in (TextStreamer, TextIteratorStreamer, AsyncTextIteratorStreamer):
+    if type(streamer) not in _TEXT_STREAMERS:
         return streamer is None
     return all(
         name not in vars(streamer) and has_stock_method(type(streamer), name) for name in ("put", "on_finalized_text")

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from headwise.generation.cache import PagedCache
 from headwise.generation.drafts import MOST_ROWS, Drafter, draft
 from headwise.generation.filters import Floats
 from headwise.generation.sampling import Ids
@@ -45,21 +46,27 @@ class Passes:
         self._fed = 0  # slots after the prompt's, with any draft
         self._passes = 0
         self._drafters: dict[int, Drafter] = {}
-        self._ahead: list[
-            tuple[dict[int, int], int]
-        ] = []  # each drafted slot's tokens by row, and its place, last first
+        self._ahead: list[dict[int, int]] = []  # the guesses that are yet to be checked: each slot's tokens, by row
         self._logits: Floats = np.empty(0, np.float32)  # of the last pass, [B, L, V]
 
     def prefill(self, ids: Tensor, config: Any) -> Floats:
-        return self._last_logits(self._model._prefill(ids, config, self._inputs))
+        """The copies of a prompt that `num_return_sequences` asks for are computed once, and share its pages."""
+        copies, inputs = config.num_return_sequences, self._inputs
+        is_fresh = isinstance(self.cache, PagedCache) and not self.cache.get_seq_length()
+        if copies == 1 or not (is_fresh and self._fused.look()):
+            return self._last_logits(self._model._prefill(ids, config, inputs))
+        inputs = {name: each[::copies] if isinstance(each, Tensor) else each for name, each in inputs.items()}
+        logits = self._last_logits(self._model._prefill(ids[::copies], config, inputs))
+        self.cache.batch_repeat_interleave(copies)
+        return logits.repeat(copies, 0)
 
     def after(self, ids: Ids, rows: list[int], room: float) -> Floats:
         """[B, V], after the last token of `ids`. Only `rows` are computed, and a draft is at most `room` long."""
         if self._ahead:
-            guessed, slot = self._ahead[-1]
+            guessed = self._ahead[0]
             if all(guessed[row] == ids.item(row, -1) for row in rows) and (not self._may_change or self._fused.look()):
-                self._ahead.pop()
-                return self._logits[:, slot]
+                del self._ahead[0]
+                return self._logits[:, -1 - len(self._ahead)]
             self.drop_draft()
         if self._may_change or self._passes % _PASSES_BETWEEN_LOOKS == 0:
             self._fused.look()
@@ -105,7 +112,7 @@ class Passes:
         logits = self._fused.step(torch.from_numpy(tokens), mask, torch.from_numpy(positions), self.cache)
         if logits is None:
             return False
-        self._ahead = [(dict(zip(rows, slots[slot - 1], strict=True)), slot) for slot in range(len(slots), 0, -1)]
+        self._ahead = [dict(zip(rows, slot, strict=True)) for slot in slots]
         self._logits, self._keep, self._fed = logits.numpy(), keep, self._fed + length
         return True
 
@@ -133,4 +140,4 @@ class Passes:
 
     def _last_logits(self, outputs: Any) -> Floats:
         self.cache = outputs.get("cache", self.cache)
-        return outputs.logits[:, -1].to(torch.float32, copy=True).numpy()
+        return outputs.logits[:, -1].to(torch.float32, copy=True).numpy(force=True)
