@@ -17,7 +17,6 @@ from headwise.models.removal import cut
 from tests.acceleration.helpers import DECODERS, accelerated, assert_near, decoder, fused, in_float64, natively, prompts
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
-every_family = pytest.mark.parametrize("family", DECODERS)
 
 FORMATS = [("float32", torch.float32), ("int8", torch.float32), ("int4", torch.float16), ("float32", torch.bfloat16)]
 IDS = prompts()["input_ids"][:1]
@@ -178,7 +177,7 @@ def test_skipped_padding_is_zero():
     assert_near(found, stock(**batch)[0] * batch["attention_mask"][..., None])
 
 
-@every_family
+@pytest.mark.parametrize("family", DECODERS)
 def test_pruned(family):
     stock, batch = decoder(family, num_hidden_layers=3, **{"gemma3": {"layer_types": None}}.get(family, {})), prompts()
     hw.remove_heads(stock, [head for head in hw.list_heads(stock) if head.layer == 0 or head in ("1.0", "2.1", "2.2")])
@@ -190,8 +189,16 @@ def test_pruned(family):
         assert_near(second(IDS[:, 9:], cache=first(IDS[:, :9]).cache).logits, stock(IDS).logits[:, 9:])
 
 
-@every_family
-@pytest.mark.parametrize(("precision", "dtype"), FORMATS)
+@pytest.mark.parametrize(
+    ("family", "precision", "dtype"),
+    [
+        pytest.param(
+            family, *each, marks=() if family in ("gpt2", "gemma2") or each is FORMATS[0] else pytest.mark.slow
+        )
+        for family in DECODERS
+        for each in FORMATS
+    ],
+)
 def test_a_text_has_the_same_bits_however_it_comes(family, precision, dtype, monkeypatch):
     stock = decoder(family)
     model = accelerated(copy.deepcopy(stock).to(dtype), precision, batches=[{"input_ids": IDS}])
@@ -302,6 +309,35 @@ def test_no_step_passes_a_hook_or_a_replaced_forward_by(part):
     module.forward = lambda *args, forward=module.forward, **kwargs: forward(*args, **kwargs)
     with pytest.raises(Unsupported):
         language_model_of(model)
+
+
+def test_no_step_passes_a_replaced_attention_function_by(monkeypatch):
+    model = accelerated(decoder())
+    language_model_of(model)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", lambda *_: None)
+    with pytest.raises(Unsupported, match="attention function"):
+        language_model_of(model)
+
+
+@pytest.mark.parametrize("kind", ["lora", "prefix"])
+def test_a_tuned_model(kind):
+    peft = pytest.importorskip("peft")
+    settings = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False),
+        "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }[kind]
+    torch.manual_seed(0)
+    stock, batch = peft.get_peft_model(decoder(), settings).eval(), prompts()
+    model = accelerated(stock)
+    assert_near(model(**batch).logits, stock(**batch).logits)
+    assert [part.reason[:11] for part in hw.explain_model(model) if part.path == "fused"] == ["it computes"]
+
+
+def test_tracing_sees_the_heads():
+    stock, runs = decoder("qwen3"), [{"input_ids": ids} for ids in (IDS, IDS.flip(1))]
+    found, expected = (hw.trace_heads(m, *runs, lambda out: out.logits[:, -1, 5]) for m in (accelerated(stock), stock))
+    assert max(map(abs, expected.values())) > 1e-2
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_many_threads_call_one_model():

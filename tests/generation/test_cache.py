@@ -137,6 +137,13 @@ def test_it_holds_no_padding_and_nothing_that_a_window_hides():
     assert beams.nbytes <= 1.15 * dense
 
 
+def test_a_mask_cannot_show_the_padding_that_was_never_stored(pair):
+    cache = fused(pair[1], FIRST, attention_mask=prompts()["attention_mask"][:, :9], logits_to_keep=1).cache
+    with pytest.raises(RuntimeError, match="were padding"):
+        pair[1](REST, cache=cache)
+    assert cache.get_seq_length() == 9
+
+
 def test_gradients_flow_where_stock_has_them(pair):
     found = []
     for model in map(copy.deepcopy, pair):

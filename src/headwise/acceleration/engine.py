@@ -36,5 +36,8 @@ class Engine:
         """Those whose work it does, or on whose code it relies."""
         return ()
 
+    def check(self) -> None:
+        """Raises Unsupported for a change that a guard cannot see."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

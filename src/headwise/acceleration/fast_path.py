@@ -115,7 +115,9 @@ class FastPath:
             raise Unsupported(obstacle)
         if state.kind.path and state.guard.needs_gradients():
             raise Unsupported(GRADIENTS)
-        return state.engine or self._built(state, None)
+        engine = state.engine or self._built(state, None)
+        engine.check()
+        return engine
 
     def _current_state(self) -> _State:
         state = self._state
@@ -200,7 +202,7 @@ class GenerateEntry(FastPath):
 
 def language_model_of(model: nn.Module) -> FusedLanguageModel:
     """Raises Unsupported where, as things stand now, only a call of the model gives its logits."""
-    if is_hooked([model]):
+    if is_hooked([model]) or type(model).__call__ is not nn.Module.__call__:
         raise Unsupported(HOOKED)
     head = _engine_of(model, LanguageModelHead)
     stack, output_layer = _engine_of(head.encoders[0], FusedStack), head.output_layer

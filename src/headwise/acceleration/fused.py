@@ -25,7 +25,7 @@ from headwise.models.quantized import is_quantized
 class FusedStack(Engine):
     path = "fused"
 
-    def __init__(self, module: nn.Module, materials: Materials) -> None:
+    def __init__(self, module: Any, materials: Materials) -> None:
         stacks = [stack for stack in materials.structure().stacks if stack.model is module]
         if len(stacks) != 1 or stacks[0].embeddings is None or not all(block.described for block in stacks[0].blocks):
             raise Unsupported("it is not laid out as its family is")
@@ -58,6 +58,10 @@ class FusedStack(Engine):
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
         """A rotary module that reads the length is called as it is."""
         return [each for each in module.modules() if not reads_length(each)][1:]
+
+    def check(self) -> None:
+        if self.model.has_foreign_attention():
+            raise Unsupported("its attention function is not its library's own")
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         inputs = self.model.read(args, kwargs)
@@ -117,12 +121,13 @@ class FusedStack(Engine):
         try:
             if inputs.cache is None:
                 return self._run_chunk(inputs, range(length), slots, padding_until, (), None)
-            is_long = length > self._chunker.slots(texts)
+            # Logits come from the last chunk alone, and so their slots can be cropped even under a window.
+            whole_end = 0 if output_layer is None else len(slots)
+            is_long = length > max(whole_end, self._chunker.slots(texts))
             with self._extending(inputs.cache, self._cache_specs(texts), self.dtype, in_chunks=is_long) as pages:
                 if not is_long:
                     return self._run_chunk(inputs, range(length), slots, padding_until, pages, output_layer)
-                # Logits come from the last chunk alone, and so their slots can be cropped even under a window.
-                chunks = self._chunker.chunks(texts, length, keep, 0 if output_layer is None else len(slots))
+                chunks = self._chunker.chunks(texts, length, keep, whole_end)
                 parts = [self._run_chunk(inputs, each, slots, padding_until, pages, output_layer) for each in chunks]
                 *states, last = (torch.cat(each, 1) for each in zip(*((*p[0], p[1]) for p in parts), strict=True))
                 return packed.States(states, last, parts[-1].logits)

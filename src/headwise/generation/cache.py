@@ -21,6 +21,8 @@ from headwise.backends.cpu import packed, specs
 class PagedCache(DynamicCache):
     """What a fused decoder returns. Copies, beams and repeats of a text share its pages until they add to them."""
 
+    layers: list[Any]
+
     @property
     def nbytes(self) -> int:
         """The memory that its keys and values take."""
@@ -104,7 +106,7 @@ class PagedLayer(DynamicLayer):
 class PagedWindowLayer(PagedLayer, DynamicSlidingWindowLayer):
     stock_class = DynamicSlidingWindowLayer
 
-    cumulative_length = property(PagedLayer.get_seq_length, _as_tensors("cumulative_length").fset)  # type: ignore[assignment]
+    cumulative_length = property(PagedLayer.get_seq_length, _as_tensors("cumulative_length").fset)
 
 
 _PAGED = {kind: paged for paged in (PagedLayer, PagedWindowLayer) for kind in (paged, paged.stock_class)}

@@ -105,6 +105,10 @@ class BaseModel:
             return "its layers are not numbered as they run"
         return None
 
+    def has_foreign_attention(self) -> bool:
+        """The function is looked up by its name in each pass, so no guard sees it change."""
+        return replaced_attention(self._attention) is not None
+
     def read(self, args: tuple[object, ...], kwargs: Mapping[str, Any]) -> Inputs | str:
         """What a call asks for, or why only the model's own forward can answer it."""
         if args:
@@ -121,8 +125,6 @@ class BaseModel:
             others = [name for name in others if name != "output_attentions" or kwargs[name]]
             if others or (wants_weights and get("output_attentions") is not False):
                 return f"it was given {others[0] if others else 'output_attentions'}"
-        if replaced_attention(self._attention) is not None:
-            return "its attention function is not its library's own"
         states, as_dict = get("output_hidden_states", wants_states), get("return_dict", wants_dict)
         if states is None or as_dict is None:  # the families differ on whether None means the config's choice
             if wants_states or not wants_dict:
@@ -130,11 +132,13 @@ class BaseModel:
             states, as_dict = states or False, as_dict is not False
         if type(states) is not bool:
             return "it was asked for chosen hidden states"
-        cache, past, returns_cache = get("cache"), 0, False
+        past: Any = 0
+        cache, returns_cache = get("cache"), False
         if self.is_causal:
             uses_cache = self._uses_cache if get("use_cache") is None else get("use_cache")
             returns_cache = bool(uses_cache) or (cache is not None and self._layout.returns_unwanted_cache)
-            if cache is not None and type(past := getattr(cache, "get_seq_length", object)()) is not int:
+            past = 0 if cache is None else getattr(cache, "get_seq_length", lambda: None)()
+            if type(past) is not int:
                 return f"it was given a {type(cache).__name__}"
 
         ids, embeds, mask = get("input_ids"), get("inputs_embeds"), get("attention_mask")
