@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -208,6 +209,18 @@ def test_copies_share_the_integers_and_nothing_else(model):
         assert not rounded_names(twin.train())
     assert torch.equal(logits(model), expected)
     assert rounded_names(model) == names
+
+
+@pytest.mark.parametrize("name", core.native.instruction_sets())
+def test_another_instruction_set_has_the_same_integers_and_nearly_the_outputs(model, name):
+    stored, expected = pickle.dumps(model), logits(model)
+    core.native.select_instruction_set(name)
+    try:
+        found = logits(there := pickle.loads(stored))
+    finally:
+        core.native.select_instruction_set(os.environ.get("HEADWISE_ISA") or core.native.instruction_sets()[0])
+    torch.testing.assert_close(*(dict(storage.quantized_weights(each)) for each in (there, model)), rtol=0, atol=0)
+    assert_near(found, expected, "int8")
 
 
 def test_a_pickle_opens_as_floats_where_there_is_no_core(stock, model, monkeypatch, without_gradients):

@@ -61,7 +61,7 @@ class Deployment:
             weight = model.get_parameter(name)
             if self.saved_dtype not in (None, new.dtype) and new.is_floating_point():
                 put(weight, new.to(self.saved_dtype).to(new.dtype))
-            elif not (torch.equal(weight, new) if is_quantized(weight) else is_same_weight(new, weight)):
+            elif not is_same_weight(new, weight):
                 put(weight, new.detach())
         settings: dict[str, Any] = {"skip_padding": None} | (settings_of(self.model) or {})
         settings["precision"] = self.precision

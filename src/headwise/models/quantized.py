@@ -199,10 +199,8 @@ def is_quantized(weight: Tensor | None) -> TypeGuard[QuantizedParameter]:
 
 
 def is_same_weight(one: Tensor, other: Tensor) -> bool:
-    """Whether they share their memory."""
-    if is_quantized(one) or is_quantized(other):
-        return getattr(one, "rounding", None) is getattr(other, "rounding", None)
-    return one.data_ptr() == other.data_ptr()
+    """Whether they share their memory, or the values of their integers."""
+    return torch.equal(one, other) if is_quantized(one) or is_quantized(other) else one.data_ptr() == other.data_ptr()
 
 
 def set_rounding(edit: Edit, module: nn.Module, name: str, rounding: Rounding | None) -> None:
