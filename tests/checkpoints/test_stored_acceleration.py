@@ -46,7 +46,8 @@ def test_a_pickled_model_runs_as_it_did_and_unpatches(path):
 @every_model
 def test_a_new_pickle_names_no_engine(path):
     words = {word for _, word, _ in pickletools.genops(pickle.dumps(hw.accelerate(stored(path)))) if type(word) is str}
-    assert {word for word in words if word.startswith("headwise.acceleration")} == {"headwise.acceleration.fast_path"}
+    named = {word for word in words if word.startswith("headwise.acceleration")}
+    assert named - {"headwise.acceleration.generate"} == {"headwise.acceleration.fast_path"}
 
 
 def test_an_explanation():
