@@ -29,6 +29,22 @@ class FusedSteps(Protocol):
         """float32 [B, L, V]. None, with the cache as it was, if only calling the model gives the right answer."""
 
 
+class _ReusedTensors:
+    """A pass leaves the processor's caches cold, and making a tensor then takes tens of microseconds."""
+
+    def __init__(self) -> None:
+        self._by_length: dict[int, tuple[Ids, Tensor]] = {}
+
+    def holding(self, rows: list[list[int]]) -> Tensor:
+        """It is overwritten at the next call."""
+        if (length := len(rows[0])) not in self._by_length:
+            array = np.empty((len(rows), length), np.int64)
+            self._by_length[length] = array, torch.from_numpy(array)
+        array, tensor = self._by_length[length]
+        array[:] = rows
+        return tensor
+
+
 class Passes:
     """`inputs` are the keyword arguments that `generate` prepared for the prompt's pass.
 
@@ -42,7 +58,8 @@ class Passes:
         self.cache: Any = inputs.get("cache")
         mask = inputs.get("attention_mask")
         self._keep: NDArray[np.bool_] | None = None if mask is None else (mask != 0).numpy()
-        self._first_positions = inputs["position_ids"][:, -1:].numpy().astype(np.int64) + 1
+        self._first_positions = [last + 1 for last in inputs["position_ids"][:, -1].tolist()]
+        self._tokens, self._positions = _ReusedTensors(), _ReusedTensors()
         self._fed = 0  # slots after the prompt's, with any draft
         self._passes = 0
         self._drafters: dict[int, Drafter] = {}
@@ -96,25 +113,29 @@ class Passes:
             if (drafter := self._drafters.get(row)) is None:
                 self._drafters[row] = Drafter(ids[row].tolist())
             else:
-                for token in ids[row, len(drafter) :].tolist():
-                    drafter.add(token)
+                for place in range(len(drafter), ids.shape[1]):
+                    drafter.add(ids.item(row, place))
         until_restart = self._restart - ids.shape[1]
         return draft([self._drafters[row] for row in rows], room if until_restart < 0 else min(room, until_restart))
 
     def _step(self, ids: Ids, rows: list[int], slots: list[tuple[int, ...]]) -> bool:
         length = 1 + len(slots)
-        tokens = ids[:, -1:].repeat(length, 1)
-        if slots:
-            tokens[rows, 1:] = list(zip(*slots, strict=True))
+        tokens = [[ids.item(row, -1)] * length for row in range(len(ids))]
+        for row, *guesses in zip(rows, *slots, strict=True):
+            tokens[row][1:] = guesses
         keep = self._extended_keep(len(ids), rows, length)
-        positions = self._first_positions + np.arange(self._fed, self._fed + length)
+        positions = self._positions.holding(self._positions_of(self._fed, self._fed + length))
         mask = None if keep is None else torch.from_numpy(keep)
-        logits = self._fused.step(torch.from_numpy(tokens), mask, torch.from_numpy(positions), self.cache)
+        logits = self._fused.step(self._tokens.holding(tokens), mask, positions, self.cache)
         if logits is None:
             return False
         self._ahead = [dict(zip(rows, slot, strict=True)) for slot in slots]
         self._logits, self._keep, self._fed = logits.numpy(), keep, self._fed + length
         return True
+
+    def _positions_of(self, start: int, stop: int) -> list[list[int]]:
+        """Of these slots after the prompt's."""
+        return [list(range(first + start, first + stop)) for first in self._first_positions]
 
     def _extended_keep(self, texts: int, rows: list[int], length: int) -> NDArray[np.bool_] | None:
         """The other rows become padding, which the engine skips."""
@@ -130,8 +151,7 @@ class Passes:
         self._keep, self._fed = self._extended_keep(len(ids), list(range(len(ids))), 1), self._fed + 1
         inputs: dict[str, Any] = self._inputs | {"cache": self.cache}
         prompt, mask = inputs["position_ids"], inputs.get("attention_mask")
-        later = torch.from_numpy(self._first_positions + np.arange(self._fed))
-        inputs["position_ids"] = torch.cat([prompt, later.to(prompt.dtype)], 1)
+        inputs["position_ids"] = torch.cat([prompt, prompt.new_tensor(self._positions_of(0, self._fed))], 1)
         if self._keep is not None:
             inputs["attention_mask"] = torch.from_numpy(self._keep).to(torch.int64 if mask is None else mask.dtype)
         new = 1 if inputs["use_cache"] else None

@@ -22,6 +22,8 @@ from headwise.models.stock_code import has_stock_method
 
 Ids = NDArray[np.int64]  # [B, L]: each text so far
 
+_MOST_SUPPRESSED = 500  # one at a time. With many more, stock's pass over the vocabulary is quicker
+
 
 class Sampler:
     def __init__(self, processors: Sequence[Callable], do_sample: bool) -> None:
@@ -70,6 +72,12 @@ def tensor_of(scores: Scores | Tensor) -> Tensor:
     return torch.from_numpy(scores.dense()) if isinstance(scores, Scores) else scores
 
 
+def token_list(tokens: Tensor) -> list[int] | None:
+    """None unless it is a row of integers."""
+    listed = tokens.tolist()
+    return listed if type(listed) is list and (not listed or type(listed[0]) is int) else None
+
+
 def _sample(scores: Scores, shape: tuple[int, ...]) -> Iterator[int]:
     """`torch.multinomial` divides each chance by an exponential draw, and takes the highest."""
     found = scores.candidates()
@@ -98,14 +106,14 @@ def _min_new_tokens(processor: Any, ids: Ids, scores: Scores) -> bool:
 
 
 def _suppress(processor: Any, _: Ids, scores: Scores) -> bool:
-    return _forbid(processor.suppress_tokens, scores)
+    return len(processor.suppress_tokens) <= _MOST_SUPPRESSED and _forbid(processor.suppress_tokens, scores)
 
 
 def _forbid(tokens: Tensor, scores: Scores) -> bool:
-    if tokens.ndim != 1 or tokens.is_floating_point():
+    if (listed := token_list(tokens)) is None:
         return False
     array = scores.writable()
-    for token in tokens.tolist():
+    for token in listed:
         if 0 <= token < array.shape[1]:
             array[:, token] = -np.inf
     return True

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.generation import stopping_criteria as stock
 
-from headwise.generation.sampling import Ids
+from headwise.generation.sampling import Ids, token_list
 from headwise.models.stock_code import has_stock_method
 
 
@@ -39,19 +39,15 @@ def _max_length(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
 
 
 def _end_token(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
-    ends = criterion.eos_token_id.tolist()
-    if not isinstance(ends, list) or criterion.eos_token_id.ndim > 1:
-        return None
-    return [row for row in rows if ids.item(row, -1) not in ends]
+    ends = token_list(criterion.eos_token_id)
+    return None if ends is None else [row for row in rows if ids.item(row, -1) not in ends]
 
 
 def _stop_string(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
     """A token's row of the table ends with how much of each string it can finish, and its length. Most finish none."""
     table = criterion.embedding_vec.numpy()
-    endings = table[
-        ids[rows, -1].clip(max=len(table) - 1), criterion.max_valid_positions * criterion.num_stop_strings :
-    ]
-    return None if (endings[:, :-1] >= 0).any() else rows
+    start = criterion.max_valid_positions * criterion.num_stop_strings
+    return None if (table.take(ids[rows, -1], 0, mode="clip")[:, start:-1] >= 0).any() else rows
 
 
 _SHORTCUTS: dict[type, Callable[[Any, Ids, list[int]], list[int] | None]] = {
