@@ -24,6 +24,11 @@ class Packer:
     def precisions(self) -> set[str]:
         return {matrix.precision for matrix in self._matrices if matrix.in_features and matrix.out_features}
 
+    @property
+    def is_unturned_int8(self) -> bool:
+        """As in the checkpoints of format 2."""
+        return "int8" in self.precisions and not any(matrix.turned for matrix in self._matrices)
+
     def projection(self, *linears: Linear) -> packed.Projection:
         """These side by side. They must read the same input."""
         parts, matrices = [], {}

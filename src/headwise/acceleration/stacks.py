@@ -32,7 +32,9 @@ def stack_spec(stack: Stack, packer: Packer, dtype: torch.dtype) -> specs.StackS
         feed_forward = feed_forward_spec(others[0], packer)._replace(norms=_norms_of(others[0]))
         blocks.append(specs.BlockSpec(_attention_spec(site, stack, packer), feed_forward))
     widen = None if (linear := stack.embeddings.projection) is None else packer.projection(linear)
-    cache_type = _CACHE_TYPES.get(dtype, "float16" if packer.precisions - {"float32"} else "float32")
+    # Format 2 ran on a float32 cache, and a narrower one would change its outputs.
+    is_wide = packer.precisions <= {"float32"} or packer.is_unturned_int8
+    cache_type = _CACHE_TYPES.get(dtype, "float32" if is_wide else "float16")
     return specs.StackSpec(tuple(blocks), _norm(stack.first_norm), widen, _norm(stack.last_norm), cache_type)
 
 
