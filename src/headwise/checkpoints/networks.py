@@ -70,7 +70,9 @@ def load_network(
     for entry in CODE_ENTRIES:
         vars(model.config).pop(entry, None)
     set_for_good(model, _LACKING, frozenset(info["missing_keys"]))
-    patch(model.to(device).eval())
+    model.to(device)
+    if loaded.settings is None:
+        return patch(model)
     with explaining_failure(name):
         accelerate_as_saved(loaded)
     return model

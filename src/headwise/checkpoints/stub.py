@@ -1,6 +1,6 @@
 """Rebuild a pruned model from its config, for `load` and for the few lines of code in a saved folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from headwise.checkpoints.rounded import accelerate_as_saved, from_any_format
@@ -45,10 +45,7 @@ class PrunedModel:
         source = pretrained_model_name_or_path
         loaded = from_any_format(super().from_pretrained, source, *args, **kwargs)  # type: ignore[misc]
         model, info = loaded.model, loaded.info
-        structure = structure_of(model)
-        groups = [*structure.sites, *(group for group in structure.feed_forwards if group.is_cut)]
-        paths = tuple(f"{group.path}." for group in groups if group.count)
-        if missing := sorted(name for name in info["missing_keys"] if name.startswith(paths)):
+        if info["missing_keys"] and (missing := _in_layers(model, info["missing_keys"])):
             raise ValueError(f"{source} is damaged, or is not a {cls.__name__}: it lacks the weight {missing[0]}")
         accelerate_as_saved(loaded)
         return (model, info) if output_loading_info else model
@@ -59,11 +56,13 @@ def cut_to_config(model: "PreTrainedModel") -> None:
     config = model.config
     if not hasattr(config, "headwise") and not getattr(config, "pruned_heads", None):
         return
+    manifest = read_manifest(config.headwise) if hasattr(config, "headwise") else None
+    if manifest is not None and not (manifest.kept_heads or manifest.added_biases or manifest.widths):
+        config.headwise = {"format": 1, "kept_heads": {}, "added_biases": []}  # `save_pretrained` writes floats
+        return
     structure = structure_of(model)
     sites = {layer_name(site): site for site in structure.sites if site.heads}
-    manifest = (
-        read_manifest(config.headwise) if hasattr(config, "headwise") else _from_version_4(config.pruned_heads, sites)
-    )
+    manifest = manifest or _from_version_4(config.pruned_heads, sites)
     for name in (*manifest.kept_heads, *manifest.added_biases):
         if name not in sites or any(index >= len(sites[name].heads) for index in manifest.kept_heads.get(name, ())):
             raise ValueError(
@@ -80,6 +79,14 @@ def cut_to_config(model: "PreTrainedModel") -> None:
             site.output.write(site.output.weight, site.output.weight.new_zeros(len(site.output.weight)))
     vars(config).pop("pruned_heads", None)
     note_removal(model, manifest.added_biases)
+
+
+def _in_layers(model: "PreTrainedModel", names: Iterable[str]) -> list[str]:
+    """Those of its attention, and of feed-forward sublayers that were cut."""
+    structure = structure_of(model)
+    groups = [*structure.sites, *(group for group in structure.feed_forwards if group.is_cut)]
+    paths = tuple(f"{group.path}." for group in groups if group.count)
+    return sorted(name for name in names if name.startswith(paths))
 
 
 def _cut_to_widths(structure: Structure, widths: Mapping[str, int]) -> None:

@@ -106,9 +106,8 @@ class Edit:
         """If the block fails, also take back every assignment to the model's modules and configs, such as a cut's."""
         configs = (vars(module).get("config") for module in model.modules())
         for thing in {id(each): each for each in (*model.modules(), *configs) if hasattr(each, "__dict__")}.values():
-            self._undo.callback(object.__setattr__, thing, "__class__", type(thing))
-            for table in (vars(thing), *(value for value in vars(thing).values() if isinstance(value, dict))):
-                self._undo.callback(_refill, table, dict(table))
+            tables = [vars(thing), *(value for value in vars(thing).values() if isinstance(value, dict))]
+            self._undo.callback(_restore, thing, type(thing), tables, list(map(dict, tables)))
 
     def _hook(self, module: nn.Module, table: str, hook: Callable, prepend: bool, **flags: bool) -> None:
         # A lasting hook's key is its name, so it is added only once and cannot clash with a handle after unpickling.
@@ -327,10 +326,12 @@ def _is_same(one: object, other: object) -> bool:
     return one is other or (isinstance(one, str) and one == other)
 
 
-def _refill(table: dict, entries: dict) -> None:
-    if list(map(id, (*table, *table.values()))) != list(map(id, (*entries, *entries.values()))):
-        table.clear()
-        table.update(entries)
+def _restore(thing: object, kind: type, tables: list[dict], copies: list[dict]) -> None:
+    for table, entries in zip(tables, copies, strict=True):
+        if list(map(id, (*table, *table.values()))) != list(map(id, (*entries, *entries.values()))):
+            table.clear()
+            table.update(entries)
+    object.__setattr__(thing, "__class__", kind)
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:

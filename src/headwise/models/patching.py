@@ -50,11 +50,11 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
     for path in [path for path, module in modules.items() if is_attention(module)]:
         if (name := attention_name(Location(modules, path))) in ("eager", "sdpa"):
             edit.set(modules[path], STOCK_ATTENTION, name)
-    if configs := configs_in(model):
+    if configs_in(model):  # not kept, as `unshare_configs` counts who holds them
         from headwise.models.backend import attend
 
         _choose_attention(edit, model)
-    for holder, config in configs.items():
+    for holder, config in configs_in(model).items():
         if edit.lasting:
             edit.set(holder, "_headwise_attention", attend)  # unpickling this imports, and so registers, the backend
         if switches_to_eager(holder):
