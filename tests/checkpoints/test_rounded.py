@@ -259,6 +259,7 @@ def test_damage_to_format_2_is_refused_too(tmp_path):
     "name",
     [
         *(f"format2/{name}" for name in ("bert", "gpt2", "llama")),
+        *(f"format3/{family}-{precision}" for family in ("bert", "llama") for precision in ("int8", "int4")),
     ],
 )
 def test_a_stored_checkpoint_loads_for_ever(name, tmp_path):
