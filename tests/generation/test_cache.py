@@ -155,7 +155,9 @@ def test_gradients_flow_where_stock_has_them(pair):
             model.requires_grad_(False)
             cache = model(FIRST).cache
             prefix = cache.layers[1].values.requires_grad_()
-            found[-1] += torch.autograd.grad(model(REST, cache=cache).logits.sin().sum(), prefix)
+            cache.layers[1].values = prefix * 2
+            keep = torch.arange(13).expand(4, -1) < 6  # its last slots see no token through their window
+            found[-1] += torch.autograd.grad(model(REST, keep, cache=cache).logits.sin().sum(), prefix)
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 

@@ -1,8 +1,7 @@
 """A whole encoder or decoder, from ids to hidden states, as one native call."""
 
-import copy
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -51,7 +50,8 @@ class FusedStack(Engine):
         if self.model.is_causal:
             from headwise.generation import cache  # which needs transformers
 
-            self.new_cache, self._extending = cache.cache_maker(module.config), cache.extending
+            self._forked, self._extending = cache.forked, cache.extending
+            self.new_cache = partial(cache.forked, cache.PagedCache(config=module.config))
             self._cache_specs, self._chunker = lru_cache(1)(self._stack.cache_specs), Chunker()
 
     @staticmethod
@@ -76,11 +76,7 @@ class FusedStack(Engine):
         keep, stock = inputs.mask, None
         computed = range(inputs.past, inputs.past + padding_until)
         if keep is not None and not self.skip_padding and self.model.attends_to_padding(keep, computed):
-            if not self.model.is_causal:
-                raise Unsupported("a padded position saw no token, and so attended to the padding")
-            # Left padding always does, and must not change the tokens' bits. So only the padding comes from this pass.
-            changed = {"cache": copy.deepcopy(inputs.cache), "use_cache": False, "return_dict": True}
-            stock, padding_until = self._original(**{**inputs.arguments, **changed}), 0
+            stock, padding_until = self._unfused_states(inputs), 0
         if inputs.cache is None and inputs.returns_cache:
             inputs = inputs._replace(cache=self.new_cache())
 
@@ -91,7 +87,7 @@ class FusedStack(Engine):
             pooled = dense(last.select(1, 0).float(), activation).to(self.dtype)
         states.append(last)
         if keep is not None and stock is not None:
-            for ours, theirs in zip(states, stock.hidden_states or [stock.last_hidden_state], strict=True):
+            for ours, theirs in zip(states, stock, strict=True):
                 is_padding = keep[:, -ours.shape[1] :] == 0
                 ours[is_padding] = theirs[:, -ours.shape[1] :][is_padding]
         if self.skip_padding and keep is not None and padding_until and not all(keep.select(1, inputs.past).tolist()):
@@ -99,6 +95,20 @@ class FusedStack(Engine):
             for state in states:
                 state[keep[:, inputs.past] == 0, 0] = 0
         return self.model.output(inputs, last, pooled, states)
+
+    def _unfused_states(self, inputs: Inputs) -> Sequence[Tensor]:
+        """For padding that sees no token, and so attends to the padding.
+
+        A decoder's left padding always does, and must not change the tokens' bits. So only the padding comes from here.
+        """
+        if not self.model.is_causal:
+            raise Unsupported("a padded position saw no token, and so attended to the padding")
+        try:
+            cache = None if inputs.cache is None else self._forked(inputs.cache)
+        except TypeError as refusal:
+            raise Unsupported(str(refusal)) from None
+        output = self._original(**{**inputs.arguments, "cache": cache, "use_cache": False, "return_dict": True})
+        return output.hidden_states or [output.last_hidden_state]
 
     def _needed(self, inputs: Inputs, reads: Reads | None) -> tuple[range, int]:
         """The slots of the last state that the caller reads, and the slot before which padding is computed."""

@@ -5,14 +5,13 @@ else that reads or writes its keys moves it back into tensors, and from then on 
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from headwise.backends.cpu import packed, specs
@@ -112,16 +111,11 @@ class PagedWindowLayer(PagedLayer, DynamicSlidingWindowLayer):
 _PAGED = {kind: paged for paged in (PagedLayer, PagedWindowLayer) for kind in (paged, paged.stock_class)}
 
 
-def cache_maker(config: PreTrainedConfig) -> Callable[[], PagedCache]:
-    """Makes the empty cache that the model would, without reading the config each time."""
-    empty = PagedCache(config=config)
-
-    def make() -> PagedCache:
-        cache = copy.copy(empty)
-        cache.layers = list(map(copy.copy, empty.layers))
-        return cache
-
-    return make
+def forked(cache: Any) -> Any:
+    """A cache that holds the same keys, and grows apart from this one. It raises TypeError for another kind."""
+    twin = copy.copy(cache)
+    twin.layers = list(map(copy.copy, _layers_of(cache)))
+    return twin
 
 
 @contextmanager
@@ -132,11 +126,9 @@ def extending(
 
     It raises TypeError or ValueError for a cache that is not as the stack's model makes them. `dtype` is the model's.
     """
-    if type(cache) not in (PagedCache, DynamicCache) or cache.offloading or "update" in vars(cache):
-        raise TypeError(f"it was given a {type(cache).__name__} that is not a plain DynamicCache")
-    layers = cache.layers
-    if len(layers) < len(wanted) and cache.layer_class_to_replicate is not None:
-        layers = layers + [cache.layer_class_to_replicate() for _ in wanted[len(layers) :]]
+    layers = _layers_of(cache)
+    if len(layers) < len(wanted) and cache.layer_class_to_replicate is DynamicLayer:
+        layers = layers + [DynamicLayer() for _ in wanted[len(layers) :]]
     paged = [_paged(layer, spec, dtype) for layer, spec in zip(layers[: len(wanted)], wanted, strict=True)]
     if in_chunks:  # a window frees what earlier chunks added, so those cannot be cropped away
         paged = list(map(copy.copy, paged))
@@ -148,24 +140,31 @@ def extending(
             if each.slots > past:
                 each.crop(past)
         raise
-    for layer, twin in zip(layers, paged, strict=False):
-        if twin is not layer:
+    if paged != cache.layers:
+        for layer, twin in zip(layers, paged, strict=False):
             layer.__dict__, layer.__class__ = vars(twin), type(twin)
-    cache.layers, cache.__class__ = layers, PagedCache
+        cache.layers, cache.__class__ = layers, PagedCache
+
+
+def _layers_of(cache: Any) -> list[Any]:
+    """Those of a cache that does nothing of its own as it is updated."""
+    is_plain = type(cache) in (PagedCache, DynamicCache) and not cache.offloading and "update" not in vars(cache)
+    if not is_plain or not _PAGED.keys() >= set(map(type, cache.layers)):
+        raise TypeError(f"it was given a {type(cache).__name__} that is not a plain DynamicCache")
+    return cache.layers
 
 
 def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
     """The layer itself if it has such pages, and else a twin that has."""
-    state, kind = vars(layer), _PAGED.get(type(layer))
-    if kind is None or "update" in state:
-        raise TypeError(f"its cache has a {type(layer).__name__}")
-    span = state.get("sliding_window")
-    if span is not None and span - 1 != spec.window:
+    state = layer.__dict__
+    if "update" in state:
+        raise TypeError("a layer of its cache has an `update` of its own")
+    if "sliding_window" in state and state["sliding_window"] - 1 != spec.window:
         raise ValueError("its cache has another window than its attention")
-    if spec.window is not None and (span is None or state["record_past"]):  # then stock keeps every key
+    if spec.window is not None and state.get("record_past", True):  # then stock keeps every key
         spec = spec._replace(window=None)
-    if type(layer) is kind:
-        if layer.pages.spec == spec and layer.dense_dtype == dtype:
+    if "pages" in state:
+        if state["pages"].spec == spec and state["dense_dtype"] is dtype:
             return layer
         state = layer._stock_state()
 
@@ -181,7 +180,7 @@ def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
             dropped = keys.new_zeros(()).expand(*keys.shape[:2], first, keys.shape[3])
             pages.append(dropped, dropped)
         pages.append(keys, values)
-    twin = object.__new__(kind)
+    twin = object.__new__(_PAGED[type(layer)])
     vars(twin).update(state, pages=pages, dense_dtype=dtype, first_slot=first)
     vars(twin).update(is_initialized=True, device=torch.device("cpu"))
     return twin

@@ -27,8 +27,8 @@ class Angles:
     def at(self, chosen: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         """For some of a call's positions: each kind's cosines and sines, and if those are tables, the rows to take."""
         if self._tables and chosen.dtype is torch.int64:
-            least, greatest = chosen.aminmax()
-            if least.item() >= 0 and greatest.item() < _TABLED:
+            rows = chosen.tolist()
+            if min(map(min, rows)) >= 0 and max(map(max, rows)) < _TABLED:
                 return [(cos, sin, chosen) for cos, sin in self._tables]
         # One more slot holds the whole call's greatest position, so that every chunk of it is scaled alike.
         chosen = torch.cat([chosen, positions.amax(1, keepdim=True)], 1)
