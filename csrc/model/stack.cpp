@@ -23,18 +23,26 @@ void fill_uncomputed(const Batch& batch, const Text& text, const View& state, In
         if (!batch.is_shown(text.sample, slot)) std::fill_n(row(slot), bytes, 0);
 }
 
-// The output layer reads the last state as the caller gets it, so it gives the bits that it would give by itself.
+// The output layer reads and gives values of the type of `out`, so it gives the bits that it would give by itself.
 void write_logits(const Batch& batch) {
     const Projection& output_layer = **batch.output_layer;
     const FlatRows logits(batch.logits, "logits", output_layer.outputs());
+    const LinearKernels& kernels = selected_linear_kernels();
     const Index slots = batch.out.shape[1];
     for_each_block(logits.count, output_layer.work(), [&](Span rows) {
         Scratch scratch;
         const FloatRows states = take_rows(scratch, rows.size(), output_layer.inputs());
         for (Index row = rows.begin; row < rows.end; ++row)
-            selected_linear_kernels().read_row(row_of(batch.out, row / slots, row % slots), output_layer.inputs(),
-                                               states[row - rows.begin]);
+            kernels.read_row(row_of(batch.out, row / slots, row % slots), output_layer.inputs(),
+                             states[row - rows.begin]);
         output_layer.apply(rows.size(), {states}, logits.from(rows.begin));
+        if (batch.out.type == Type::float32) return;
+        for_each_index(rows.size(), threads_for(4 * double(rows.size() * output_layer.outputs())), [&](Index i) {
+            Scratch narrow;
+            const TypedRow rounded{narrow.take(output_layer.outputs()), batch.out.type, 1};
+            kernels.write_row(logits[rows.begin + i], output_layer.outputs(), rounded);
+            kernels.read_row(rounded, output_layer.outputs(), logits[rows.begin + i]);
+        });
     });
 }
 

@@ -216,7 +216,7 @@ def test_embeddings_of_each_kind_and_the_output_layer(dtype):
     terms = specs.Embedding(None, ids, matrix, 3.0), specs.Embedding(table, ids), specs.Embedding(table[None, 2:3])
     _, got, logits = stack(terms, None, padding_until=0, slots=range(2, 6), dtype=dtype, output_layer=output_layer)
     assert torch.equal(got, (matrix.rows(ids) * 3 + table + table[2])[:, 2:].to(dtype))
-    assert torch.equal(logits, output_layer(got.float()))
+    assert torch.equal(logits, output_layer(got.float()).to(dtype).float())
 
 
 def test_a_nan_stays_in_its_own_text():

@@ -33,7 +33,6 @@ class FusedLanguageModel(NamedTuple):
         slots = range(inputs.length - outputs, inputs.length)
         logits = self.stack.run(inputs, slots, 0, self.output_layer).logits
         assert logits is not None
-        if self.softcap is None and self.stack.dtype is torch.float32:
+        if self.softcap is None:
             return logits
-        logits = logits.to(self.stack.dtype)  # the model rounds them, and caps them in its own dtype
-        return (logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)).float()
+        return logits.to(self.stack.dtype).div_(self.softcap).tanh_().mul_(self.softcap).float()  # as the model does

@@ -172,4 +172,4 @@ class StackCall(NamedTuple):
     rotations: tuple[Rotation, ...]
     cache: tuple[Packed, ...]  # none, or one for each block. Each gains the L slots, unless the call raises
     output_layer: Packed | None
-    logits: Tensor | None  # float32 [B, the slots of `out`, V]: what the output layer makes of `out`
+    logits: Tensor | None  # float32 [B, the slots of `out`, V]: what the output layer makes of `out`, rounded like it
