@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from transformers import AutoTokenizer
 
 import headwise as hw
 from headwise.acceleration import calibration
@@ -126,6 +127,18 @@ def test_weights_that_read_one_input_share_its_scales():
         assert all(other is first for other in others) and first.std() > 0
 
 
+def test_a_channel_that_only_the_first_token_uses_is_made_smaller():
+    model = tiny_model("llama", num_hidden_layers=1)
+    mlp, table = model.model.layers[0].mlp, model.model.embed_tokens.weight
+    model.model.layers[0].self_attn.o_proj.weight[0] = table[:, 0] = 0
+    table[model.config.bos_token_id, 0] = 100
+    for projection in (mlp.gate_proj, mlp.up_proj):
+        projection.weight[5] = 0
+        projection.weight[5, 0] = 10
+    scales = integers(model, "int8")["model.layers.0.mlp.down_proj.weight"].input_scale
+    assert scales[5] < 0.3 * scales.median()
+
+
 def test_the_weight_that_int4_would_harm_most_stays_in_int8():
     model = tiny_model("llama", num_hidden_layers=5)
     for layer in model.model.layers:
@@ -201,6 +214,19 @@ def test_a_table_that_is_read_without_a_call_is_not_rounded():
     rounded = integers(tiny_model("deberta_v2", position_buckets=64), "int8")
     assert "deberta.embeddings.position_embeddings.weight" in rounded
     assert "deberta.encoder.rel_embeddings.weight" not in rounded
+
+
+@pytest.mark.pretrained
+def test_int8_keeps_a_real_decoders_predictions_at_its_first_position_too():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = hw.load(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+    starts = ["The keeper lit the lamp at dusk, and the ships turned for home.", "When water boils, its bubbles rise."]
+    starts += ["Rain is expected in the north on Monday.", "She asked how to reset a forgotten password."]
+    ids = torch.tensor([row[:8] for row in tokenizer(starts)["input_ids"]])
+    expected = model(ids).logits.double().log_softmax(-1)
+    found = hw.accelerate(model, precision="int8")(ids).logits.double().log_softmax(-1)
+    divergence = (expected.exp() * (expected - found)).sum(-1)
+    assert divergence[:, 0].mean() < 0.02 and divergence[:, 1:].mean() < 0.01
 
 
 def test_an_error_in_a_pass_reaches_the_caller_and_leaves_no_thread():

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 import headwise as hw
 from headwise.checkpoints.onnx import export
 from headwise.cli import app
+from headwise.models.quantized import is_quantized
 from tests import pipelines
 from tests.compression.helpers import family_batches
 from tests.models.helpers import contents, first_layers
@@ -123,6 +124,22 @@ def test_a_compressed_model_exports_in_either_precision(keep, precision, tmp_pat
     with torch.no_grad():
         expected = model(**inputs).logits
     assert (outputs["logits"] - expected).norm() < (0.1 if precision == "int8" else 1e-4) * expected.norm()
+    assert any(node.op_type.startswith("MatMulInteger") for node in nodes) == (precision == "int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rounded", "precision"), [("int8", "int8"), ("int4", "int8"), ("int8", "float32")])
+def test_a_model_that_holds_only_integers_exports(rounded, precision, tmp_path):
+    model, inputs = tiny_model("distilbert", n_layers=1), tiny_inputs("distilbert", batch=8)
+    hw.accelerate(model, precision=rounded, batches=[inputs], keep_float=False)
+    held = list(map(is_quantized, model.parameters()))
+    export.export_onnx(model, tmp_path / "model.onnx", precision=precision)
+    outputs, nodes = served(tmp_path / "model.onnx", inputs)
+    assert any(held) and list(map(is_quantized, model.parameters())) == held
+
+    with torch.no_grad():
+        expected = hw.unpatch(model).double()(**inputs).logits
+    assert (outputs["logits"] - expected).norm() < (0.06 if precision == "int8" else 1e-4) * expected.norm()
     assert any(node.op_type.startswith("MatMulInteger") for node in nodes) == (precision == "int8")
 
 

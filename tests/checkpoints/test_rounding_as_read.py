@@ -99,10 +99,11 @@ def test_the_file_is_never_in_memory_whole(precision, tmp_path, monkeypatch):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        hw.load(tmp_path, precision=precision, batches=[tiny_inputs("llama")], dtype="bfloat16")
+        with torch.inference_mode():
+            model = hw.load(tmp_path, precision=precision, batches=[tiny_inputs("llama")], dtype="bfloat16")
     finally:
         torch.set_num_threads(threads)
-    assert len(seen) > 48 and 0 < max(seen) < 0.6 * file.stat().st_size
+    assert model.dtype == torch.bfloat16 and len(seen) > 48 and 0 < max(seen) < 0.6 * file.stat().st_size
 
 
 @on_linux

@@ -55,7 +55,7 @@ def _sample(model: Any, matrices: dict[nn.Module, packed.Matrix], seed: int) -> 
             input_ids=ids if cache is None else ids[:, -1:], cache=cache, use_cache=True, return_dict=True
         )
         cache, totals = output.get("cache"), output.logits[:, -1].softmax(-1).cumsum(-1)
-        draws = torch.rand((len(ids), 1), generator=generator, device="cpu") * totals[:, -1:]
+        draws = torch.rand((len(ids), 1), generator=generator, dtype=torch.float32, device="cpu") * totals[:, -1:]
         ids = torch.cat([ids, torch.searchsorted(totals, draws).clamp_(max=totals.shape[1] - 1)], 1)
     return ids
 
@@ -64,7 +64,7 @@ def _made_up_ids(model: Any, shape: tuple[int, int], generator: torch.Generator)
     """Vocabularies put their common tokens early, so each power of ten gets as many draws."""
     table = token_embedding(model)
     assert table is not None
-    draws = torch.rand(shape, generator=generator, device="cpu") * math.log(table.num_embeddings)
+    draws = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * math.log(table.num_embeddings)
     ids = draws.exp().long().clamp(max=table.num_embeddings - 1)
     # Users' texts may or may not begin with the model's own first token, whose activations are like no other's.
     if isinstance(first := getattr(model.config, "bos_token_id", None), int) and 0 <= first < table.num_embeddings:
