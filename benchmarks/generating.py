@@ -31,7 +31,7 @@ _TASKS = {
     "summary": ("a summary", "Write a summary of this passage.\n\n{passage}"),
     "answer": ("an answer from a passage", "{passage}\n\nUse the passage to answer in a whole sentence. {question}"),
 }
-ROWS = (*_FREE, *_TASKS, "prompt", "long", "batch")
+ROWS = (*_FREE, *_TASKS, "long", "batch", "prompt")
 
 _SHORT_PROMPT, _TOKENS, _BATCH, _CANDIDATES = 16, 48, 8, 16
 _PROMPT, _CONTEXT, _LATE_TOKENS, _LONGEST_ANSWER = 512, 4096, 32, 80
@@ -160,10 +160,8 @@ class Generating:
     def _add(self, work, seconds, attention, calls):
         passes, steps = [_passes(call) for call in calls], sum(job.count for job in work.jobs)
         ours, peer = seconds["headwise"], min(seconds.get(name, math.inf) for name in PEERS)
-        figures = {"Model": self.decoder.name, "Work": work.label, "Precision": self.precision}
-        cells = figures | {
-            name: milliseconds(1e3 * seconds[name]) if name in seconds else "" for name in self.race.runners
-        }
+        cells = {"Model": self.decoder.name, "Work": work.label, "Precision": self.precision}
+        cells |= {name: milliseconds(1e3 * seconds[name]) if name in seconds else "" for name in self.race.runners}
         cells |= {"Over the peer": f"{peer / ours:.2f}" if peer < math.inf else "", "Its attention": attention or ""}
         if steps == 1:
             flops = forward_flops(self.stock, [_PROMPT], causal=True) / ours
@@ -175,7 +173,7 @@ class Generating:
             title, rates = "Generating, ms", {"Tokens a second": f"{steps * len(work.jobs[0].prompts) / ours:,.1f}"}
             rates |= {"Tokens a pass": f"{steps / sum(passes):.2f}", "GB/s": f"{read / 1e9:.1f}"}
             rates |= {"Of read bandwidth": f"{read / self.peaks.bandwidth:.0%}"}
-        self.race.add(title, figures | {"seconds": seconds} | rates, cells | rates)
+        self.race.add(title, cells | rates | {"seconds": seconds}, cells | rates)
 
     def _asked(self, form, article):
         """As long as our own answer, since what a model writes after its end is often a loop."""

@@ -3,7 +3,6 @@
 Each row is a fresh process. One alone, say: --models SmolLM2-135M --rows folder --precisions int8 --only headwise
 """
 
-import importlib
 import pickle
 import time
 from functools import partial
@@ -107,7 +106,7 @@ def _on_torch(architecture, prompt, opener, *arguments):
     model = opener(*arguments)
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, do_sample=False, pad_token_id=0)
     found = meter.read()
-    if opener is _load and arguments[1] is None:
+    if opener is not _stock:
         found["Pickle"] = len(pickle.dumps(model)) / 1e6
     return found
 
@@ -137,7 +136,8 @@ def _round_searcher(name, folder):
 
 
 def _serve(folders, source, passages, question):
-    importlib.import_module("sentence_transformers")
+    import sentence_transformers  # noqa: F401  (so that it counts among the imports)
+
     imports = _megabytes()
     embedder, reranker, model = map(hw.load, folders)
     similarities = embedder.similarity(embedder.encode(question), embedder.encode(passages))[0]

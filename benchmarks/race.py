@@ -58,7 +58,7 @@ class Race:
         self.options, self.runners = options, ["stock", *peers, "headwise"]
         packages = ["torch", "transformers", *(_PACKAGES[name] for name in options.only if name in _PACKAGES)]
         self.setting = {"machine": machine(), "versions": {name: version(name) for name in packages}}
-        self.tables = defaultdict(list)
+        self.tables, self._title = defaultdict(list), None
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         print(f"{machine()}; " + ", ".join(map(" ".join, self.setting["versions"].items())))
@@ -99,8 +99,9 @@ class Race:
     def add(self, title, figures, cells=None):
         """One row of the table with this title. `cells` are shown in place of `figures`."""
         cells = cells or figures
-        if title not in self.tables:
+        if title != self._title:
             header(title, *cells)
+            self._title = title
         row(*cells.values())
         self.tables[title].append(figures)
         if self.options.json:
