@@ -1,20 +1,21 @@
 """Cut a long call into chunks that need little scratch memory, and between which Ctrl-C is heard."""
 
 from collections.abc import Iterator
+from math import ceil
 from time import perf_counter
 
 from torch import Tensor
 
-SECONDS = 0.3  # for a chunk
+SECONDS = 0.6  # for a chunk. Each reads every weight, which in a large model takes much of that
 MOST_SLOTS = 512
-_LEAST_ROWS, _MOST_ROWS = 16, 2048
+_LEAST_ROWS, _MOST_ROWS, _STEP = 32, 2048, 16
 
 
 class Chunker:
     """Learns how many rows a stack runs in that time. Where a text is cut changes no bit of its result."""
 
     def __init__(self) -> None:
-        self._rows = 4 * _LEAST_ROWS
+        self._rows = _LEAST_ROWS
 
     def slots(self, texts: int) -> int:
         """In the next chunk."""
@@ -30,6 +31,6 @@ class Chunker:
             yield range(start, stop)
             if stop < length:  # the last may be too short to tell
                 rows = texts * (stop - start) if keep is None else int(keep[:, -length:][:, start:stop].count_nonzero())
-                in_time = int(rows * SECONDS / (perf_counter() - began))
-                self._rows = max(_LEAST_ROWS, min(_MOST_ROWS, in_time - in_time % _LEAST_ROWS))
+                in_time = rows * SECONDS / (perf_counter() - began)
+                self._rows = max(_LEAST_ROWS, min(_MOST_ROWS, _STEP * ceil(in_time / _STEP)))
             start = stop
