@@ -9,7 +9,7 @@ import pytest
 
 import headwise as hw
 from tests.models.helpers import assert_close, edit_config, first_layers, forward
-from tests.tiny_models import tiny_model
+from tests.tiny_models import tiny_inputs, tiny_model
 
 ROUNDS = int(os.environ.get("HEADWISE_FUZZ_ROUNDS", "60"))
 JUNK = [None, True, -1, 0, 1, 3, 2.0, 99, float("nan"), "", "1", "x\ny", [], [0], [-1], [[0]], ["0"], {}, {"0": [1]}]
@@ -33,7 +33,7 @@ def damage_the_manifest(folder, rng):
 
 
 def damage_the_header(folder, rng):
-    data = (folder / "model.safetensors").read_bytes()
+    data = (file := next(folder.glob("*.safetensors"))).read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     if rng.random() < 0.2:
@@ -41,11 +41,11 @@ def damage_the_header(folder, rng):
     else:
         change_a_value(header, rng)
     text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    file.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
 
 
 def damage_the_bytes(folder, rng):
-    file = folder / "model.safetensors"
+    file = next(folder.glob("*.safetensors"))
     data = bytearray(file.read_bytes())
     at = rng.randrange(rng.choice([8, 200, len(data)]))
     data[at : rng.choice([at + 1, at + 9, len(data)])] = rng.randbytes(rng.choice([0, 1, 9]))
@@ -71,11 +71,12 @@ DAMAGE = [damage_the_manifest, damage_the_header, damage_the_bytes, damage_the_s
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("family", ["t5", "llama"])
-def test_fuzz_the_loader(family, damage, tmp_path):
+@pytest.mark.parametrize(("family", "precision"), [("t5", "float32"), ("llama", "int4")])
+def test_fuzz_the_loader(family, precision, damage, tmp_path):
     model = tiny_model(family)
     model.generation_config.max_new_tokens = 7
-    hw.save(hw.remove_heads(model, first_layers(model)), tmp_path / "whole")
+    hw.remove_heads(model, first_layers(model))
+    hw.save(hw.accelerate(model, precision=precision, batches=[tiny_inputs(family)]), tmp_path / "whole")
     expected, refusals = forward(model, family), 0
     for seed in range(ROUNDS):
         folder = shutil.copytree(tmp_path / "whole", tmp_path / str(seed))
