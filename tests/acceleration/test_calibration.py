@@ -109,6 +109,11 @@ def test_a_16_bit_model_is_calibrated_in_float32(family, precision):
     assert_same(integers(narrow, precision, batches), integers(copy.deepcopy(narrow).float(), precision, batches))
 
 
+def test_a_16_bit_module_of_ones_own_takes_16_bit_batches():
+    narrow, x = Skipping().bfloat16(), torch.randn(4, 9, 32).bfloat16()
+    assert_same(integers(narrow, "int4", [x]), integers(copy.deepcopy(narrow).float(), "int4", [x.float()]))
+
+
 def test_padding_and_tokens_that_are_not_finite_count_for_nothing():
     model, batch = encoder(), texts()
     other = batch | {"input_ids": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 77)}

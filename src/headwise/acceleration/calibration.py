@@ -96,7 +96,8 @@ class _Calibration:
                 with suppress(TypeError, ValueError, AttributeError, IndexError, RuntimeError):
                     self._look(inner, self._own_batches(inner))
                     reached.update(inner.modules())
-        self.groups = sharing_inputs(structure, chosen_weights(model, structure, self._survey.called))
+        called = self._survey.called if self._parts else None
+        self.groups = sharing_inputs(structure, chosen_weights(model, structure, called))
 
     def smoothing(self, group: Group) -> Tensor:
         """Input scales that move half of each channel's size into the weights (SmoothQuant, Xiao et al. 2023).

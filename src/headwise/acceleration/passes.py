@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.parts import linears_of
 from headwise.acceleration.selection import Blocks, Weight
-from headwise.acceleration.widening import widen
+from headwise.acceleration.widening import widen, widened
 from headwise.acceleration.workers import Workers
 from headwise.models.adapters.sentence import network_of
 from headwise.models.adapters.transformers import models_in
@@ -105,7 +105,7 @@ class Passes:
 
     def pieces(self, batches: Iterable[AnyBatch]) -> Iterator[Batch]:
         """The batches, cut where that is known to be safe, so that each job is small."""
-        for batch in checked_batches(batches):
+        for batch in map(widened, checked_batches(batches)):
             main = main_input(batch)
             if self._is_transformers and main.ndim > 1 and all(_has_rows(each, main) for each in batch.values()):
                 step = max(1, _PIECE_TOKENS // main[0].numel())

@@ -28,8 +28,8 @@ def as_matrix(holders: Holders) -> Tensor:
     return Linear(module, Rows(name)).weight.detach()
 
 
-def chosen_weights(model: nn.Module, structure: Structure | None, called: Collection[nn.Module]) -> list[Weight]:
-    """`called` has the tables that calibration saw in use. It is empty if nothing could be run."""
+def chosen_weights(model: nn.Module, structure: Structure | None, called: Collection[nn.Module] | None) -> list[Weight]:
+    """`called` has the tables that calibration saw in use. It is None if nothing could be run."""
     groups = structure.groups if structure else []
     in_blocks = {linear.base for group in groups for linear in (*group.inputs.values(), group.output)}
     tokens = {id(table.weight) for inner in models_in(model) if (table := token_embedding(inner)) is not None}
@@ -42,7 +42,7 @@ def chosen_weights(model: nn.Module, structure: Structure | None, called: Collec
         if not (isinstance(module, nn.Embedding) and module.max_norm is None and "weight" in module._parameters):
             continue
         # A model that reads a table's weight without calling it would get past the rounding.
-        is_looked_up = module in called or not called
+        is_looked_up = called is None or module in called
         is_large = type(module) is nn.Embedding and module.weight.numel() >= large
         if id(module.weight) in tokens or (is_large and is_looked_up):
             chosen.add((module, "weight"))

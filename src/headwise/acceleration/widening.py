@@ -24,6 +24,11 @@ def widen(model: nn.Module) -> None:
                     table[name] = _Widened(tensor) if tensor.ndim > 1 else tensor.float()
 
 
+def widened(values: Any) -> Any:
+    """With each 16-bit tensor in it as float32."""
+    return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor, values)
+
+
 class _Widened(Tensor):
     """Seems to be float32, and is so only during each operation. Then its file's pages are given back."""
 
@@ -42,16 +47,18 @@ class _Widened(Tensor):
         cls, operation: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         read: list[Tensor] = []
-        looks_up = operation is torch.ops.aten.embedding.default
 
         def unwrapped(weight: _Widened) -> Tensor:
             read.append(weight.stored)
-            return weight.stored if operation.is_view or looks_up else weight.stored.float()
+            return weight.stored
 
         args, options = tree_map_only(cls, unwrapped, (args, kwargs or {}))
-        result = operation(*args, **options)
         if operation.is_view:
-            return tree_map_only(Tensor, cls, result)
+            return tree_map_only(Tensor, cls, operation(*args, **options))
+        if operation is torch.ops.aten.embedding.default:
+            result = operation(*args, **options).float()
+        else:
+            result = operation(*widened(args), **widened(options))
         for weight in read:
             done_reading(weight)
-        return result.float() if looks_up else result
+        return result
