@@ -1,6 +1,5 @@
 """torch's attention layer and function, with their arguments, mask polarity and state dict, on headwise's kernels."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -10,7 +9,7 @@ from torch.nn.functional import linear, pad
 
 from headwise import masks
 from headwise.backends import jagged
-from headwise.backends.call import TorchFramework, is_readable
+from headwise.backends.call import TorchFramework
 from headwise.backends.dropout import dropped
 from headwise.functional import attention, attention_weights
 from headwise.masks import shapes
@@ -18,13 +17,12 @@ from headwise.masks.kinds import Dense, Mask, Padding
 from headwise.masks.layer_settings import check_count
 from headwise.nn.observers import Pass, is_observed, padded_input, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
+from headwise.nn.torch_masks import CAUSAL, check_mask_type, translate_masks
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
 
 __all__ = ["MultiheadAttention", "scaled_dot_product_attention"]
-
-_CAUSAL = masks.causal()
 
 
 def scaled_dot_product_attention(
@@ -44,11 +42,11 @@ def scaled_dot_product_attention(
         options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return jagged.attend(scaled_dot_product_attention, query, key, value, **options)
     q, k, v = _with_matching_heads(query, key, value, enable_gqa)
-    mask, bias, offset = _CAUSAL if is_causal else None, None, 0
+    mask, bias, offset = CAUSAL if is_causal else None, None, 0
     if type(attn_mask).__name__ == "CausalBias":  # importing this class would load the compiler
-        mask, offset, attn_mask = _CAUSAL, _causal_bias_offset(cast("CausalBias", attn_mask), q, k, is_causal), None
+        mask, offset, attn_mask = CAUSAL, _causal_bias_offset(cast("CausalBias", attn_mask), q, k, is_causal), None
     elif attn_mask is not None:
-        _check_mask_type(attn_mask, "attn_mask")
+        check_mask_type(attn_mask, "attn_mask")
         attn_mask = _with_rank(attn_mask, q.ndim)
         if attn_mask.dtype == torch.bool:
             mask = _both(mask, Dense(attn_mask, true_blocks=False))
@@ -115,9 +113,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         else:
             q, k, v = self._project(query, key, value)
             batched = query.ndim == 3
-            keep, mask, bias = self._translate_masks(
-                q, k, batched, key_padding_mask, attn_mask, is_causal, need_weights
-            )
+            keep, mask, bias = translate_masks(
+                (*q.shape[:3], k.shape[2]), q.device, batched, key_padding_mask, attn_mask, is_causal,
+                extra_keys=self._extra_keys, need_weights=need_weights,
+            )  # fmt: skip
             if keep is not None:
                 mask = _both(mask, Padding(keep))
                 v = torch.where(keep[:, None, :, None], v, 0) if need_weights else v  # 0 x NaN is NaN
@@ -144,7 +143,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         batches = jagged.unpack(3, query=query, key=key, value=value)
         projected = self._project(*(texts.rows for texts in batches))
         q, k, v = (texts.with_rows(heads.squeeze(0)) for texts, heads in zip(batches, projected, strict=True))
-        causal, weights = _CAUSAL if is_causal else None, []
+        causal, weights = CAUSAL if is_causal else None, []
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             heads, shares = self._heads(q, k, v, causal, None, need_weights)
@@ -176,7 +175,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if is_observed(self) and padded.shape[1] < padded_input.length:
             padded = pad(padded, (0, 0, 0, padded_input.length - padded.shape[1]))
         q, k, v = (split_heads(part, self.num_heads, self.head_dim) for part in padded.chunk(3, -1))
-        mask = _both(masks.lengths(counts, counts), _CAUSAL if is_causal else None)
+        mask = _both(masks.lengths(counts, counts), CAUSAL if is_causal else None)
         output, weights = self._attend(q, k, v, mask, None, need_weights)
         return torch.nested.as_nested_tensor([row[:count] for row, count in zip(output, counts, strict=True)]), weights
 
@@ -221,47 +220,6 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _extra_keys(self) -> int:
         return int(self.bias_k is not None) + int(bool(self.add_zero_attn))
 
-    def _translate_masks(
-        self,
-        q: Tensor,
-        k: Tensor,
-        batched: bool,
-        key_padding_mask: Tensor | None,
-        attn_mask: Tensor | None,
-        is_causal: bool,
-        need_weights: bool,
-    ) -> tuple[Tensor | None, Mask | None, Tensor | None]:
-        """The keys to keep [B, K], any other mask and the score bias. Every query sees the extra keys."""
-        if attn_mask is None and key_padding_mask is None and not is_causal:
-            return None, None, None
-        batch, heads, queries, _ = q.shape
-        extra = self._extra_keys
-        keys = k.shape[2] - extra
-        keep = mask = bias = None
-        if attn_mask is not None:
-            _check_mask(attn_mask, "attn_mask", [queries, keys], [batch * heads, queries, keys])
-            # As in torch, is_causal replaces attn_mask unchecked only with no padding mask and no weights.
-            if not (is_causal and key_padding_mask is None and not need_weights):
-                pairs = _as_flags_if_possible(attn_mask) if attn_mask.ndim == 2 else attn_mask
-                is_causal = is_causal and _hides_just_the_future(pairs)
-                if not is_causal:
-                    pairs = pad(pairs, (0, extra)) if extra else pairs
-                    pairs = pairs.unflatten(0, (batch, heads)) if pairs.ndim == 3 else pairs
-                    mask, bias = (masks.block(pairs), None) if pairs.dtype == torch.bool else (None, pairs)
-        if is_causal:
-            mask = _CAUSAL
-            if extra:
-                mask = mask | masks.padding(torch.arange(keys + extra, device=q.device)[None] >= keys)
-        if key_padding_mask is not None:
-            _check_mask(key_padding_mask, "key_padding_mask", [batch, keys] if batched else [keys])
-            padding = _as_flags_if_possible(key_padding_mask if batched else key_padding_mask[None])
-            padding = pad(padding, (0, extra)) if extra else padding
-            if padding.dtype == torch.bool:
-                keep = ~padding
-            else:
-                bias = padding[:, None, None] if bias is None else bias + padding[:, None, None]
-        return keep, mask, bias
-
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, bias: Tensor | None, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -302,32 +260,6 @@ def _number(value: float | Tensor) -> float:
 def _agree(query: Sequence[int], key: Sequence[int], value: Sequence[int], batch_axis: int) -> bool:
     """Whether these shapes have one rank and batch size, and as many values as keys."""
     return len(query) == len(key) and key[:-1] == value[:-1] and (len(key) == 2 or query[batch_axis] == key[batch_axis])
-
-
-def _check_mask_type(mask: object, name: str) -> None:
-    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
-        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"{name} must be a boolean or floating-point tensor; got {found}")
-
-
-def _check_mask(mask: Tensor, name: str, *allowed: list[int]) -> None:
-    _check_mask_type(mask, name)
-    if not any(mask.ndim == len(shape) and list(mask.shape) == shape for shape in allowed):
-        raise ValueError(f"expected {name} of shape {' or '.join(map(str, allowed))}; got {list(mask.shape)}")
-
-
-def _as_flags_if_possible(mask: Tensor) -> Tensor:
-    """torch's transformer layers turn boolean masks into 0 and -inf. As booleans again, they let work be skipped."""
-    if mask.dtype == torch.bool or mask.requires_grad or not is_readable(mask):
-        return mask
-    hidden = mask == -math.inf
-    return hidden if torch.equal(hidden, mask != 0) else mask
-
-
-def _hides_just_the_future(mask: Tensor) -> bool:
-    if mask.dtype != torch.bool or mask.ndim != 2 or not is_readable(mask):
-        return False
-    return torch.equal(mask, torch.ones_like(mask).triu_(1))
 
 
 def _causal_bias_offset(bias: "CausalBias", q: Tensor, k: Tensor, is_causal: bool) -> int:
