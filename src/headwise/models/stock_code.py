@@ -17,7 +17,7 @@ _DECORATOR_HOMES = ("transformers.", "sentence_transformers.", "kernels.", "head
 
 
 class StockCode:
-    """Follows methods to the functions that they call in their class, their file and torch.nn.functional."""
+    """Follows methods to what they call in their class, in torch.nn.functional and in another library's file."""
 
     def __init__(self) -> None:
         self.replaced: str | None = None  # the first thing that was not its library's own
@@ -33,7 +33,8 @@ class StockCode:
         for method in methods:
             self._follow_method(kind, method)
         for name in self._own_methods.get(kind, set()) & vars(module).keys():
-            self.replaced = self.replaced or f"{name} of a {kind.__name__}"
+            if not hasattr(type(vars(module)[name]), "is_fast_path"):
+                self.replaced = self.replaced or f"{name} of a {kind.__name__}"
         if len(self._found) > known:
             self._owners, self._names = zip(*self._found, strict=True)
             self._values = list(self._found.values())
@@ -54,7 +55,7 @@ class StockCode:
             self.replaced = self.replaced or f"{home.__name__}.{name}"
             return
         self._follow_calls(function, kind)
-        if is_ours(home) and not is_ours(base := class_defining(home.__mro__[1], name)):
+        if is_ours(home) and (base := class_defining(home.__mro__[1], name)) is not nn.Module and not is_ours(base):
             self._follow_method(base, name)  # the method that ours does the work of
 
     def _follow_calls(self, function: FunctionType, kind: type | None) -> None:
@@ -69,7 +70,8 @@ class StockCode:
             owner, name = home, first
             while isinstance(inner := getattr(owner, name, None), ModuleType) and attributes:
                 owner, name = inner, attributes.pop(0)
-            if owner in (home, nn.functional) and callable(inner) and not isinstance(inner, type):
+            is_followed = owner is nn.functional or (owner is home and not is_ours(function))
+            if is_followed and callable(inner) and not isinstance(inner, type):
                 self._follow_function(owner, name, inner)
 
     def _follow_function(self, owner: Any, name: str, value: Any) -> None:
@@ -86,7 +88,7 @@ class StockCode:
             self._follow_calls(function, None)
 
 
-def is_ours(kind: type) -> bool:
+def is_ours(kind: type | FunctionType) -> bool:
     return kind.__module__.startswith("headwise.")
 
 
