@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from headwise.acceleration.guard import GRADIENTS
 from headwise.acceleration.matrices import DTYPES, is_packed_table, matrix_of
 from headwise.backends.cpu import packed
 from headwise.models.linear import PLAIN_PARAMETERS, Linear
@@ -59,3 +60,14 @@ def check_weights(weights: Iterable[Tensor]) -> None:
         if weight.dtype not in DTYPES:
             dtype = str(weight.dtype).removeprefix("torch.")
             raise Unsupported(f"its weights are {dtype}, not float32, bfloat16 or float16")
+
+
+def check_input(x: object, *dtypes: torch.dtype) -> Tensor:
+    """One whose memory the core can read in PyTorch's place."""
+    if type(x) is not Tensor and type(x) is not nn.Parameter:
+        raise Unsupported(f"it was given a {type(x).__name__} for a tensor")
+    if x.dtype not in dtypes or not x.is_cpu or x.is_nested or x.layout is not torch.strided or x.is_neg():
+        raise Unsupported("an input was not a dense tensor of its dtype on the CPU")
+    if x.requires_grad and torch.is_grad_enabled():
+        raise Unsupported(GRADIENTS)
+    return x
