@@ -3,6 +3,7 @@
 Each row is a fresh process. One alone, say: --models SmolLM2-135M --rows folder --precisions int8 --only headwise
 """
 
+import gc
 import pickle
 import time
 from functools import partial
@@ -86,6 +87,7 @@ def _drop(source, precision):
 
 class _Meter:
     def __init__(self):
+        gc.collect()  # the imports leave a full collection nearly due, and it would fall on one contender by chance
         self.before, self.start = _megabytes(), time.perf_counter()
 
     def read(self):

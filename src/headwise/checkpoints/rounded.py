@@ -1,12 +1,10 @@
 """Save a rounded model as its integers, and open it again with no float copy of them."""
 
 import copy
-import gc
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -60,18 +58,6 @@ class _Hollow:
         return torch.full((), torch.nan, dtype=dtype, device=device).expand(self.shape)
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """So many new objects would start a search of all others for garbage, which takes as long as the rest of opening."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def write_rounded(model: "PreTrainedModel", weights: Mapping[str, Quantized], manifest: Manifest, folder: Path) -> None:
     """As `save_pretrained`, with the integers in place of their parameters and of those tied to them."""
     replaced = {id(model.get_parameter(name)) for name in weights}
@@ -111,13 +97,11 @@ def from_any_format(from_pretrained: Callable[..., Any], source: PathLike | None
     is_mapped = options.get("device_map") is not None
     weights = {name: file.expanded(name) if is_mapped else _Hollow(shape) for name, shape in file.shapes.items()}
     state = file.unrounded() | weights
-    with _without_collections():
-        model, info = from_pretrained(None, *args, state_dict=state, output_loading_info=True, **options)
+    model, info = from_pretrained(None, *args, state_dict=state, output_loading_info=True, **options)
     model.name_or_path = model.config.name_or_path = str(source)
     return Loaded(model, info, manifest.acceleration, file)
 
 
-@_without_collections()
 def accelerate_as_saved(loaded: Loaded) -> None:
     """Give the model its rounded weights, one at a time. Where the core cannot run them, it gets them as floats."""
     model, info, settings, file = loaded
