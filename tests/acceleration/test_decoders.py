@@ -171,6 +171,10 @@ def test_a_classifier_skips_padding_unless_it_reads_some(family):
         assert_near(fused(model, **batch | call).logits, stock(**batch | call).logits)
 
 
+def test_a_language_model_is_not_advised_to_skip_padding():
+    assert "skips padded positions in generate" in hw.explain_model(accelerated(decoder()))[0].reason
+
+
 def test_skipped_padding_is_zero():
     stock, batch = decoder(architecture="LlamaModel"), prompts()
     found = fused(accelerated(stock, skip_padding=True), **batch)[0]

@@ -11,10 +11,10 @@ from headwise.acceleration.accelerate import obstacle_of
 from headwise.acceleration.fast_path import FastPath, fast_paths_of
 from headwise.acceleration.fused import FusedStack
 from headwise.acceleration.packing import Unsupported
-from headwise.acceleration.padding import PoolingPipeline, PoolingTaskHead
+from headwise.acceleration.padding import Pooling
 from headwise.acceleration.parts import linears_of
 from headwise.acceleration.storage import settings_of
-from headwise.models.adapters.base_models import is_fusable
+from headwise.models.adapters.base_models import is_fusable, is_language_model
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear
@@ -67,7 +67,7 @@ def _parts(model: nn.Module, covered: set[nn.Module]) -> Iterator[Part]:
             yield part
         elif fast_path is not None:
             with suppress(Unsupported):
-                if isinstance(engine := fast_path.prepare(), PoolingTaskHead | PoolingPipeline):
+                if isinstance(engine := fast_path.prepare(), Pooling):
                     pooled_by |= dict.fromkeys(engine.encoders, module)
         elif is_fusable(module):
             yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {_why_not_fused(module)}")
@@ -110,6 +110,8 @@ def _fast_part(name: str, fast_path: FastPath, pooled_by: nn.Module | None) -> P
 def _padding_note(skip_padding: bool | None, pooled_by: nn.Module | None) -> str:
     if skip_padding is not None:
         return f"it {'skips' if skip_padding else 'computes'} padded positions, as skip_padding={skip_padding}"
+    if pooled_by is not None and is_language_model(pooled_by):
+        return "it skips padded positions in generate, and computes them where their logits are returned"
     if pooled_by is not None:
         return f"it skips padded positions, which {type(pooled_by).__name__} does not read"
     return "it computes padded positions: if nothing reads them, pass skip_padding=True"
