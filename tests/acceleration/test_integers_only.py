@@ -154,6 +154,16 @@ def test_a_view_stays_linked_while_other_views_come_and_go(view, without_gradien
     assert not a_weight(model).any()
 
 
+@pytest.mark.parametrize("wrap", [nn.Parameter, lambda weight: nn.Embedding.from_pretrained(weight).weight])
+def test_a_parameter_made_from_a_weight_shares_its_values(stock, model, wrap, without_gradients):
+    expected, before = a_weight(on_rounded_floats(stock, model)), logits(model)
+    wrapped = wrap(a_weight(model))
+    torch.testing.assert_close(wrapped, expected)
+    assert type(wrapped) is nn.Parameter and torch.equal(logits(model), before)
+    wrapped.zero_()
+    assert not a_weight(model).any() and not torch.equal(logits(model), before)
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_loading_another_state(stock, model, assign, without_gradients):
     state = {name: value.flip(0) for name, value in stock.state_dict().items()}

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import headwise as hw
-from tests.acceleration.helpers import natively
+from headwise.acceleration.storage import quantized_weights
+from tests.acceleration.helpers import assert_near, natively
 from tests.checkpoints.fixtures.make_accelerated import FOLDER, SENTENCES
 from tests.checkpoints.fixtures.make_marked import FOLDER as MARKED
 from tests.checkpoints.uses import run
@@ -41,6 +42,16 @@ def test_a_pickled_model_runs_as_it_did_and_unpatches(path):
     assert path.name.partition("_")[0] in {part.precision for part in hw.explain_model(model)}
     if path not in PRUNED:
         assert b"headwise." not in pickle.dumps(hw.unpatch(model))
+
+
+@every_model
+def test_a_pickled_model_stays_rounded_when_it_loses_a_head(path):
+    model = stored(path)
+    rounded, head = set(quantized_weights(model)), hw.list_heads(model)[0]
+    with hw.gate_heads(model, {head: 0.0}):
+        expected = run(model)[:, 0]  # padding may be skipped
+    assert set(quantized_weights(hw.remove_heads(model, [head]))) == rounded
+    assert_near(run(model)[:, 0], expected, "int8")
 
 
 @every_model

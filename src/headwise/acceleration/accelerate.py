@@ -12,7 +12,7 @@ from headwise import compat
 from headwise.acceleration.calibration import quantize_weights
 from headwise.acceleration.engine import SETTINGS
 from headwise.acceleration.fast_path import FastPath, GenerateEntry, PipelineEntry, fast_paths_of
-from headwise.acceleration.matrices import OLD_MARKS, ROUNDED, Rounding, holders_of, is_packable, is_packed_table
+from headwise.acceleration.matrices import ROUNDED, Rounding, holders_of, is_packable, is_packed_table
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
 from headwise.acceleration.selection import Holders, as_matrix
@@ -25,7 +25,7 @@ from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import REPLICATE, Edit, lasting_attribute, undo_attributes
 from headwise.models.heads import unwrapped
 from headwise.models.patching import patch_with
-from headwise.models.quantized import ROUNDINGS, drop_floats, is_quantized, set_rounding, train_on_floats
+from headwise.models.quantized import INPUT_SCALES, ROUNDINGS, drop_floats, is_quantized, set_rounding, train_on_floats
 from headwise.models.structure import Structure
 from headwise.models.writes import leave_file, prepare_to_guard, release
 from headwise.running.inputs import AnyBatch
@@ -115,7 +115,7 @@ def reset(edit: Edit, model: nn.Module) -> None:
         weight.restore_floats()
     for module in model.modules():
         methods = (each.method for each in fast_paths_of(module))
-        undo_attributes(module, [ROUNDINGS, OLD_MARKS, SETTINGS, REPLICATE, "train", *methods])
+        undo_attributes(module, [ROUNDINGS, INPUT_SCALES, SETTINGS, REPLICATE, "train", *methods])
 
 
 def hand_over(edit: Edit, holders: Holders, rounding: Rounding, freed: list[Tensor] | None) -> None:

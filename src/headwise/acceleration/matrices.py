@@ -18,12 +18,11 @@ from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import GROUP, TURN, Matrix, Quantized, instruction_set
 from headwise.models.edits import undo_attributes
 from headwise.models.linear import Linear
-from headwise.models.quantized import ROUNDINGS, QuantizedParameter, is_quantized, restore_floats
+from headwise.models.quantized import INPUT_SCALES, ROUNDINGS, QuantizedParameter, is_quantized, restore_floats
 from headwise.models.writes import contents
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ROUNDED = ("int8", "int4")
-OLD_MARKS = "_headwise_int8"  # in older pickles: an input scale for each name, which stands for unturned int8
 
 _matrices: WeakValueDictionary[Hashable, Matrix] = WeakValueDictionary()
 _lock = threading.RLock()
@@ -145,10 +144,10 @@ def rounding_of(module: nn.Module, name: str) -> Rounding | None:
     weight, found = module._parameters.get(name), vars(module).get(ROUNDINGS, {})
     if isinstance(weight, QuantizedParameter):
         rounding = weight.rounding
-    elif name in found or name not in vars(module).get(OLD_MARKS, {}):
+    elif name in found or name not in vars(module).get(INPUT_SCALES, {}):
         rounding = found.get(name)
     else:
-        scale, is_table = vars(module)[OLD_MARKS][name], isinstance(module, nn.Embedding)
+        scale, is_table = vars(module)[INPUT_SCALES][name], isinstance(module, nn.Embedding)
         rounding = Rounding("int8", scale, False, is_table, Linear(module).is_transposed)
     if rounding is None or rounding.precision not in ROUNDED or not isinstance(weight, Tensor) or not weight.numel():
         return None
@@ -192,7 +191,7 @@ def drop_rounding(model: nn.Module) -> None:
     """For a private copy: whatever is packed from it is in floats."""
     restore_floats(model.parameters())
     for module in model.modules():
-        undo_attributes(module, [ROUNDINGS, OLD_MARKS])
+        undo_attributes(module, [ROUNDINGS, INPUT_SCALES])
 
 
 def _columns(values: Quantized, kept: Tensor) -> Quantized | None:

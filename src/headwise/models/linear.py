@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from headwise.models.quantized import QuantizedParameter, cut_rounding
+from headwise.models.edits import Edit
+from headwise.models.quantized import INPUT_SCALES, QuantizedParameter, cut_rounding
 
 PLAIN_PARAMETERS = (nn.Parameter, QuantizedParameter)
 
@@ -116,6 +117,9 @@ class Linear:
     def keep_columns(self, columns: Sequence[int]) -> None:
         keep_along(self.module, self.weights.name, columns, axis=int(not self.is_transposed))
         setattr(self.module, "nx" if self.is_transposed else "in_features", len(columns))
+        if (name := self.weights.name) in (scales := vars(self.module).get(INPUT_SCALES, {})):
+            with Edit(lasting=True) as edit:
+                edit.set(self.module, INPUT_SCALES, scales | {name: scales[name][list(columns)]})
 
     @property
     def base(self) -> nn.Module:

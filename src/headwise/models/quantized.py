@@ -5,6 +5,7 @@ expansion becomes the parameter's data, and the parameter is an ordinary one aga
 """
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +21,13 @@ from headwise.models.edits import Edit, undo_attributes
 from headwise.models.writes import WeightGuard, count_views, lock, trim_heap
 
 ROUNDINGS = "_headwise_roundings"  # on a module that runs rounded: a Rounding for each such weight's name
+INPUT_SCALES = "_headwise_int8"  # in its place in older pickles, whose int8 was not turned
 
 Rounding = Any  # the class of acceleration/matrices.py, a layer above, which knows how to round
 
 _DESCRIBING = {
     *("size", "dim", "numel", "nelement", "__len__", "element_size", "is_floating_point", "is_complex", "is_inference"),
-    *("get_device", "is_shared", "is_pinned", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    *("get_device", "is_shared", "is_pinned", "new_empty", "new_zeros", "new_ones", "new_full"),
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "grad", "backward", "__dir__"),
     "_has_compatible_shallow_copy_type",
 }
@@ -72,6 +74,13 @@ class QuantizedParameter(nn.Parameter):
         if func is nn.functional.embedding and (rows := _look_up(*args, **kwargs)) is not None:
             return rows
         return _on_floats(func, args, kwargs, lends=name not in _ONLY_READING)
+
+    def detach(self) -> Tensor:
+        """`nn.Parameter(weight)` calls this, and needs a result of the weight's own class that shares its memory."""
+        if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
+            return super().detach()
+        self.restore_floats()
+        return nn.Parameter(self)
 
     def restore_floats(self) -> None:
         """Make this an ordinary parameter, for good."""
