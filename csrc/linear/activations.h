@@ -38,8 +38,12 @@ HW_INLINE void with_activation(Activation activation, Use use) {
             return use([](Vec x) HW_LAMBDA { return gelu(x); });
         case Activation::gelu_tanh:
             return use([](Vec x) HW_LAMBDA { return gelu_tanh(x); });
+        case Activation::quick_gelu:
+            return use([](Vec x) HW_LAMBDA { return x * sigmoid(x * 1.702f); });
         case Activation::relu:
             return use([](Vec x) HW_LAMBDA { return relu(x); });
+        case Activation::sigmoid:
+            return use([](Vec x) HW_LAMBDA { return sigmoid(x); });
         case Activation::silu:
             return use([](Vec x) HW_LAMBDA { return x * sigmoid(x); });
         case Activation::tanh:

@@ -6,7 +6,7 @@
 
 namespace headwise {
 
-HW_ENUM(Activation, none, gelu, gelu_tanh, relu, silu, tanh)
+HW_ENUM(Activation, none, gelu, gelu_tanh, quick_gelu, relu, sigmoid, silu, tanh)
 
 // The first three are those of Type. `pairs` is bfloat16 for an instruction that takes two inputs, in bfloat16 too.
 enum class Format { float32, bfloat16, float16, pairs, int8, int4 };
@@ -71,7 +71,7 @@ struct Scaling {
     Index width;
     const float *weight, *bias;  // padded to whole vectors
     float eps;
-    bool centred;
+    bool centred, is_normalized;
 };
 
 // The rows that a projection reads. Each thread prepares them for itself, which is quicker than passing them on.
@@ -95,13 +95,18 @@ struct Product {
 
 // A page of a cache is two matrices for one head: its tokens' keys as outputs, and then their values as inputs.
 constexpr Index kPageTokens = 64;
+constexpr Index kChunk = 4 * kPageTokens;  // tokens that share a softmax
 
-// The queries of a few slots of one text that share a key-value head. A row holds one slot's heads side by side.
+// The queries of a few slots that read one key-value head of one text. A row holds one slot's heads side by side.
 struct QueryBlock {
     FloatRows queries, out;
     Index slots, heads;
-    const Span* visible;       // for each slot, the tokens that it sees. Both ends rise from slot to slot
-    const char* const* pages;  // from the text's first token
+    const Span* visible;        // for each slot, the tokens that it sees. Both ends rise from slot to slot
+    const Span* first_visible;  // none, or for each slot some tokens before those, all in the text's first chunk
+    const char* const* pages;   // from the text's first token
+    // None, or for each slot and head what is added to its scores, from the text's first token.
+    const float* const* biases;
+    Index bias_stride;  // from slot to slot
 };
 
 struct PagedAttention {

@@ -1,4 +1,4 @@
-// Causal attention over the pages of a cache, on the micro-kernel of the projections.
+// Causal and cross attention over the pages of a cache, on the micro-kernel of the projections.
 //
 // A text's tokens are cut into chunks on a fixed grid. A query takes a softmax over each chunk by itself, and merges
 // them in order. So it gets the same bits in a prompt or in a step, whichever threads take its chunks.
@@ -8,8 +8,6 @@
 #include "runtime/threads.h"
 
 namespace headwise::HEADWISE_ISA {
-
-constexpr Index kChunkPages = 4, kChunk = kChunkPages * kPageTokens;
 
 // What a query has of some chunks: its greatest score, the total of its weights, and the sum of the weighted values.
 struct Partial {
@@ -33,13 +31,15 @@ HW_INLINE void merge(Partial into, Partial next, Index width) {
         store(into.values() + i, fma(load(into.values() + i), old_share, load(next.values() + i) * new_share));
 }
 
-HW_INLINE Span tokens_seen_by(const QueryBlock& block, Span slots) {
-    return {block.visible[slots.begin].begin, block.visible[slots.end - 1].end};
+HW_INLINE Span tokens_seen_by(const Span* visible, Span slots) {
+    return {visible[slots.begin].begin, visible[slots.end - 1].end};
 }
 
+// A short head's first tokens count as one more chunk, before the others.
 HW_INLINE Span chunks_of(const QueryBlock& block) {
-    const Span tokens = tokens_seen_by(block, {0, block.slots});
-    return tokens.empty() ? Span{0, 0} : Span{tokens.begin / kChunk, ceil_div(tokens.end, kChunk)};
+    const Span tokens = tokens_seen_by(block.visible, {0, block.slots});
+    if (tokens.empty()) return {0, 0};
+    return {tokens.begin / kChunk - bool(block.first_visible), ceil_div(tokens.end, kChunk)};
 }
 
 // One block of queries, with a row for each head of each slot.
@@ -56,8 +56,8 @@ public:
         const FloatRows queries{scratch.take(rows_ * pitch(width_)), pitch(width_)};
         const FloatRows scores{scratch.take(kAccumulators * pitch(kChunk)), pitch(kChunk)};
         const FloatRows fresh = partials_in(scratch.take(kAccumulators * (kLanes + width_)));
-        const Span first =
-            overlap(tokens_seen_by(block_, {0, block_.slots}), {chunks.begin * kChunk, (chunks.begin + 1) * kChunk});
+        const Span first = overlap(tokens_seen_by(block_.visible, {0, block_.slots}),
+                                   {chunks.begin * kChunk, (chunks.begin + 1) * kChunk});
         for (Index token = first.begin; token < first.end; token += kPageTokens)
             fetch(keys_of(token), bytes(kPageTokens * job_.head_size));
         for (Index row = 0; row < rows_; ++row) {
@@ -66,18 +66,21 @@ public:
                 store(queries[row] + i, read(query + i, 1, job_.head_size - i) * job_.scale);
             Partial{partials[row]}.total() = 0;
         }
-        for (Index chunk = chunks.begin; chunk < chunks.end; ++chunk)
+        for (Index chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+            const bool is_of_first = block_.first_visible && chunk == chunks_of(block_).begin;
+            const Span* visible = is_of_first ? block_.first_visible : block_.visible;
+            const Index start = is_of_first ? 0 : chunk * kChunk;
             for_each_tile(rows_, job_.format, [&](Span rows) HW_LAMBDA {
                 const Span slots{rows.begin / block_.heads, ceil_div(rows.end, block_.heads)};
-                const Span tokens = overlap(tokens_seen_by(block_, slots), {chunk * kChunk, (chunk + 1) * kChunk});
+                const Span tokens = overlap(tokens_seen_by(visible, slots), {start, start + kChunk});
                 if (tokens.empty()) return;
                 const Span covered{tokens.begin / kPageTokens * kPageTokens, tokens.end};
                 score(queries.from(rows.begin), rows.size(), covered, scores, rows.begin == 0);
-                for (Index i = 0; i < rows.size(); ++i)
-                    weigh(scores[i], covered, block_.visible[(rows.begin + i) / block_.heads], {fresh[i]});
+                for (Index i = 0; i < rows.size(); ++i) weigh(scores[i], covered, visible, rows.begin + i, {fresh[i]});
                 add_values(scores, rows.size(), covered, fresh.from(0, kLanes), rows.begin == 0);
                 for (Index i = 0; i < rows.size(); ++i) merge({partials[rows.begin + i]}, {fresh[i]}, width_);
             });
+        }
     }
 
     void merge_all(FloatRows into, FloatRows next) const {
@@ -119,7 +122,7 @@ private:
     }
 
     void add_values(FloatRows weights, Index height, Span tokens, FloatRows sums, bool is_first_tile) const {
-        const Index last = block_.visible[block_.slots - 1].end - 1;
+        const Span held = tokens_seen_by(block_.visible, {0, block_.slots});
         Tile tile{};
         tile.in_stride = weights.stride * sizeof(float), tile.bias = kZeros;
         for (Index token = tokens.begin; token < tokens.end; token += kPageTokens)
@@ -128,19 +131,25 @@ private:
                 tile.in = reinterpret_cast<const char*>(weights.data + token - tokens.begin);
                 tile.weights = values_of(token) + offset, tile.steps = lesser(kPageTokens, tokens.end - token);
                 tile.out = sums.from(0, column), tile.addend = token == tokens.begin ? FloatRows{} : tile.out;
-                tile.fetch = fetching(keys_of(lesser(token + kChunk, last)) + offset, is_first_tile);
+                const Index next = lesser(greater(token + kChunk, held.begin), held.end - 1);
+                tile.fetch = fetching(keys_of(next) + offset, is_first_tile);
                 multiply(job_.format, tile, height, lesser(kPanelWidth, width_ - column) / kLanes);
             }
     }
 
     // Turns one row's scores for `tokens`, which start on a page, into weights.
-    void weigh(float* scores, Span tokens, Span visible, Partial partial) const {
-        const Index count = padded(tokens.size());
+    void weigh(float* scores, Span tokens, const Span* all_visible, Index row, Partial partial) const {
+        const Index count = padded(tokens.size()), slot = row / block_.heads;
+        const Span visible = all_visible[slot];
         const Span seen = overlap({visible.begin - tokens.begin, visible.end - tokens.begin}, {0, tokens.size()});
         partial.total() = 0;
         if (seen.empty()) return fill(scores, count, 0);
         if (const float cap = job_.softcap)
             for (Index i = 0; i < count; i += kLanes) store(scores + i, tanh(load(scores + i) * (1 / cap)) * cap);
+        if (block_.biases) {
+            const float* bias = block_.biases[slot * block_.bias_stride + row % block_.heads] + tokens.begin;
+            for (Index i = 0; i < seen.end; i += kLanes) add_to(scores + i, read(bias + i, 1, seen.end - i));
+        }
         const auto hide = [&](Index i) HW_LAMBDA {
             const Ints token = lane_numbers() + int(i);
             store(scores + i,
@@ -150,7 +159,7 @@ private:
         for (Index i = seen.end / kLanes * kLanes; i < count; i += kLanes) hide(i);
 
         Vec peaks[kChains], sum{};
-        for (Vec& peak : peaks) peak = splat(-kInfinity);
+        for (Vec& peak : peaks) peak = splat(-FLT_MAX);  // not -inf, which would make NaN of a hidden score
         for_each_vector_of(count, [&](Index i, Index, int c) HW_LAMBDA { peaks[c] = max(load(scores + i), peaks[c]); });
         const Vec peak = splat(partial.peak() = largest(peaks));
         for_each_exp(
@@ -190,7 +199,7 @@ inline void attend(const PagedAttention& job) {
     Index most_chunks = 0;
     for (Index i = 0; i < job.count; ++i) {
         const QueryBlock& block = job.blocks[i];
-        const Index tokens = greater(kPageTokens, tokens_seen_by(block, {0, block.slots}).size());
+        const Index tokens = greater(kPageTokens, tokens_seen_by(block.visible, {0, block.slots}).size());
         work += 2 * double(greater(block.slots * block.heads, 8)) * double(tokens) * double(job.head_size);
         most_chunks = greater(most_chunks, chunks_of(block).size());
     }

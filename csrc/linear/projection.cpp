@@ -67,6 +67,14 @@ void Projection::apply_first(Index columns, Index rows, const Input& in, FloatRo
     kernels.project({wanted, rows, in, out, Activation::none, {}, following});
 }
 
+void Projection::apply_part(Span columns, Index rows, const Input& in, FloatRows out) const {
+    const LinearKernels& kernels = matrices_[0]->kernels();
+    const Index width = kernels.panel_width, first_panel = columns.begin / width;
+    Stretch part = stretches_[0];
+    part.rows = columns, part.items = {0, ceil_div(columns.end, width) - first_panel}, part.bias += first_panel * width;
+    kernels.project({{&part, part.items.end}, rows, in, out});
+}
+
 void Projection::run(const ProjectionCall& call) const {
     const FlatRows in(call.x, "x", inputs()), out(call.out, "out", outputs());
     const FlatRows residual = call.residual.given ? FlatRows(call.residual, "residual", outputs()) : out;

@@ -46,6 +46,8 @@ public:
     }
     // At least the first `columns` outputs. `out` has room for all.
     void apply_first(Index columns, Index rows, const Input& in, FloatRows out, Stretches following) const;
+    // Just these outputs, of a projection that is one whole matrix.
+    void apply_part(Span columns, Index rows, const Input& in, FloatRows out) const;
 
 private:
     void add(const Part& part);

@@ -41,7 +41,7 @@ inline void normalize(const Scaling& norm, Index rows, FloatRows in, FloatRows o
             if (left < kLanes) distance = lane_numbers() < int(left) ? distance : Vec{};
             squares[c] = fma(distance, distance, squares[c]);
         });
-        const Vec factor = splat(1.0f / __builtin_sqrtf(total(squares) * share + norm.eps));
+        const Vec factor = splat(norm.is_normalized ? 1.0f / __builtin_sqrtf(total(squares) * share + norm.eps) : 1);
         for_each_vector_of(width, [&](Index i, Index left, int) HW_LAMBDA {
             write(to + i, 1, left, fma((read(from + i, 1, left) - mean) * factor, load(weight + i), load(bias + i)));
         });

@@ -9,8 +9,28 @@ TypedRow row_of(const View& state, Index sample, Index slot) {
     return {static_cast<char*>(state.data) + offset * bytes_of(state.type), state.type, state.stride[state.rank - 1]};
 }
 
+Kept::Kept(const View& keep, Index texts, Index slots) : runs(texts), slots_(slots) {
+    require(slots >= 0, "a text needs at least one token");
+    const bool is_int64 = keep.type == Type::int64;
+    if (keep.given) expect(keep, "keep", is_int64 ? Type::int64 : Type::boolean, {texts, slots});
+    flags_.assign(texts * slots, 1);
+    for (Index text = 0; text < texts; ++text) {
+        for (Index slot = 0; keep.given && slot < slots; ++slot)
+            flags_[text * slots + slot] = (is_int64 ? *keep.at<Index>(text, slot) : *keep.at<char>(text, slot)) != 0;
+        const unsigned char *first = of(text), *last = first + slots;
+        for (const unsigned char *end = first, *begin; (begin = std::find(end, last, 1)) < last;) {
+            end = std::find(begin, last, 0);
+            runs[text].push_back({begin - first, end - first});
+        }
+    }
+}
+
 Batch::Batch(const StackCall& call, Index embedding_width, Index width, bool reads_positions)
-    : StackCall(call), past(cache.empty() ? 0 : cache[0]->slots()) {
+    : StackCall(call),
+      past(cache.empty() ? 0 : cache[0]->slots()),
+      source_slots(source.empty() ? 0 : source[0]->slots()),
+      tokens(keep, out.shape[0], past + length),
+      source_tokens(source_keep, out.shape[0], source_slots) {
     const Index samples = out.shape[0];
     require(length > 0, "a text needs at least one token");
     require(padding_until >= 0 && padding_until <= length, "padding_until lies outside the texts");
@@ -23,20 +43,8 @@ Batch::Batch(const StackCall& call, Index embedding_width, Index width, bool rea
     }
     check_embeddings(samples, embedding_width);
     for (const Rotation& rotation : rotations) check_rotation(rotation, samples);
-    if (relative_bias.given)
-        expect(relative_bias, "relative_bias", Type::float32, {relative_bias.shape[0], 2 * length - 1});
-
-    const bool is_int64 = keep.type == Type::int64;
-    const Index slots = past + length;
-    if (keep.given) expect(keep, "keep", is_int64 ? Type::int64 : Type::boolean, {samples, slots});
-    keep_.assign(samples * slots, 1);
-    for (Index sample = 0; sample < samples; ++sample) {
-        for (Index slot = 0; keep.given && slot < slots; ++slot)
-            keep_[sample * slots + slot] =
-                (is_int64 ? *keep.at<Index>(sample, slot) : *keep.at<char>(sample, slot)) != 0;
-        texts.push_back(text_of(sample, reads_positions));
-        runs.push_back(runs_of(sample));
-    }
+    for (Index sample = 0; sample < samples; ++sample)
+        texts.push_back(text_of(sample, reads_positions || score_bias.given || source_bias.given));
 }
 
 void Batch::check_embeddings(Index samples, Index width) const {
@@ -89,25 +97,15 @@ const float* Batch::angles(const Rotation& rotation, const View& table, Index sa
     return positions.given ? table.at<float>(*positions.at<Index>(sample, slot)) : table.at<float>(sample, slot);
 }
 
-Runs Batch::runs_of(Index sample) const {
-    Runs found;
-    const unsigned char *first = kept(sample) - past, *last = kept(sample) + length;
-    for (const unsigned char *end = first, *begin; (begin = std::find(end, last, 1)) < last;) {
-        end = std::find(begin, last, 0);
-        found.push_back({begin - first, end - first});
-    }
-    return found;
-}
-
 Text Batch::text_of(Index sample, bool reads_positions) const {
     const unsigned char* is_kept = kept(sample);
-    Span tokens{0, length};
-    while (!tokens.empty() && !is_kept[tokens.begin]) ++tokens.begin;
-    while (!tokens.empty() && !is_kept[tokens.end - 1]) --tokens.end;
+    Span slots{0, length};
+    while (!slots.empty() && !is_kept[slots.begin]) ++slots.begin;
+    while (!slots.empty() && !is_kept[slots.end - 1]) --slots.end;
     Text text{sample,
-              tokens,
-              std::count(is_kept + tokens.begin, is_kept + tokens.end, 0) > 0,
-              {{0, lesser(padding_until, tokens.begin)}, {tokens.end, greater(padding_until, tokens.end)}},
+              slots,
+              std::count(is_kept + slots.begin, is_kept + slots.end, 0) > 0,
+              {{0, lesser(padding_until, slots.begin)}, {slots.end, greater(padding_until, slots.end)}},
               {}};
     for (int side = 0; side < 2; ++side) {
         Span& padding = text.padding[side];

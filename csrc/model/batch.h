@@ -18,12 +18,25 @@ struct Text {
     Index rows() const { return tokens.size() + padding[0].size() + padding[1].size(); }
 };
 
+// Which slots of each text hold tokens.
+class Kept {
+public:
+    Kept(const View& keep, Index texts, Index slots);  // all, if `keep` is not given
+    const unsigned char* of(Index text) const { return flags_.data() + text * slots_; }
+
+    std::vector<Runs> runs;  // of each text
+
+private:
+    Index slots_;
+    std::vector<unsigned char> flags_;
+};
+
 class Batch : public StackCall {
 public:
     Batch(const StackCall& call, Index embedding_width, Index width, bool reads_positions);
 
     Span output_slots() const { return {first_output, first_output + out.shape[1]}; }
-    const unsigned char* kept(Index sample) const { return &keep_[sample * (past + length) + past]; }
+    const unsigned char* kept(Index sample) const { return tokens.of(sample) + past; }
     bool is_shown(Index sample, Index slot) const { return slot < padding_until || kept(sample)[slot]; }
 
     void add_embeddings(Index sample, Index slot, Index width, float* spare, float* sums) const;
@@ -31,18 +44,16 @@ public:
     const float* angles(const Rotation& rotation, const View& table, Index sample, Index slot) const;
 
     const Index past;  // the slots that are in the cache. Those of a Text count from this call's first
+    const Index source_slots;
+    const Kept tokens, source_tokens;  // counting the past
     std::vector<Text> texts;
-    std::vector<Runs> runs;  // of each text, counting the past
 
 private:
     void check_embeddings(Index samples, Index width) const;
     void check_ids(const View& ids, Index samples, Index rows) const;
     void check_rotation(const Rotation& rotation, Index samples) const;
-    Runs runs_of(Index sample) const;
     Text text_of(Index sample, bool reads_positions) const;
     bool has_one_embedding(Index sample, Span slots) const;
-
-    std::vector<unsigned char> keep_;
 };
 
 // One slot of an array of [B, L, D].

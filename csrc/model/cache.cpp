@@ -41,14 +41,22 @@ void for_each_head(const CacheSpec& spec, Index slots, Visit visit) {
 
 }  // namespace
 
+void ShortHeads::check(Index all_kv_heads) const {
+    require(first >= 0 && first <= kChunk && last > 0, "a short head holds at most 256 first tokens, and a last one");
+    for (const Index head : kv_heads) require(head >= 0 && head < all_kv_heads, "a short head does not exist");
+}
+
+bool ShortHeads::has(Index kv_head) const { return std::count(kv_heads.begin(), kv_heads.end(), kv_head) > 0; }
+
 CachedText::CachedText(const CacheSpec& spec)
     : kv_heads_(spec.kv_heads), head_size_(spec.head_size), type_(Type(spec.type)) {}
 
 Index CachedText::page_bytes() const { return kPageTokens * (head_size_ + padded_size()) * bytes_of(type_); }
 Index CachedText::tokens_before(Index slot) const { return tokens_in(runs_, slot); }
 
-void CachedText::extend(const Runs& runs, Index past) {
+void CachedText::extend(const Runs& runs, Index past, const ShortHeads* short_heads) {
     if (tokens_in(runs, past) != tokens_) keep_only(before(runs, past));
+    if (short_heads) shorten(*short_heads);
     grow(tokens_in(runs, INT64_MAX));
     runs_ = runs;
 }
@@ -60,11 +68,30 @@ void CachedText::grow(Index tokens) {
         if (page->use_count() == 1) continue;
         char* fresh = static_cast<char*>(std::aligned_alloc(kCacheLine, page_bytes()));
         if (!fresh) throw std::bad_alloc();
-        *page ? std::memcpy(fresh, page->get(), page_bytes()) : std::memset(fresh, 0, page_bytes());
+        *page ? copy_page(page->get(), tokens_ % kPageTokens, fresh) : void(std::memset(fresh, 0, page_bytes()));
         page->reset(fresh, std::free);
     }
     std::atomic_thread_fence(std::memory_order_acquire);  // a page's last other holder may have just copied it
     tokens_ = tokens;
+}
+
+// Values past the last token are never read. Keys are, in whole panels, though their scores are then hidden.
+void CachedText::copy_page(const char* from, Index tokens, char* to) const {
+    const Index panel = kernels_->panel_width, size = bytes_of(type_);
+    const auto copy = [&](Index first, Index count) {
+        std::memcpy(to + first * size, from + first * size, count * size);
+    };
+    copy(0, kPageTokens * head_size_);
+    for (Index first = 0; first < head_size_; first += panel)
+        copy(kPageTokens * (head_size_ + first), tokens * lesser(panel, padded_size() - first));
+}
+
+void CachedText::shorten(const ShortHeads& heads) {
+    const Span pages{ceil_div(heads.first, kPageTokens), (tokens_ + 1 - heads.last) / kPageTokens};
+    if (pages.empty() || heads.kv_heads.empty()) return;
+    for (Index i = greater(pages.begin, dropped_.end / kPageTokens); i < pages.end; ++i)
+        for (const Index head : heads.kv_heads) pages_[i * kv_heads_ + head].reset();
+    dropped_ = hull(dropped_, {pages.begin * kPageTokens, pages.end * kPageTokens});
 }
 
 void CachedText::keep_only(const Runs& runs) {
@@ -112,6 +139,7 @@ void CachedText::read(Index token, Index head, float* key, float* value) const {
 void CachedText::crop(Index slots) {
     tokens_ = tokens_before(slots), runs_ = before(runs_, slots);
     lost_tokens_ = lesser(lost_tokens_, tokens_);
+    dropped_ = tokens_ <= dropped_.begin ? Span{0, 0} : overlap(dropped_, {0, tokens_});
     pages_.resize(page_count() * kv_heads_);
 }
 
@@ -125,6 +153,7 @@ Cache::Cache(const CacheSpec& given) : spec(given) {
     require(spec.texts >= 0 && spec.kv_heads >= 0 && spec.head_size > 0 && spec.window.value_or(0) >= 0 &&
                 greater(spec.texts, greater(spec.kv_heads, spec.head_size)) <= kMostCount,
             "a cache's sizes are out of range");
+    if (spec.short_heads) spec.short_heads->check(spec.kv_heads);
     texts_.assign(spec.texts, CachedText(spec));
 }
 
@@ -149,7 +178,7 @@ void Cache::append(const CacheSlots& dense) {
         if (longer.empty() || longer.back().end < past) longer.push_back({past, past});
         longer.back().end += length;
     }
-    extend(runs, length);
+    extend(runs, length, false);  // which slots are tokens is not known yet
     for_each_head(spec, length, [&](Index i, Index head, float* key, float* value) {
         const CachedText& text = texts_[i];
         for (Index slot = 0, first = text.tokens_before(past); slot < length; ++slot) {
@@ -166,7 +195,8 @@ void Cache::read(const CacheSlots& dense) const {
     for_each_head(spec, slots_ - first, [&](Index i, Index head, float* key, float* value) {
         const CachedText& text = texts_[i];
         for (Index slot = first; slot < slots_; ++slot) {
-            if (const Index token = text.tokens_before(slot); token < text.tokens_before(slot + 1) && text.holds(token))
+            const Index token = text.tokens_before(slot);
+            if (token < text.tokens_before(slot + 1) && text.holds(token) && text.page(token / kPageTokens, head))
                 text.read(token, head, key, value);
             else
                 std::fill_n(key, spec.head_size, 0.0f), std::fill_n(value, spec.head_size, 0.0f);
@@ -182,6 +212,13 @@ void Cache::crop(Index slots) {
         const Index first_seen = text.tokens_before(slots - spec.window.value_or(slots));
         require(first_seen == text.tokens_before(slots) || text.holds(first_seen),
                 "cannot crop the cache that far: it has freed the keys that its sliding window had passed");
+        const Index tokens = text.tokens_before(slots);
+        // The page that it would add to is needed too.
+        const Span needed{
+            lesser(tokens + 1 - (spec.short_heads ? spec.short_heads->last : 0), tokens / kPageTokens * kPageTokens),
+            tokens};
+        require(overlap(needed, text.dropped()).empty(),
+                "cannot crop the cache that far: the next token would see keys that a short head has dropped");
     }
     for (CachedText& text : texts_) text.crop(slots);
     slots_ = slots;
@@ -207,7 +244,11 @@ Index Cache::bytes() const {
 }
 
 void Cache::check_extension(const std::vector<Runs>& runs) const {
-    for (Index i = 0; i < spec.texts; ++i)
+    for (Index i = 0; i < spec.texts; ++i) {
+        if (!texts_[i].dropped().empty() && tokens_in(runs[i], slots_) < texts_[i].tokens_before(slots_))
+            throw std::runtime_error(
+                "the attention mask hides cached tokens, which would bring into sight others that a short head has "
+                "dropped");
         for (const Span run : runs[i]) {
             const Span past = overlap(run, {0, slots_});
             // This is no refusal of an argument: another path could not give the right answer either.
@@ -216,13 +257,14 @@ void Cache::check_extension(const std::vector<Runs>& runs) const {
                     "the attention mask shows slots that were padding when they were cached: pass a mask that hides "
                     "them");
         }
+    }
 }
 
-void Cache::extend(const std::vector<Runs>& runs, Index length) {
+void Cache::extend(const std::vector<Runs>& runs, Index length, bool shortens) {
     try {
         for (Index i = 0; i < spec.texts; ++i) {
             if (spec.window) texts_[i].free_before(slots_ - *spec.window);
-            texts_[i].extend(runs[i], slots_);
+            texts_[i].extend(runs[i], slots_, shortens && spec.short_heads ? &*spec.short_heads : nullptr);
         }
     } catch (const std::bad_alloc&) {
         crop(slots_);

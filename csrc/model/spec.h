@@ -8,8 +8,8 @@
 
 namespace headwise {
 
-HW_ENUM(NormKind, layer, rms)
-HW_ENUM(Positions, none, rotary, relative)
+HW_ENUM(NormKind, layer, rms, scale)
+HW_ENUM(Positions, none, rotary, relative, disentangled)
 
 struct NormSpec {
     NormKind kind;
@@ -35,8 +35,11 @@ struct AttentionSpec {
     std::vector<Index> bias_rows;
     SublayerNorms norms;
     std::optional<NormSpec> query_norm, key_norm;
+    Weight position_keys, position_queries;
+    std::optional<Shared<Projection>> source;
+    std::optional<ShortHeads> short_heads;
     HW_FIELDS(qkv, output, head_size, kv_index, scale, softcap, causal, window, positions, rotation, bias_rows, norms,
-              query_norm, key_norm)
+              query_norm, key_norm, position_keys, position_queries, source, short_heads)
 };
 
 struct FeedForwardSpec {
@@ -50,7 +53,8 @@ struct FeedForwardSpec {
 struct BlockSpec {
     AttentionSpec attention;
     FeedForwardSpec feed_forward;
-    HW_FIELDS(attention, feed_forward)
+    std::optional<AttentionSpec> cross_attention;
+    HW_FIELDS(attention, feed_forward, cross_attention)
 };
 
 struct StackSpec {
@@ -80,6 +84,12 @@ struct Rotation {
     HW_FIELDS(cos, sin, positions)
 };
 
+struct SourceCall {
+    View states, keep;
+    std::vector<std::shared_ptr<Cache>> source;
+    HW_FIELDS(states, keep, source)
+};
+
 struct StackCall {
     Index length;
     std::vector<Embedding> embeddings;
@@ -87,13 +97,15 @@ struct StackCall {
     Index padding_until, first_output;
     View out;
     std::vector<View> block_inputs;
-    View relative_bias;
+    View relative_bias, buckets, score_bias;
     std::vector<Rotation> rotations;
-    std::vector<std::shared_ptr<Cache>> cache;
+    std::vector<std::shared_ptr<Cache>> cache, source;
+    View source_keep, source_bias;
     std::optional<Shared<Projection>> output_layer;
+    double output_scale;
     View logits;
-    HW_FIELDS(length, embeddings, keep, padding_until, first_output, out, block_inputs, relative_bias, rotations, cache,
-              output_layer, logits)
+    HW_FIELDS(length, embeddings, keep, padding_until, first_output, out, block_inputs, relative_bias, buckets,
+              score_bias, rotations, cache, source, source_keep, source_bias, output_layer, output_scale, logits)
 };
 
 }  // namespace headwise

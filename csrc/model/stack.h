@@ -12,19 +12,25 @@ class Stack {
 public:
     explicit Stack(const StackSpec& spec);
     void run(const StackCall& call) const;
+    void project_source(const SourceCall& call) const;
 
 private:
     class Pass;
-    struct Block {
+    // An attention, and what follows it before the next. A block with cross attention has two.
+    struct Stage {
         Attention attention;
-        FeedForward feed_forward;
+        std::optional<FeedForward> feed_forward;
+        std::size_t block;
     };
+    using Caches = std::vector<std::shared_ptr<Cache>>;
 
-    CacheSpec cache_spec(std::size_t block, Index texts) const;
-    void check_cache(const Batch& batch) const;
+    CacheSpec cache_spec(const Attention& attention, Index texts) const;
+    void check_caches(const Caches& caches, bool of_source, Index texts, Index slots) const;
     void run_texts(const Batch& batch) const;
 
-    std::vector<Block> blocks_;
+    std::vector<Stage> stages_;
+    std::size_t depth_;
+    bool has_source_ = false;
     CacheType cache_type_;
     std::optional<Norm> first_norm_, last_norm_;
     Shared<Projection> widen_;

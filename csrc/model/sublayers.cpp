@@ -1,6 +1,28 @@
 #include "model/sublayers.h"
 
 namespace headwise {
+namespace {
+
+// One for each head of an array of [H, R, head size], which gives a head's products with its R rows.
+std::vector<Shared<Projection>> projections_of(const Weight& tables, Index heads, Index head_size) {
+    std::vector<Shared<Projection>> found;
+    if (!tables.given) return found;
+    const Index rows = tables.shape[1];
+    expect(tables, "a table of positions", Type::float32, {heads, rows, head_size});
+    for (Index head = 0; head < heads; ++head) {
+        const Weight table{{tables.at<float>(head),
+                            true,
+                            Type::float32,
+                            2,
+                            {rows, head_size, 1, 1},
+                            {tables.stride[1], tables.stride[2], 0, 0}}};
+        const auto matrix = std::make_shared<Matrix>(MatrixSpec{table, {}, {}, false, false, true});
+        found.push_back(std::make_shared<Projection>(ProjectionSpec{{{matrix, 0, rows, {}}}}));
+    }
+    return found;
+}
+
+}  // namespace
 
 FloatRows take_rows(Scratch& scratch, Index rows, Index width) {
     const Index stride = (ceil_div(width, 16) | 1) * 16;
@@ -10,7 +32,12 @@ FloatRows take_rows(Scratch& scratch, Index rows, Index width) {
 Norm::Norm(const NormSpec& spec, Index width)
     : weight_(padded_copy(spec.weight, "a norm's weight", width, 1)),
       bias_(padded_copy(spec.bias, "a norm's bias", width, 0)),
-      scaling_{width, weight_.data(), bias_.data(), float(spec.eps), spec.kind == NormKind::layer} {}
+      scaling_{width,
+               weight_.data(),
+               bias_.data(),
+               float(spec.eps),
+               spec.kind == NormKind::layer,
+               spec.kind != NormKind::scale} {}
 
 std::optional<Norm> norm_of(const std::optional<NormSpec>& spec, Index width) {
     return spec ? std::make_optional<Norm>(*spec, width) : std::nullopt;
@@ -70,7 +97,9 @@ Attention::Attention(const AttentionSpec& spec)
       window(spec.window),
       positions(spec.positions),
       rotation(spec.rotation),
-      bias_rows(spec.bias_rows) {
+      bias_rows(spec.bias_rows),
+      source(spec.source.value_or(nullptr)),
+      short_heads(spec.short_heads) {
     for (Index head = 0; head < heads; ++head) {
         if (!head || spec.kv_index[head] != spec.kv_index[head - 1]) first_heads_.push_back(head);
         require(spec.kv_index[head] == Index(first_heads_.size()) - 1, "kv_index must count up from 0");
@@ -79,13 +108,25 @@ Attention::Attention(const AttentionSpec& spec)
     for (Index i = 0; i < kv_heads(); ++i) has_even_groups &= heads_of({i, i + 1}).size() * kv_heads() == heads;
 
     const bool has_size = !heads || (head_size > 0 && head_size <= query_width());
-    require(has_size && heads * head_size == query_width() && qkv_width() == query_width() + 2 * key_width(),
-            "qkv and output do not fit those heads");
+    require(has_size && heads * head_size == query_width() &&
+                qkv_width() == query_width() + (source ? 0 : 2 * key_width()) &&
+                (!source || source->outputs() == 2 * key_width()),
+            "the projections do not fit those heads");
     require(softcap >= 0 && window.value_or(0) >= 0, "a soft-cap or a window is negative");
-    require(!causal || positions != Positions::relative, "causal attention takes no relative positions");
+    require(causal || !short_heads, "only causal attention has short heads");
+    if (short_heads) short_heads->check(kv_heads());
+    require(!source || !(reads_positions() || spec.key_norm), "cross attention takes no positions or key norm");
+    require((positions == Positions::disentangled) == (spec.position_keys.given || spec.position_queries.given),
+            "disentangled positions, and no others, need a table of positions");
+    require(positions != Positions::disentangled || !(causal || softcap),
+            "disentangled positions cannot be causal or soft-capped");
     require(Index(bias_rows.size()) == (positions == Positions::relative ? heads : 0),
             "relative positions, and no others, need a bias row for each head");
     if (heads) query_norm = norm_of(spec.query_norm, head_size), key_norm = norm_of(spec.key_norm, head_size);
+    position_keys = projections_of(spec.position_keys, heads, head_size);
+    position_queries = projections_of(spec.position_queries, heads, head_size);
+    has_even_biases = positions != Positions::disentangled;
+    for (std::size_t i = 1; i < bias_rows.size(); ++i) has_even_biases &= bias_rows[i] - 1 == bias_rows[i - 1];
 }
 
 void Attention::project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const {

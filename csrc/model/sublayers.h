@@ -68,7 +68,7 @@ private:
 class Attention : public Sublayer {
 public:
     explicit Attention(const AttentionSpec& spec);
-    // To all queries, then all keys, then all values.
+    // To all queries, then all keys, then all values. Cross attention's keys and values come from `source`.
     void project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const;
 
     Index kv_heads() const { return Index(first_heads_.size()) - 1; }
@@ -78,9 +78,11 @@ public:
     Index qkv_width() const { return input_->outputs(); }
     // Whether a query's answer depends on where it stands.
     bool reads_positions() const { return causal || window || positions != Positions::none; }
+    bool is_paged() const { return causal || source; }
 
     Index heads, head_size;
-    bool has_even_groups = true;
+    // The attention kernel takes several heads at once only in even groups, whose biases are one stride apart.
+    bool has_even_groups = true, has_even_biases;
     float scale, softcap;
     bool causal;
     std::optional<Index> window;
@@ -88,6 +90,9 @@ public:
     Index rotation;
     std::vector<Index> bias_rows;
     std::optional<Norm> query_norm, key_norm;
+    std::vector<Shared<Projection>> position_keys, position_queries;  // none, or one for each head
+    Shared<Projection> source;
+    std::optional<ShortHeads> short_heads;
 
 private:
     std::vector<Index> first_heads_;  // of each key-value head, and then the number of heads

@@ -119,13 +119,19 @@ void attend(int task, const nb::tuple& inputs, std::vector<Index> mask_program, 
 
 NB_MODULE(_core, module) {
     nb::set_leak_warnings(false);  // models often outlive the interpreter
+    use_interrupts([] {
+        const nb::gil_scoped_acquire held;
+        if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    });
     bind<const Matrix, MatrixSpec>(module, "Matrix")
         .def("unpack", released(&Matrix::unpack))
         .def("look_up", released(&Matrix::look_up))
         .def("bytes", [](const Handle<const Matrix>& handle) { return handle.built->bytes(); });
     bind<const Projection, ProjectionSpec>(module, "Projection").def("run", released(&Projection::run));
     bind<const FeedForward, FeedForwardSpec>(module, "FeedForward").def("run", released(&FeedForward::run));
-    bind<const Stack, StackSpec>(module, "Stack").def("run", released(&Stack::run));
+    bind<const Stack, StackSpec>(module, "Stack")
+        .def("run", released(&Stack::run))
+        .def("project_source", released(&Stack::project_source));
     bind_cache(module);
     module.def("run", attend);
     module.def("fingerprint", fingerprint);

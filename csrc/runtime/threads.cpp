@@ -1,6 +1,7 @@
 #include "runtime/threads.h"
 
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <new>
 #include <stdexcept>
@@ -34,6 +35,11 @@ namespace {
 using Callback = void (*)(std::int64_t begin, std::int64_t end, void* context);
 std::int32_t (*torch_parallel_for)(std::int64_t begin, std::int64_t end, std::int64_t grain, Callback, void*) = nullptr;
 std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
+void (*check_interrupts)() = nullptr;
+
+constexpr double kCheckSeconds = 0.1;  // a check has to wait for Python's lock
+
+double seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // Waking a thread costs about as long as this many multiply-adds take.
 constexpr double kWorkPerThread = 1e5;
@@ -175,6 +181,17 @@ void run_with_team(Index threads, void (*lead)(const void*), const void* context
     };
     run_on_pool(threads, job_of(run));
     if (failure) std::rethrow_exception(failure);
+}
+
+void use_interrupts(void (*check)()) { check_interrupts = check; }
+
+Interrupts::Interrupts() : next_check_(seconds() + kCheckSeconds) {}
+
+void Interrupts::check() {
+    // A signal's handler may use PyTorch's threads, so they must be free.
+    if (team || !check_interrupts || seconds() < next_check_) return;
+    check_interrupts();
+    next_check_ = seconds() + kCheckSeconds;
 }
 
 // Claims shrink as the work runs out: few trips to the shared counter, yet the threads finish together.

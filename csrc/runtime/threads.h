@@ -20,6 +20,19 @@ void with_team(double work, const Lead& lead) {
     run_with_team(threads_for(work), [](const void* context) { (*static_cast<const Lead*>(context))(); }, &lead);
 }
 
+// Python gives a function that throws if Ctrl-C has been pressed.
+void use_interrupts(void (*check)());
+
+// Hears Ctrl-C during one long call, between its teams.
+class Interrupts {
+public:
+    Interrupts();
+    void check();
+
+private:
+    double next_check_;
+};
+
 class Queue;
 // The next items to do, or an empty span when none is left.
 Span claim(Queue& queue);

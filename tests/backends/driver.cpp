@@ -153,6 +153,7 @@ Index serve(Reader& reader) {
     if (command == "FeedForward.run") call(reader, number, &FeedForward::run);
     if (command == "Stack") build<const Stack, StackSpec>(reader, number);
     if (command == "Stack.run") call(reader, number, &Stack::run);
+    if (command == "Stack.project_source") call(reader, number, &Stack::project_source);
     if (command == "Cache") build<Cache, CacheSpec>(reader, number);
     const std::string prefix = "Cache.";
     return command.find(prefix) ? 0 : serve_cache(reader, command.substr(prefix.size()), *built<Cache>.at(number));

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 class Decoder:
-    def __init__(self, style="decoder", is_int8=False, cache_type="float32", window=5):
-        self.model = Model(**STYLES[style], window=window)
+    def __init__(self, style="decoder", is_int8=False, cache_type="float32", window=5, short_heads=None):
+        self.model = Model(**STYLES[style], window=window, short_heads=short_heads)
         self.stack = packed.Stack(self.model.spec(is_int8, cache_type))
         self.angles = [table[0] for table in self.model.rotation(len(self.model.places))[:2]]
 
@@ -94,6 +94,37 @@ def test_a_window_frees_its_past_and_the_latest_call_can_be_cropped():
     assert cache[0].nbytes == 0 and torch.equal(decoder(ids, cache=cache), whole)
 
 
+@pytest.mark.parametrize(("window", "first", "last"), [(400, 16, 100), (30, 70, 1), (400, 0, 300)])
+def test_short_heads_see_their_first_and_last_tokens(window, first, last, threads):
+    decoder = Decoder(window=window, short_heads=specs.ShortHeads((1,), first, last))
+    ids, keep = (each[[0, 2, 5]] for each in awkward_batch(600))
+    threads(1)
+    whole = decoder(ids, keep)
+    assert (whole - decoder.model.formula(ids, keep)[-1])[keep].abs().max() < 3e-5
+    threads(3)
+    cuts = [1, 16, 17, 200, 257, 520, 521, 598, 599]
+    assert torch.equal(decoder.in_pieces(ids, keep, cuts, decoder.new_cache(3))[keep], whole[keep])
+    assert torch.equal(decoder.in_pieces(ids[:1], None, cuts, decoder.new_cache()), whole[:1])
+
+
+def test_short_heads_free_the_rest_and_refuse_to_go_back_there():
+    decoder, ids = Decoder(window=700, short_heads=specs.ShortHeads((0,), 16, 60)), torch.randint(WORDS, (1, 640))
+    whole, cache = decoder(ids), decoder.new_cache()
+    decoder.in_pieces(ids, None, [600], cache)
+    page = cache[0].nbytes // 13  # ten of the whole head; the other's first, and its last two
+    keys = cache[0].read(640, torch.float32)[0][0].abs().sum(-1)
+    assert keys[1].all() and keys[0, :64].all() and keys[0, 512:].all() and not keys[0, 64:512].any()
+    with pytest.raises(ValueError, match="a short head has dropped"):
+        cache[0].crop(570)
+    with pytest.raises(RuntimeError, match="a short head has dropped"):
+        decoder(ids[:, :1], torch.arange(641)[None] != 630, cache)
+    for slots, pages in ((571, 11), (40, 2)):
+        for layer in cache:
+            layer.crop(slots)
+        assert cache[0].nbytes == pages * page
+        assert torch.equal(decoder(ids[:, slots:], cache=cache), whole[:, slots:])
+
+
 def test_dense_keys_and_values_go_out_and_come_in_and_lose_their_padding():
     decoder, (ids, keep) = Decoder("wide decoder"), awkward_batch(140)
     whole, cache, other = decoder(ids, keep), decoder.new_cache(7), decoder.new_cache(7)
@@ -111,7 +142,7 @@ def test_dense_keys_and_values_go_out_and_come_in_and_lose_their_padding():
 
 
 def test_float16_saturates_and_keeps_what_is_not_finite():
-    cache = packed.Cache(specs.CacheSpec(1, 1, 4, "float16", None))
+    cache = packed.Cache(specs.CacheSpec(1, 1, 4, "float16", None, None))
     cache.append(*[torch.tensor([1e6, -1e6, torch.nan, torch.inf]).view(1, 1, 1, 4)] * 2)
     for got in cache.read(1, torch.float32):
         assert got.flatten()[:2].tolist() == [65504, -65504] and got.flatten()[2:].isnan().all()

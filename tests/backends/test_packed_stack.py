@@ -14,7 +14,11 @@ WIDTH, WORDS = 40, 50
 STYLES = {
     "plain": {},
     "pruned": {"heads": (1, 0, 2), "units": (0, 33, 7), "size": 16},
-    "relative": {"is_relative": True},
+    "relative": {"bias_rows": (3, 0, 2)},
+    "relative, whole": {"bias_rows": (1, 2, 3)},
+    "disentangled": {"tables": ("position_keys", "position_queries"), "heads": (3, 0), "has_layer_scale": True},
+    "half disentangled": {"tables": ("position_queries",)},
+    "biased": {"has_score_bias": True, "has_places": False},
     "modern": {"is_modern": True, "size": 12},
     "widened": {"embedding": 24},
     "decoder": {"is_modern": True, "is_decoder": True, "heads": (6, 4), "kv_index": (0, 0, 0, 1, 1, 1)},
@@ -33,6 +37,10 @@ def norm(width=WIDTH, kind="layer"):
     return specs.NormSpec(kind, torch.rand(width) + 0.5, torch.randn(width) / 4, 1e-5)
 
 
+def bucket(gaps):
+    return (70 - gaps // 2).clamp(0, 99)
+
+
 def through(x, weights):
     return F.linear(x, weights[0].double(), weights[1].double())
 
@@ -40,6 +48,8 @@ def through(x, weights):
 def normed(x, n):
     if n is None:
         return x
+    if n.kind == "scale":
+        return x * n.weight + n.bias
     x = x - x.mean(-1, keepdim=True) if n.kind == "layer" else x
     return x / (x.square().mean(-1, keepdim=True) + n.eps).sqrt() * n.weight + n.bias
 
@@ -52,10 +62,14 @@ class Model:
     size: int = 8
     embedding: int = WIDTH
     has_places: bool = True
-    is_relative: bool = False
+    bias_rows: tuple = ()
+    tables: tuple = ()
+    has_score_bias: bool = False
+    has_layer_scale: bool = False
     is_modern: bool = False
     is_decoder: bool = False
     window: int = 5
+    short_heads: specs.ShortHeads | None = None
 
     def __post_init__(self):
         self.words, self.places = torch.randn(WORDS, self.embedding), torch.randn(700, self.embedding)
@@ -74,11 +88,14 @@ class Model:
                 gate=linear(u, WIDTH) if self.is_modern else None,
                 down=linear(WIDTH, u),
                 norms=[self.norms(), self.norms()],
+                tables={name: torch.randn(h, 100, self.size) for name in self.tables},
             )
             for i, (h, u) in enumerate(zip(self.heads, self.units, strict=True))
         ]
 
     def norms(self):
+        if self.has_layer_scale:
+            return specs.SublayerNorms(output=norm(kind="scale"), after=norm())
         if self.is_decoder:
             return specs.SublayerNorms(before=norm(kind="rms"), output=norm(kind="rms"))
         return specs.SublayerNorms(before=norm()) if self.is_modern else specs.SublayerNorms(after=norm())
@@ -86,6 +103,11 @@ class Model:
     def rotation(self, length):
         angles = (torch.arange(length)[:, None] * 0.7 ** torch.arange(self.turned // 2)).repeat(1, 2)[None]
         return specs.Rotation(angles.double().cos().float(), angles.double().sin().float())
+
+    def score_bias(self, length):
+        """It hides some keys."""
+        gaps = torch.arange(length) - torch.arange(length)[:, None]
+        return self.distances[None, :3, 199 + gaps].masked_fill(gaps % 4 == 1, -torch.inf)
 
     def rotated(self, heads):
         cos, sin, _ = self.rotation(heads.shape[2])
@@ -99,9 +121,18 @@ class Model:
         if self.is_modern:
             q, k = map(self.rotated, map(normed, (q, k), self.head_norms))
         gaps = torch.arange(length) - torch.arange(length)[:, None]
-        scores = q @ k.mT * 0.3 + (self.distances[[3, 0, 2]][:, 199 + gaps] if self.is_relative else 0)
+        scores = q @ k.mT * 0.3 + (self.distances[list(self.bias_rows)][:, 199 + gaps] if self.bias_rows else 0)
+        scores = scores + (self.score_bias(length) if self.has_score_bias else 0)
+        for name, table in block.tables.items():
+            heads = q[:, :, :, None] if name == "position_keys" else k[:, :, None]
+            scores = scores + 0.3 * (heads * table[:, bucket(gaps)]).sum(-1)
         scores = self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
         seen = keep[:, None, None] & (gaps.abs() <= (block.window or length)) & ((gaps <= 0) | (not self.is_decoder))
+        if (short := self.short_heads) is not None:
+            numbers = keep.cumsum(1)[:, None, None]
+            is_held = (numbers <= short.first) | (numbers.mT - numbers < short.last)
+            is_whole = torch.tensor([head not in short.kv_heads for head in block.kv_index], dtype=torch.bool)
+            seen = seen & (is_held | is_whole[:, None, None])
         weights = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
         return through((weights @ v).transpose(1, 2).flatten(2), block.out)
 
@@ -117,22 +148,23 @@ class Model:
             states.append(x)
             for sublayer, norms in zip((self.attention, self.feed_forward), block.norms, strict=True):
                 x = normed(x + normed(sublayer(block, normed(x, norms.before), keep), norms.output), norms.after)
-        return [*states, normed(x, self.last_norm)]
+        return [*states, x, normed(x, self.last_norm)]
 
     def spec(self, is_int8=False, cache_type="float32"):
         def pack(*linears):
             matrices = [packed.Matrix(quantized(w) if is_int8 and w.numel() else w) for w, _ in linears]
             return packed.Projection(*(matrix.part(bias) for matrix, (_, bias) in zip(matrices, linears, strict=True)))
 
-        options = {"softcap": self.softcap, "causal": self.is_decoder}
+        options = {"softcap": self.softcap, "causal": self.is_decoder, "short_heads": self.short_heads}
         options |= {"query_norm": self.head_norms[0], "key_norm": self.head_norms[1]}
         options |= {"positions": "rotary"} if self.is_modern else {}
-        options |= {"positions": "relative", "bias_rows": (3, 0, 2)} if self.is_relative else {}
+        options |= {"positions": "relative", "bias_rows": self.bias_rows} if self.bias_rows else {}
+        options |= {"positions": "disentangled"} if self.tables else {}
         blocks = [
             specs.BlockSpec(
                 specs.AttentionSpec(
                     pack(b.qkv), pack(b.out), self.size, b.kv_index, 0.3, window=b.window, norms=b.norms[0], **options
-                ),
+                )._replace(**b.tables),
                 specs.FeedForwardSpec(
                     pack(*filter(None, (b.gate, b.up))), pack(b.down), "gelu", bool(b.gate), b.norms[1]
                 ),
@@ -149,8 +181,10 @@ class Model:
         def run(ids, keep, padding_until=0, **options):
             length = ids.shape[1]
             terms = specs.Embedding(self.words, ids), specs.Embedding(self.places[None, :length])
-            options |= {"relative_bias": self.distances[:, 200 - length : 199 + length]}
+            options |= {"relative_bias": self.distances, "buckets": bucket(torch.arange(-length, length)[1:])}
+            options |= {"score_bias": self.score_bias(length) if self.has_score_bias else None}
             options |= {"rotations": (self.rotation(length),), "padding_until": padding_until}
+            options |= {"with_last_output": "with_block_inputs" in options}
             block_inputs, last, _ = stack(terms[: 1 + self.has_places], keep, **options)
             return [*block_inputs, last]
 
@@ -186,7 +220,7 @@ def test_every_state_with_and_without_padding(style, length):
 
 
 @pytest.mark.parametrize("is_int8", [False, True], ids=["float32", "int8"])
-@pytest.mark.parametrize("style", ["relative", "modern", "decoder"])
+@pytest.mark.parametrize("style", ["relative", "disentangled", "modern", "decoder"])
 def test_a_text_has_the_same_bits_alone_and_in_any_batch(style, is_int8, threads):
     encoder, lengths = Model(**STYLES[style]), torch.tensor([1, 5, 16, 17, 65, 130] * 3)
     ids, keep = torch.randint(WORDS, (18, 130)), torch.arange(130) < lengths[:, None]
@@ -214,9 +248,13 @@ def test_embeddings_of_each_kind_and_the_output_layer(dtype):
     nothing = specs.AttentionSpec(none_out, none_in, 8, (), 1.0), specs.FeedForwardSpec(none_out, none_in, "relu")
     stack, output_layer = packed.Stack(specs.StackSpec((specs.BlockSpec(*nothing),))), packed.Projection(matrix.part())
     terms = specs.Embedding(None, ids, matrix, 3.0), specs.Embedding(table, ids), specs.Embedding(table[None, 2:3])
-    _, got, logits = stack(terms, None, padding_until=0, slots=range(2, 6), dtype=dtype, output_layer=output_layer)
+    options = {"slots": range(2, 6), "dtype": dtype, "output_layer": output_layer, "output_scale": 0.3}
+    _, got, logits = stack(terms, None, padding_until=0, **options)
     assert torch.equal(got, (matrix.rows(ids) * 3 + table + table[2])[:, 2:].to(dtype))
-    assert torch.equal(logits, output_layer(got.float()).to(dtype).float())
+    assert torch.equal(logits, output_layer((got * 0.3).float()).to(dtype).float())
+    keep = ids % 2 == 0
+    _, _, some = stack(terms, keep, padding_until=0, **options)
+    assert torch.equal(some, logits * keep[:, 2:, None])
 
 
 def test_a_nan_stays_in_its_own_text():
@@ -250,10 +288,12 @@ def test_wrong_calls_are_refused():
         ({"head_size": 2**62}, "do not fit"),
         ({"window": -2}, "negative"),
         ({"positions": "relative"}, "bias row"),
+        ({"positions": "disentangled"}, "table of positions"),
+        ({"positions": "disentangled", "position_keys": torch.ones(2, 5, 8)}, "table of positions"),
         ({"norms": specs.SublayerNorms(output=norm(WIDTH + 1))}, "norm's weight"),
     ],
 )
 def test_wrong_attention_is_refused(change, message):
-    attention, feed_forward = Model().spec().blocks[0]
+    attention, feed_forward, _ = Model().spec().blocks[0]
     with pytest.raises(ValueError, match=message):
         packed.Stack(specs.StackSpec((specs.BlockSpec(attention._replace(**change), feed_forward),)))

@@ -120,9 +120,9 @@ class FeedForward:
 
 
 class Cache:
-    """The keys and values of one causal layer, in pages that copies share until one of them writes.
+    """The keys and values of one attention layer, in pages that copies share until one of them writes.
 
-    It counts slots as a dense cache does, but a stack stores nothing for padding, and frees what its window hides.
+    It counts slots as a dense cache does, but a stack stores nothing for padding, and frees what no query can see.
     """
 
     def __init__(self, spec: specs.CacheSpec) -> None:
@@ -172,14 +172,23 @@ class Stack:
     def __init__(self, spec: specs.StackSpec) -> None:
         self.native = core.native.Stack(spec)
         self._width, self._depth = spec.blocks[0].attention.output.out_features, len(spec.blocks)
-        self._cache_specs = [
-            specs.CacheSpec(0, len(set(each.kv_index)), each.head_size, spec.cache_type, each.window)
-            for each, _ in spec.blocks
-        ]
+        self._cache_specs = [_cache_spec(block.attention, spec) for block in spec.blocks]
+        self._source_specs = [_cache_spec(cross, spec) for _, _, cross in spec.blocks if cross is not None]
 
     def cache_specs(self, texts: int) -> list[specs.CacheSpec]:
         """Of the caches that it takes, if it is causal."""
         return [spec._replace(texts=texts) for spec in self._cache_specs]
+
+    def source_specs(self, texts: int) -> list[specs.CacheSpec]:
+        """Of the caches that its cross attention reads."""
+        return [spec._replace(texts=texts) for spec in self._source_specs]
+
+    def project_source(self, states: Tensor, keep: Tensor | None) -> tuple[Cache, ...]:
+        """The keys and values of each block's cross attention. Neighbours that share them, as `Cache.select` makes
+        beams do, read them once."""
+        source = tuple(map(Cache, self.source_specs(len(states))))
+        self.native.project_source(specs.SourceCall(states, keep, source))
+        return source
 
     def __call__(
         self,
@@ -190,26 +199,40 @@ class Stack:
         slots: range | None = None,
         dtype: torch.dtype = torch.float32,
         with_block_inputs: bool = False,
+        with_last_output: bool = False,
         relative_bias: Tensor | None = None,
+        buckets: Tensor | None = None,
+        score_bias: Tensor | None = None,
         rotations: tuple[specs.Rotation, ...] = (),
         cache: tuple[Cache, ...] = (),
+        source: tuple[Cache, ...] = (),
+        source_keep: Tensor | None = None,
+        source_bias: Tensor | None = None,
         output_layer: Projection | None = None,
+        output_scale: float = 1.0,
     ) -> States:
         """Each block's input, if asked for, and the last state and its logits at `slots`, which count from this call's
-        first. The first embedding gives B and L."""
+        first. The last block's output, before any norm, can follow the inputs. The first embedding gives B and L."""
         values, ids = embeddings[0][:2]
         given = values if ids is None else ids
         assert given is not None
         batch, length = given.shape[:2]
         slots = range(length) if slots is None else slots
         out = given.new_empty((batch, len(slots), self._width), dtype=dtype)
-        inputs = [out.new_empty((batch, length, self._width)) for _ in range(self._depth * with_block_inputs)]
+        count = (self._depth + with_last_output) * with_block_inputs
+        inputs = [out.new_empty((batch, length, self._width)) for _ in range(count)]
         logits = None
         if output_layer is not None:
             logits = out.new_empty((batch, len(slots), output_layer.out_features), dtype=torch.float32)
-        call = length, embeddings, keep, padding_until, slots.start, out, tuple(inputs), relative_bias, rotations
-        self.native.run(specs.StackCall(*call, cache, output_layer, logits))
+        call = length, embeddings, keep, padding_until, slots.start, out, tuple(inputs)
+        scores = relative_bias, buckets, score_bias, rotations, cache, source, source_keep, source_bias
+        self.native.run(specs.StackCall(*call, *scores, output_layer, output_scale, logits))
         return States(inputs, out, logits)
+
+
+def _cache_spec(attention: specs.AttentionSpec, stack: specs.StackSpec) -> specs.CacheSpec:
+    sizes = 0, len(set(attention.kv_index)), attention.head_size
+    return specs.CacheSpec(*sizes, stack.cache_type, attention.window, attention.short_heads)
 
 
 def _rows(x: Tensor) -> Tensor:

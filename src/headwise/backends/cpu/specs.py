@@ -1,13 +1,14 @@
 """What crosses to the core. The headers in csrc/linear and csrc/model have structs of the same names and fields.
 
-Axis letters: B texts, L slots, D features, H heads, N outputs, K inputs, V rows of a table. Tensors are on the CPU.
+Axis letters: B texts, L slots, S slots of a source, D features, H heads, N outputs, K inputs, V rows of a table.
+Tensors are on the CPU.
 """
 
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-Activation = Literal["none", "gelu", "gelu_tanh", "relu", "silu", "tanh"]
+Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "silu", "tanh"]
 CacheType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -67,7 +68,7 @@ class ProjectionCall(NamedTuple):
 
 
 class NormSpec(NamedTuple):
-    kind: Literal["layer", "rms"]
+    kind: Literal["layer", "rms", "scale"]  # the last only applies its weight and bias
     weight: Tensor | None  # float32, like the bias
     bias: Tensor | None
     eps: float
@@ -81,8 +82,16 @@ class SublayerNorms(NamedTuple):
     after: NormSpec | None = None
 
 
+class ShortHeads(NamedTuple):
+    """Key-value heads of a causal layer that hold only a text's first and last tokens. Padding does not count."""
+
+    kv_heads: tuple[int, ...]
+    first: int
+    last: int  # the query's own among them
+
+
 class AttentionSpec(NamedTuple):
-    qkv: Packed  # gives all queries, then all keys, then all values
+    qkv: Packed  # gives all queries, then all keys, then all values; in cross attention the queries alone
     output: Projected
     head_size: int
     kv_index: tuple[int, ...]  # each head's key-value head
@@ -90,12 +99,18 @@ class AttentionSpec(NamedTuple):
     softcap: float = 0.0  # 0 for none
     causal: bool = False
     window: int | None = None  # how many slots a query sees on each side of its own
-    positions: Literal["none", "rotary", "relative"] = "none"
+    positions: Literal["none", "rotary", "relative", "disentangled"] = "none"
     rotation: int = 0  # which of a call's `rotations` it uses
     bias_rows: tuple[int, ...] = ()  # each head's row of a call's `relative_bias`
     norms: SublayerNorms = SublayerNorms()
     query_norm: NormSpec | None = None  # of each head, before it is rotated
     key_norm: NormSpec | None = None
+    # With disentangled positions, a score gains scale * (query . position_keys[b] + key . position_queries[b]), where
+    # b comes from the call's `buckets`. Each is float32 [H, buckets, head size], or absent.
+    position_keys: Tensor | None = None
+    position_queries: Tensor | None = None
+    source: Packed | None = None  # in cross attention: gives all keys, then all values
+    short_heads: ShortHeads | None = None
 
 
 class FeedForwardSpec(NamedTuple):
@@ -116,6 +131,7 @@ class FeedForwardCall(NamedTuple):
 class BlockSpec(NamedTuple):
     attention: AttentionSpec
     feed_forward: FeedForwardSpec
+    cross_attention: AttentionSpec | None = None  # runs between the other two, in every block or in none
 
 
 class StackSpec(NamedTuple):
@@ -125,17 +141,18 @@ class StackSpec(NamedTuple):
     first_norm: NormSpec | None = None
     widen: Packed | None = None
     last_norm: NormSpec | None = None
-    cache_type: CacheType = "float32"  # what causal attention rounds its keys and values to
+    cache_type: CacheType = "float32"  # what causal and cross attention round their keys and values to
 
 
 class CacheSpec(NamedTuple):
-    """The keys and values of one causal layer."""
+    """The keys and values of one causal or cross attention layer."""
 
     texts: int
     kv_heads: int
     head_size: int
     type: CacheType
     window: int | None  # as in the layer's AttentionSpec, or None to free nothing
+    short_heads: ShortHeads | None  # likewise
 
 
 class CacheSlots(NamedTuple):
@@ -160,16 +177,32 @@ class Rotation(NamedTuple):
     positions: Tensor | None = None  # for a table: int64 [B or 1, L]
 
 
+class SourceCall(NamedTuple):
+    """Projects the keys and values that cross attention reads."""
+
+    states: Tensor  # [B, S, any width] of any float type
+    keep: Tensor | None  # bool or int64 [B, S], zero at padding
+    source: tuple[Packed, ...]  # an empty cache for each block
+
+
 class StackCall(NamedTuple):
+    """Causal or cross attention with a bias on its scores takes no text that has padding between its tokens."""
+
     length: int
     embeddings: tuple[Embedding, ...]
     keep: Tensor | None  # bool or int64 [B, the cache's slots + L], zero at padding
     padding_until: int  # padding before this slot is computed. The rest is skipped, and gives zeros
     first_output: int  # the slot at which `out` starts
     out: Tensor  # [B, any number of slots, D] of any float type: the last state
-    block_inputs: tuple[Tensor, ...]  # none, or [B, L, D] for each block
-    relative_bias: Tensor | None  # [H, 2L - 1], at L - 1 + key - query
+    block_inputs: tuple[Tensor, ...]  # none, or [B, L, D] for each block, and perhaps for the last one's output
+    relative_bias: Tensor | None  # float32 [H, 2n - 1], at n - 1 + key - query. n is the cache's slots + L, or more
+    buckets: Tensor | None  # int64 [2L - 1], at L - 1 + key - query
+    score_bias: Tensor | None  # for self-attention: float32 [B or 1, H or 1, L or 1, the cache's slots + L]
     rotations: tuple[Rotation, ...]
     cache: tuple[Packed, ...]  # none, or one for each block. Each gains the L slots, unless the call raises
+    source: tuple[Packed, ...]  # with cross attention: what a SourceCall filled
+    source_keep: Tensor | None  # as in that call, or hiding more
+    source_bias: Tensor | None  # for cross attention: float32 [B or 1, H or 1, L or 1, S]
     output_layer: Packed | None
-    logits: Tensor | None  # float32 [B, the slots of `out`, V]: what the output layer makes of `out`, rounded like it
+    output_scale: float  # multiplies `out` on its way to the output layer
+    logits: Tensor | None  # float32 [B, the slots of `out`, V], from `out` and rounded like it. Zero where that is
