@@ -15,6 +15,7 @@ from headwise.functional import attention, attention_weights
 from headwise.masks import shapes
 from headwise.masks.kinds import Dense, Mask, Padding
 from headwise.masks.layer_settings import check_count
+from headwise.nn import cache  # noqa: F401 (a saved program may take one, and this module is imported to load it)
 from headwise.nn.observers import Pass, is_observed, padded_input, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
 from headwise.nn.torch_masks import CAUSAL, check_mask_type, translate_masks

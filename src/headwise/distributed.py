@@ -4,13 +4,13 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from headwise.backends.call import TorchFramework, check_call
@@ -31,10 +31,12 @@ def shard_heads(layer: MultiHeadAttention, mesh: DeviceMesh) -> MultiHeadAttenti
     biases for all heads, and gets the whole output. `head_outputs` and `attention_weights` give the rank's own heads.
     """
     _check_shardable(layer, mesh)
-    plan = {name: ColwiseParallel() for name in ("q_proj", "k_proj", "v_proj")}
+    plan = {name: ColwiseParallel() for name in ("q_proj", "k_proj", "v_proj", *["gate_proj"] * layer.gated)}
     parallelize_module(layer, mesh, {**plan, "out_proj": RowwiseParallel()})
     for name, parameter in list(layer.named_parameters(recurse=False)):  # score_weight and alibi: a row for each head
         setattr(layer, name, nn.Parameter(distribute_tensor(parameter, mesh, [Shard(0)]), parameter.requires_grad))
+    for norm in (layer.q_norm, layer.k_norm) if layer.qk_norm else ():  # all heads share these
+        distribute_module(norm, mesh)
     if isinstance(layer.alibi, tuple):
         layer.alibi = layer.alibi[_own(layer.num_heads, mesh.get_group())]
     kept = getattr(layer, "kept_heads", range(layer.num_heads))  # heads keep their names, as they do in pruning
@@ -154,14 +156,22 @@ class _ShardedHeads(MultiHeadAttention):
         check_tokens(x, name, width)
         return split_heads(project(functools.partial(_by_rows, projection), x, name, projection), heads, head_dim)
 
+    def _normed(self, norm: nn.Module, heads: Tensor) -> Tensor:
+        own = {
+            name: _summing_gradient(cast(DTensor, whole).to_local(), self._mesh)
+            for name, whole in norm.named_parameters()
+        }
+        dtype = own.get("weight", heads).dtype
+        return torch.func.functional_call(norm, own, heads.to(dtype)).to(heads.dtype)
+
     def _score_options(self, score_bias: Numbers | None, offset: Offset) -> dict[str, Any]:
         options = super()._score_options(score_bias, offset)
         return {name: value.to_local() if isinstance(value, DTensor) else value for name, value in options.items()}
 
     def _narrowed(self, options: dict[str, Any]) -> dict[str, Any]:
         mesh, bias, like = self._mesh, options.get("score_bias"), self.q_proj.weight
-        if isinstance(bias, Tensor) and bias.requires_grad:  # sums its gradient over the ranks
-            bias = DTensor.from_local(bias, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+        if isinstance(bias, Tensor) and bias.requires_grad:
+            bias = _summing_gradient(bias, mesh)
         heads, group = self.num_heads * mesh.size(), mesh.get_group()
         mask = None if options.get("mask") is None else _own_mask(options["mask"], heads, like, group)
         return {**options, "mask": mask, "score_bias": _own_bias(bias, heads, like, group)}
@@ -170,6 +180,11 @@ class _ShardedHeads(MultiHeadAttention):
 @functools.cache
 def _sharded(base: type) -> type[MultiHeadAttention]:
     return type(f"Sharded{base.__name__}", (_ShardedHeads, base), {})
+
+
+def _summing_gradient(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """`tensor`, of which each rank has a copy, with its gradient summed over the ranks."""
+    return DTensor.from_local(tensor, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
 def _by_rows(projection: nn.Module, x: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ def check_sharded_layers_match_one_process(rank, mesh):
         {},
         {"num_kv_heads": 2, "value_head_dim": 3, "bias": False, "rotary": hw.Rotary(), "softcap": 3.0},
         {"scoring": "additive"},
+        {"qk_norm": "rms", "gated": True, "num_kv_heads": 2, "rotary": hw.Rotary()},
+        {"qk_norm": "layer"},
         {"alibi": [0.5, 0.25, 0.125, 0.0625]},
         {"alibi": torch.nn.Parameter(torch.tensor([0.5, 0.25, 0.125, 0.0625]))},
     ):

@@ -28,6 +28,8 @@ SETTINGS = {
     "additive": {"scoring": "additive", "num_kv_heads": 2},
     "everything": {"head_dim": 5, "value_head_dim": 7, "num_kv_heads": 1, "bias": False, "scale": 0.3, "softcap": 2.0},
     "alibi": {"alibi": [0.5, 0.25, 0.125, 0.0625]},
+    "rms and gates": {"qk_norm": "rms", "gated": True, "head_dim": 8, "value_head_dim": 7, "num_kv_heads": 2},
+    "layer norms": {"qk_norm": "layer", "head_dim": 16},
 }
 
 

@@ -26,11 +26,19 @@ def _heads(projection, x, size):
     return torch.stack([_linear(projection, x, slice(i, i + size)) for i in range(0, len(projection.weight), size)], 1)
 
 
+def _normed(x, norm, kind):
+    x = x - x.mean(-1, keepdim=True) if kind == "layer" else x
+    x = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * norm.weight.double()
+    return x + norm.bias.double() if kind == "layer" else x
+
+
 def layer_by_hand(layer, query, key=None, value=None, *, visible=None, offset=None, score_bias=None):
     """The output, the weights and the heads' outputs, for input with one batch axis."""
     key = query if key is None else key
     q, k = _heads(layer.q_proj, query, layer.head_dim), _heads(layer.k_proj, key, layer.head_dim)
     v = _heads(layer.v_proj, key if value is None else value, layer.value_head_dim)
+    if layer.qk_norm is not None:
+        q, k = _normed(q, layer.q_norm, layer.qk_norm), _normed(k, layer.k_norm, layer.qk_norm)
     if layer.rotary is not None:
         q = rotated(q, formula.positions(q, k, offset), layer.rotary)
         k = rotated(k, range(k.shape[2]), layer.rotary)
@@ -43,6 +51,8 @@ def layer_by_hand(layer, query, key=None, value=None, *, visible=None, offset=No
         "w": None if layer.score_weight is None else layer.score_weight.double(),
     }
     heads = formula.attention_of(q, k, v, visible, **options)
+    if layer.gated:
+        heads = heads / (1 + torch.exp(-_heads(layer.gate_proj, query, layer.value_head_dim)))
     output = _linear(layer.out_proj, torch.cat(heads.unbind(1), -1))
     return output, formula.weights_of(q, k, visible, **options), heads
 

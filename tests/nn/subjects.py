@@ -72,6 +72,7 @@ SUBJECTS = {
     "tensor masks": TensorMasks,
     "layer": lambda: Layer(num_kv_heads=1, rotary=hw.Rotary(), alibi=[0.5, 0.25]),
     "additive layer": lambda: Layer(scoring="additive", rotary=hw.Rotary(2, interleaved=True)),
+    "gated layer": lambda: Layer(qk_norm="rms", gated=True),
     "drop-in": lambda: DropIn(False),
     "drop-in with weights": lambda: DropIn(True, add_bias_kv=True, add_zero_attn=True),
     "drop-in function": DropInFunction,

@@ -148,6 +148,7 @@ class _Recorder:
         self.row, self.is_due = self.cursor.take(), True
         end = seen.first_key + seen.k.shape[-2]
         self.reordered = self.order.has_changed(seen, self.row + seen.q.shape[-2] if self.cursor.leader.causal else end)
+        self.reordered |= seen.follows_gaps
 
     def keep(self, compute: Callable[..., Tensor], seen: Pass) -> None:
         with torch.no_grad():

@@ -6,12 +6,16 @@ from typing import Any
 from headwise.masks.kinds import Mask
 from headwise.masks.shapes import Numbers, Offset, check_number, check_probability, check_softcap, is_integer
 
+NORM_EPS = 1e-6
+
 
 class LayerSettings:
     """A base of the torch and MLX layers. They set `alibi` and `score_weight`, which may be their own arrays."""
 
     alibi: Any
     score_weight: Any
+    qk_norm: str | None = None  # these two defaults serve pickles that lack them
+    gated = False
 
     def _set_widths(
         self,
@@ -45,6 +49,13 @@ class LayerSettings:
         self.scoring = scoring
         self.scale = None if scale is None else check_number(scale, "scale")
         self.softcap = None if softcap is None else check_softcap(softcap)
+
+    def _set_extras(self, qk_norm: str | None, gated: bool) -> None:
+        if qk_norm not in (None, "rms", "layer"):
+            raise ValueError(f'qk_norm must be "rms", "layer" or None; got {qk_norm!r}')
+        if not isinstance(gated, bool):
+            raise TypeError(f"gated must be True or False; got {gated!r}")
+        self.qk_norm, self.gated = qk_norm, gated
 
     def _set_dropout(self, dropout: float, output_dropout: float) -> None:
         self.dropout = check_probability(dropout, "dropout")

@@ -35,11 +35,14 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
         scale: float | None = None,
         softcap: float | None = None,
         alibi: Numbers | None = None,
+        qk_norm: str | None = None,
+        gated: bool = False,
     ) -> None:
         super().__init__()
         self._set_widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
         self._set_scoring(scoring, scale, softcap, alibi)
         self._set_dropout(dropout, output_dropout)
+        self._set_extras(qk_norm, gated)
         self.alibi = None if alibi is None else layer_settings.check_slopes(alibi, self.num_heads)
 
         self.q_proj = nn.Linear(self.query_dim, self.num_heads * self.head_dim, bias)
@@ -50,6 +53,11 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
         self.score_weight = (
             mx.random.uniform(-bound, bound, (self.num_heads, self.head_dim)) if scoring == "additive" else None
         )
+        if qk_norm is not None:
+            norm = nn.RMSNorm if qk_norm == "rms" else nn.LayerNorm
+            self.q_norm, self.k_norm = (norm(self.head_dim, layer_settings.NORM_EPS) for _ in "qk")
+        if gated:
+            self.gate_proj = nn.Linear(self.query_dim, self.num_heads * self.value_head_dim, bias)
 
     def __call__(
         self,
@@ -86,7 +94,10 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
             functional.attention if self.scoring == "dot" else functional.additive_attention
         )
         dropout = self.dropout if self.training else 0.0
-        return attend(q, k, v, mask=mask, dropout=dropout, **self._score_options(score_bias, offset))
+        heads = attend(q, k, v, mask=mask, dropout=dropout, **self._score_options(score_bias, offset))
+        if self.gated:
+            heads = heads * mx.sigmoid(_heads(self.gate_proj, query, "query", self.query_dim, self.num_heads))
+        return heads
 
     def attention_weights(
         self,
@@ -108,10 +119,9 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
         return f"dim={self.dim}, num_heads={self.num_heads}, head_dim={self.head_dim}, scoring={self.scoring!r}"
 
     def _queries_and_keys(self, query: mx.array, key: mx.array) -> tuple[mx.array, mx.array]:
-        return (
-            _heads(self.q_proj, query, "query", self.query_dim, self.num_heads),
-            _heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads),
-        )
+        q = _heads(self.q_proj, query, "query", self.query_dim, self.num_heads)
+        k = _heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads)
+        return (q, k) if self.qk_norm is None else (self.q_norm(q), self.k_norm(k))
 
 
 def _heads(projection: nn.Module, x: mx.array, name: str, width: int, heads: int) -> mx.array:

@@ -36,7 +36,9 @@ class Cursor(threading.local):
 
     def _see(self, seen: Pass) -> None:
         # transformers' caches may be preallocated or cropped, so the pass's offset is used and not a count of steps.
-        if self.leader.causal or (seen.extends_cache and self._end is None):
+        if seen.first_query is not None:
+            self._start = seen.first_query
+        elif self.leader.causal or (seen.extends_cache and self._end is None):
             offset = seen.options.get("offset")
             self._start = seen.first_key + max(
                 0, int(seen.k.shape[-2] - seen.q.shape[-2] if offset is None else offset)

@@ -11,12 +11,13 @@ from headwise.backends.call import TorchFramework
 from headwise.backends.dropout import dropped
 from headwise.masks import Mask, shapes
 from headwise.masks.kinds import Documents, Window, leaves
-from headwise.masks.layer_settings import LayerSettings, check_inputs_agree, check_slopes
+from headwise.masks.layer_settings import NORM_EPS, LayerSettings, check_inputs_agree, check_slopes
 from headwise.masks.shapes import Numbers, Offset, Selection
+from headwise.nn import sliding
 from headwise.nn.cache import KVCache
 from headwise.nn.observers import Pass, is_observed, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
-from headwise.nn.rotary import Rotary, turned_width
+from headwise.nn.rotary import Rotary, counted, turned_width
 
 
 class MultiHeadAttention(nn.Module, LayerSettings):
@@ -34,6 +35,8 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         scale, softcap: as in `attention`.
         alibi: one slope for each head. They are constants unless given as an nn.Parameter.
         rotary: a `Rotary`, or a module called like one, applied to the queries and keys.
+        qk_norm: "rms" or "layer" normalises each head's queries and keys, before `rotary`, with q_norm and k_norm.
+        gated: multiplies the heads' outputs by sigmoid(gate_proj(query)), feature by feature.
     """
 
     alibi: nn.Parameter | tuple[float, ...] | None
@@ -58,6 +61,8 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         softcap: float | None = None,
         alibi: Numbers | None = None,
         rotary: nn.Module | None = None,
+        qk_norm: str | None = None,
+        gated: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -65,6 +70,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         self._set_widths(dim, num_heads, query_dim, key_dim, value_dim, head_dim, value_head_dim, num_kv_heads)
         self._set_scoring(scoring, scale, softcap, alibi)
         self._set_dropout(dropout, output_dropout)
+        self._set_extras(qk_norm, gated)
         # Each query head's key-value head, set where removing heads has left groups of unequal size.
         self.kv_index: tuple[int, ...] | None = None
         self.alibi = None if alibi is None else _slopes(alibi, self.num_heads)
@@ -82,6 +88,11 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         if scoring == "additive":
             self.score_weight = nn.Parameter(torch.empty(self.num_heads, self.head_dim, device=device, dtype=dtype))
         self._reset_score_weight()
+        if qk_norm is not None:
+            norm = nn.RMSNorm if qk_norm == "rms" else nn.LayerNorm
+            self.q_norm, self.k_norm = (norm(self.head_dim, NORM_EPS, device=device, dtype=dtype) for _ in "qk")
+        if gated:
+            self.gate_proj = nn.Linear(self.query_dim, self.num_heads * self.value_head_dim, bias, device, dtype)
 
     @classmethod
     def from_torch(cls, module: nn.MultiheadAttention) -> Self:
@@ -112,6 +123,11 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         for projection in (self.q_proj, self.k_proj, self.v_proj, self.out_proj):
             projection.reset_parameters()
         self._reset_score_weight()
+        if self.qk_norm is not None:
+            self.q_norm.reset_parameters()
+            self.k_norm.reset_parameters()
+        if self.gated:
+            self.gate_proj.reset_parameters()
 
     def forward(
         self,
@@ -130,7 +146,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         Args:
             mask, score_bias, offset: as in `attention`. With a cache they cover all keys, the cached ones first.
             positions: for rotary, the positions of this call's queries and keys alike, [Q] or [B, Q]. By default key j
-                is at j, and query i at i + offset.
+                is at j, and query i at i + offset. Tokens that extend a cache follow its last one.
             cache: holds the keys and values of earlier calls, and takes those of this one.
         """
         heads = self.head_outputs(
@@ -159,18 +175,23 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         if jagged.any_jagged(query, key, value):
             jagged.check_options(mask, offset, score_bias=score_bias, positions=positions, cache=cache)
             return self._jagged_heads(query, query if key is None else key, value, mask, offset)
-        q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
+        q = self._queries(query)
         contents = None if cache is None else cache._recall(self, key, value)
+        counts_queries = False
         if contents is None:
             key = query if key is None else key
             value = key if value is None else value
-            k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+            k = self._keys(key)
             v = self._heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
             if key is not query or value is not query:
                 check_inputs_agree(query.shape, key.shape, value.shape)
             q, k = self._placed(q, k, offset, positions, cache)
             if cache is not None:
-                contents = cache._extended(k, v, query, key, value)
+                contents = cache._extended(k, v, query, key, value, positions)
+                counts_queries = not contents.memory and (key is query or k.shape[-2] == q.shape[-2])
+                if cache.window is not None:
+                    sliding.check_step(q, k, offset, cache._first + cache._count)
+                    (mask, score_bias), offset = sliding.narrowed(cache, q, mask, score_bias), None
         else:
             if offset is None:
                 self._check_needs_no_offset(mask, positions)
@@ -183,7 +204,10 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         options = self._score_options(score_bias, offset)
         heads = self._attend(q, k, v, mask=mask, **options)
         if is_observed(self):
-            report(self, Pass(q, k, mask, options, cache is not None and len(cache) > 0))
+            seen = Pass(q, k, mask, options, False)
+            report(self, seen if cache is None else cache._placed(seen, counts_queries))
+        if self.gated:
+            heads = heads * self._gates(query)
         if cache is not None and contents is not None:
             cache._store(self, contents)
         return heads
@@ -205,9 +229,9 @@ class MultiHeadAttention(nn.Module, LayerSettings):
             jagged.check_options(mask, offset, score_bias=score_bias, positions=positions)
             queries, keys = jagged.unpack(3, query=query, key=query if key is None else key)
             query, key, mask, offset = jagged.as_padded(queries, keys, mask, offset)
-        q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
+        q = self._queries(query)
         key = query if key is None else key
-        k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+        k = self._keys(key)
         check_inputs_agree(query.shape, key.shape, key.shape)
         q, k = self._placed(q, k, offset, positions, None)
         k = k if self.kv_index is None else self._for_query_heads(k)
@@ -218,13 +242,29 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         raise not_scriptable(self)
 
     def extra_repr(self) -> str:
-        usual = {"num_kv_heads": self.num_heads, "dropout": 0, "output_dropout": 0, "scoring": "dot"}
-        names = ("dim", "num_heads", "head_dim", *usual, "scale", "softcap")
+        usual = {"num_kv_heads": self.num_heads, "dropout": 0, "output_dropout": 0, "scoring": "dot", "gated": False}
+        names = ("dim", "num_heads", "head_dim", *usual, "scale", "softcap", "qk_norm")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != usual.get(name))
 
     def _heads(self, projection: nn.Module, x: Tensor, name: str, width: int, heads: int, head_dim: int) -> Tensor:
         check_tokens(x, name, width)
         return split_heads(project(projection, x, name, projection), heads, head_dim)
+
+    def _queries(self, query: Tensor) -> Tensor:
+        q = self._heads(self.q_proj, query, "query", self.query_dim, self.num_heads, self.head_dim)
+        return q if self.qk_norm is None else self._normed(self.q_norm, q)
+
+    def _keys(self, key: Tensor) -> Tensor:
+        k = self._heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+        return k if self.qk_norm is None else self._normed(self.k_norm, k)
+
+    def _normed(self, norm: nn.Module, heads: Tensor) -> Tensor:
+        """Under autocast the heads are narrower than the norm's weight, and must stay like the values."""
+        return norm(heads.to(getattr(norm, "weight", heads).dtype)).to(heads.dtype)
+
+    def _gates(self, query: Tensor) -> Tensor:
+        gates = self._heads(self.gate_proj, query, "query", self.query_dim, self.num_heads, self.value_head_dim)
+        return gates.sigmoid()
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         attend = functional.attention if self.scoring == "dot" else functional.additive_attention
@@ -239,16 +279,19 @@ class MultiHeadAttention(nn.Module, LayerSettings):
     ) -> Tensor:
         """The projections take all the texts' tokens at once."""
         queries, keys, values = jagged.unpack(3, query=query, key=key, value=key if value is None else value)
-        q = self._heads(self.q_proj, queries.rows, "query", self.query_dim, self.num_heads, self.head_dim)
-        k = self._heads(self.k_proj, keys.rows, "key", self.key_dim, self.num_kv_heads, self.head_dim)
+        q = self._queries(queries.rows)
+        k = self._keys(keys.rows)
         v = self._heads(self.v_proj, values.rows, "value", self.value_dim, self.num_kv_heads, self.value_head_dim)
         if self.rotary is not None:
             q = self.rotary(q, queries.positions(jagged.offsets_of(queries, keys, offset)))
             k = self.rotary(k, keys.positions([0] * len(keys.lengths)))
         if self.kv_index is not None:
             k, v = self._for_query_heads(k), self._for_query_heads(v)
+        gates = self._gates(queries.rows) if self.gated else 1
         queries, keys, values = queries.with_rows(q), keys.with_rows(k), values.with_rows(v)
         heads = jagged.attend_each(self._attend, queries, keys, values, mask=mask, **self._score_options(None, offset))
+        if self.gated:
+            heads = heads.with_rows(heads.rows * gates)
         if is_observed(self):
             q, k, mask, offset = jagged.as_padded(queries, keys, mask, offset)
             report(self, Pass(q, k, mask, self._score_options(None, offset), False))
@@ -266,9 +309,16 @@ class MultiHeadAttention(nn.Module, LayerSettings):
                 f"{keys} keys cannot share the positions of {queries} queries: leave out positions, and place the "
                 "queries with offset"
             )
-        cached = 0 if cache is None else len(cache)
-        k = self.rotary(k, torch.arange(cached, cached + keys, device=k.device) if positions is None else positions)
-        return self._placed_queries(q, cached + keys, offset, positions), k
+        if positions is not None:
+            return self.rotary(q, positions), self.rotary(k, positions)
+        start = 0 if cache is None else cache._next_position
+        if offset is None:
+            of_queries = counted(start + keys - queries, queries, q.device)
+        else:  # it counts keys, which `keep` and earlier `positions` set apart from the rotary positions
+            of_queries = _query_positions(q, keys, offset) + (
+                0 if cache is None else start - cache._first - cache._count
+            )
+        return self.rotary(q, of_queries), self.rotary(k, counted(start, keys, k.device))
 
     def _placed_queries(self, q: Tensor, keys: int, offset: Offset, positions: Numbers | None) -> Tensor:
         if self.rotary is None:

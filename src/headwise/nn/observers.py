@@ -22,6 +22,8 @@ class Pass(NamedTuple):
     options: dict[str, Any]
     extends_cache: bool  # its queries follow those of the module's last pass
     first_key: int = 0  # how many earlier keys a sliding cache has dropped
+    first_query: int | None = None  # where the queries start in the whole sequence, if the cache knows
+    follows_gaps: bool = False  # tokens were taken from the middle of the cache since the last pass
 
 
 class _PaddedInput(threading.local):

@@ -70,6 +70,13 @@ def turned_width(dim: int | None, head_dim: int) -> int:
     return width
 
 
+def counted(start: int | Tensor, count: int, device: torch.device) -> Tensor:
+    """`count` positions from `start`, which may be [B, 1]."""
+    if isinstance(start, Tensor):
+        return torch.arange(count, device=device) + start
+    return torch.arange(start, start + count, device=device)
+
+
 class _Settings(NamedTuple):
     width: int
     base: float

@@ -10,7 +10,7 @@ from torch import nn
 from headwise.models.adapters.layouts import BlockLayout, FeedForwardLayout, Location, site_at
 from headwise.models.edits import set_for_good
 from headwise.models.linear import Linear, Rows, features, keep_along
-from headwise.models.structure import FeedForward, Site
+from headwise.models.structure import FeedForward, Norm, Site
 from headwise.models.torch_layers import is_torchs, swap_in
 from headwise.nn.layer import MultiHeadAttention
 
@@ -42,14 +42,17 @@ def block_layouts(site: Site, block: Any) -> tuple[BlockLayout, ...]:
 def describe(location: Location, stack: str, layer: int, cross: bool) -> Site:
     module: Any = location.module
     if isinstance(module, MultiHeadAttention):
+        roles = ("q", "k", "v", "gate") if module.gated else "qkv"
         facts: dict[str, Any] = {
-            "inputs": {role: Linear(getattr(module, f"{role}_proj")) for role in "qkv"},
+            "inputs": {role: Linear(getattr(module, f"{role}_proj")) for role in roles},
             "size": module.value_head_dim,
             "group": module.num_heads // max(1, module.num_kv_heads),
             "kv_index": module.kv_index,
             "scale": module.head_dim**-0.5 if module.scale is None else module.scale,
             "after_cut": _after_ours_cut,
         }
+        if module.qk_norm is not None:
+            facts |= {"query_norm": _head_norm(module.q_norm), "key_norm": _head_norm(module.k_norm)}
     else:
         facts = {"inputs": input_projections(module), "size": module.head_dim, "scale": module.head_dim**-0.5}
         facts["after_cut"] = _after_torchs_cut
@@ -75,6 +78,10 @@ def input_projections(module: Any) -> dict[str, Linear]:
 
 def after_units_cut(group: FeedForward, kept: Sequence[int]) -> None:
     """torch's layers read every width from their weights."""
+
+
+def _head_norm(module: nn.Module) -> Norm:
+    return Norm(module, "rms" if type(module) is nn.RMSNorm else "layer" if type(module) is nn.LayerNorm else None)
 
 
 def _after_ours_cut(site: Site, kept: Sequence[int]) -> None:
