@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import headwise as hw
 from headwise.bench import figures, models
 from headwise.bench.sample_inputs import sample_inputs
-from headwise.bench.workloads import Texts
+from headwise.bench.workloads import OwnData
 from headwise.cli import app
 from headwise.data.examples import read_examples
 from headwise.support import timing
@@ -175,7 +175,7 @@ def test_a_taggers_interval_is_over_texts_and_not_their_tokens(texts):
     texts.write_text("".join(lines))
     stock, other = (tiny_model("bert", architecture="BertForTokenClassification") for _ in range(2))
     other.register_forward_hook(flip, with_kwargs=True)
-    found = Texts(stock, tokenizer_for(), read_examples(texts), None, None, None).quality.agreement(other)
+    found = OwnData(stock, tokenizer_for(), read_examples(texts), None, None, None).quality.agreement(other)
     expected = stats.ttest_1samp([0] * 5 + [1] * 15, 0).confidence_interval()
     assert (found.mean, found.examples, found.interval) == (0.75, 20, pytest.approx(tuple(expected), abs=0.005))
 
@@ -225,7 +225,7 @@ def test_flags_are_refused_before_any_model_loads(flags, message):
         ("t5", {}, ["--batch", 2, "--length", 30_000], "attention scores, and the limit"),
         ("gpt2", {"vocab_size": 10_000}, ["--batch", 1000], "logits, and the limit"),
         ("wav2vec2", {}, ["--batch", 100, "--seconds", 100], "seconds of sound, and the limit is 4,800"),
-        ("vit", {}, ["--data"], "--data is for models that read text"),
+        ("vit", {}, ["--data"], "this model takes images, and no column holds"),
     ],
 )
 def test_what_a_model_cannot_take_is_refused(family, options, flags, message, texts, tmp_path):

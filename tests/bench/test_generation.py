@@ -13,7 +13,7 @@ from headwise.data.batching import batched, piece_of
 from headwise.data.samples import PASSAGES
 from tests.bench.helpers import saved
 from tests.data.tokenizer import tokenizer_for
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_models import VOCAB, tiny_inputs, tiny_model
 
 
 def random_texts(*shape):
@@ -27,7 +27,17 @@ def test_a_model_writes_the_text_whatever_its_own_settings(family, prepare):
     texts[:, 7] = model.generation_config.eos_token_id
     texts[:, 9:] = texts[:, 1:4]  # a draft guesses the last of these
     model.generation_config.update(do_sample=True, num_beams=2, no_repeat_ngram_size=2, max_time=0.0, max_length=3)
-    assert torch.equal(generation.Dictation(model, texts, 6).run(), texts)
+    prompt = {"input_ids": texts[:, :6], "attention_mask": torch.ones(2, 6, dtype=torch.long)}
+    assert torch.equal(generation.Dictation(model, prompt, texts[:, 6:]).run(), texts)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "whisper"])
+@pytest.mark.parametrize("prepare", [hw.accelerate, lambda model: model])
+def test_an_encoder_decoder_writes_every_token_that_is_counted(family, prepare):
+    model, batch = prepare(tiny_model(family)), tiny_inputs(family)
+    batch["decoder_input_ids"][:, 2] = model.generation_config.eos_token_id
+    prompt, tokens = generation._translation(model, [batch])
+    assert tokens.shape == (2, 4) and torch.equal(generation.Dictation(model, prompt, tokens).run()[:, 1:], tokens)
 
 
 def test_the_first_token_is_timed_apart_from_the_rest(monkeypatch):

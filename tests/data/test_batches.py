@@ -65,7 +65,7 @@ def test_targets_are_padded_so_that_a_loss_skips_them(read, tokenizer):
     ("content", "labels", "message"),
     [
         ("text,label\ngood,1\nbad,awful\n", "class", "line 3: the model has no class 'awful'"),
-        ("text,label\ngood,1\nbad,\n", "class", "line 3: this row has no label"),
+        ("text,label\ngood,1\nbad,\n", "class", "line 3: this example has no label"),
         ("text,label\ngood,1\n", "token", "line 2: a token classifier needs a list of words"),
         ('{"text": "good", "label": [0, 1]}', "class", "line 1: the label is a list"),
     ],

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
+from headwise.checkpoints.loading import tokenizer_of_output
 from headwise.data.batching import IGNORED, Batch
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
@@ -16,10 +17,11 @@ from headwise.models.names import Head
 from headwise.models.structure import Site
 from headwise.running.inputs import LABELS, AnyBatch, as_given, checked_batches
 from headwise.running.judge import Judge
-from headwise.running.metrics import Metric
+from headwise.running.metrics import Metric, measure_named
 from headwise.running.predictions import Output, Predictor
 from headwise.running.ranks import Ranks, without_repeats
 from headwise.running.runner import measuring
+from headwise.running.texts import CHRF, WER
 from headwise.support.progress import Progress
 
 Method = Literal["sensitivity", "gradient", "ablation"]
@@ -67,7 +69,9 @@ def score_heads(
         heads = predictor.structure.heads
         steps = Progress(progress and ranks.is_first)
         if metric is not None:
-            judge = Judge(predictor, list(checked_batches(batches)), ranks, steps, metric)
+            is_of_text = isinstance(metric, str) and measure_named(metric) in (WER, CHRF)  # which is slow to write
+            tokenizer = tokenizer_of_output(predictor.model) if is_of_text else None
+            judge = Judge(predictor, list(checked_batches(batches)), ranks, steps, metric, tokenizer)
             return {head: judge(predictor).drop for head in _each_off(predictor.sites)}
         sums = torch.zeros(len(heads) + 1, dtype=torch.float64)  # the last counts examples
         batches = batches if group is None else without_repeats(batches)

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from headwise.checkpoints.pipeline_files import pooling_of
 from headwise.data.batching import Batch
 from headwise.running import formulas
+from headwise.running.figures import Figure
 from headwise.running.inputs import identities
 from headwise.running.judge import Judge
 from headwise.running.predictions import Predictor
 from headwise.running.ranks import Ranks
 from headwise.running.runner import measuring
+from headwise.running.texts import text_measure
 from headwise.support.progress import Progress
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 
 class Estimate(NamedTuple):
@@ -33,10 +36,12 @@ class Estimate(NamedTuple):
 class Quality:
     """Judges the very model that is timed, where a predictor of its own would run a copy."""
 
-    def __init__(self, stock: "PreTrainedModel", batches: Iterable[Batch]) -> None:
-        self.stock = Predictor(stock, pooling_of(stock))
+    def __init__(
+        self, stock: "PreTrainedModel", batches: Iterable[Batch], tokenizer: "Tokenizer | None" = None
+    ) -> None:
+        self.stock, self.tokenizer, self._given = Predictor(stock, pooling_of(stock)), tokenizer, list(batches)
         with measuring():
-            self.batches = [self.stock.prepare(batch) for batch in batches]
+            self.batches = [self.stock.prepare(batch) for batch in self._given]
 
     def agreement(self, ours: nn.Module) -> Estimate | None:
         """None for a model that neither chooses nor embeds."""
@@ -72,6 +77,16 @@ class Quality:
             margin = formulas.margin(formulas.standard_error(influences), len(tallies), step=0.0)
             interval = (max(mean - margin, 0.0), mean + margin)
         return Estimate("KL divergence for each token", mean, interval, None, len(tallies))
+
+    def of_text(self, ours: nn.Module) -> Figure | None:
+        """The word error rate or chrF of both sides, where that is the task's measure."""
+        if text_measure(self.stock, self.tokenizer, self._given[0]) is None:
+            return None
+        with measuring():
+            judge = Judge(
+                self.stock, self._given, Ranks(None, self.stock.device), Progress(False), None, self.tokenizer
+            )
+            return judge(self._reader(ours)).figures[0]
 
     def _reader(self, ours: nn.Module) -> Predictor:
         reader = copy.copy(self.stock)

@@ -12,6 +12,8 @@ from torch import Tensor
 from headwise.data.batches import Processor, tokenizer_in
 from headwise.data.samples import PASSAGES
 from headwise.models.adapters.tokens import longest_input
+from headwise.models.adapters.writing import longest_output
+from headwise.models.tasks import medium_of
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -36,8 +38,7 @@ def sample_inputs(
 ) -> Sample:
     """Texts of exactly `length` tokens, so that nothing is padded; or images; or `seconds` of sound."""
     name = model.main_input_name
-    kind = {"input_ids": "text", "pixel_values": "images", "input_values": "sound", "input_features": "sound"}.get(name)
-    if kind is None:
+    if (kind := medium_of(model)) is None:
         raise ValueError(f"cannot make up {name} for {type(model).__name__}: it must take text, images or sound")
     for flag, value, fitting in (("--length", length, "text"), ("--seconds", seconds, "sound")):
         if value is not None and kind != fitting:
@@ -51,8 +52,9 @@ def sample_inputs(
     else:
         inputs, description = _sounds(model, processor, batch, _SECONDS if seconds is None else seconds)
     if model.config.is_encoder_decoder and hasattr(model.config.get_text_config(decoder=True), "vocab_size"):
-        spoken = torch.arange(_SPOKEN_TOKENS).repeat(batch, 1)
-        inputs["decoder_input_ids"] = inputs.get("input_ids", spoken)
+        spoken = torch.arange(longest_output(model, _SPOKEN_TOKENS)).repeat(batch, 1)
+        # Reversed, so that no draft can copy the output from the source.
+        inputs["decoder_input_ids"] = inputs["input_ids"].flip(1) if "input_ids" in inputs else spoken
         description += f", {inputs['decoder_input_ids'].shape[1]} tokens decoded at once"
     placed = {key: t.to(model.device, model.dtype if t.is_floating_point() else None) for key, t in inputs.items()}
     return Sample(placed, description)

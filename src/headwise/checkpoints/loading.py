@@ -1,6 +1,7 @@
 """Load a folder or a hub name: as a transformers model, or as the pipeline around one."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
@@ -24,11 +25,13 @@ from headwise.checkpoints.networks import (
 from headwise.checkpoints.pipeline_files import described_kind
 from headwise.checkpoints.pipelines import load_pipeline
 from headwise.checkpoints.sources import check_reachable, checked_source, explaining_failure, file_of, read_json
+from headwise.data.batches import tokenizer_in
 from headwise.models.adapters.sentence import KINDS, is_saved_whole, network_of
 from headwise.models.adapters.tokens import reads_text
 from headwise.models.adapters.transformers import models_in
 from headwise.models.mapped import unwritten
 from headwise.models.quantized import is_quantized
+from headwise.models.tasks import SPEECH_TASKS, task_of
 from headwise.running.inputs import AnyBatch
 from headwise.support.extras import require
 from headwise.support.files import PathLike
@@ -141,6 +144,13 @@ def load_processor(model: "PreTrainedModel") -> "Processor | None":
             raise
     # Where the vocabulary is missing, transformers makes up a tokenizer of special tokens alone.
     return None if is_text and len(processor) <= len(processor.all_special_tokens) + 1 else processor
+
+
+def tokenizer_of_output(model: Any) -> "PreTrainedTokenizerBase | None":
+    """The one saved with a translation or speech model, to read what it writes. None for others, or if it is lost."""
+    with suppress(OSError, ValueError, ImportError):
+        return tokenizer_in(load_processor(model)) if task_of(model) in ("seq2seq", *SPEECH_TASKS) else None
+    return None
 
 
 def narrowest_dtype(model: "PreTrainedModel") -> torch.dtype:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from headwise.checkpoints.sources import explaining_failure, file_of, folder_of, read_json
 from headwise.models.adapters.sentence import ENCODER_ALONE, NETWORK_SETTINGS_FILES, is_pipeline
-from headwise.models.tasks import task_of
+from headwise.models.tasks import medium_of, task_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -59,7 +59,7 @@ def module_folders(name: str) -> list[str]:
 
 def pooling_of(model: "PreTrainedModel") -> Literal["mean", "first", "last"] | None:
     """The nearest that we have to an embedder's pooling, for one that could not be opened as a pipeline."""
-    if is_pipeline(model) or task_of(model) != "embedding":
+    if is_pipeline(model) or task_of(model) != "embedding" or medium_of(model) != "text":
         return None
     file = file_of(model.name_or_path, f"{POOLING_FOLDER}/config.json") if model.name_or_path else None
     with explaining_failure(str(file)):

@@ -8,8 +8,9 @@ import typer
 from rich.table import Table
 
 from headwise.bench import limits
-from headwise.cli.columns import Encoding, PairColumn, TextColumn
+from headwise.cli.columns import Encoding, FileColumn, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, print_json
+from headwise.running.figures import Figure
 from headwise.support.terminal import progress, results
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
     from headwise.bench.figures import Comparison, Timing
     from headwise.bench.generation import Generation
-    from headwise.bench.workloads import MadeUp, Texts
+    from headwise.bench.workloads import MadeUp, OwnData
     from headwise.checkpoints.loading import Pretrained
 
 NO_NETWORK = 3  # an exit status of its own, so that a script can fall back on the layer comparison
@@ -26,7 +27,7 @@ Report = dict[str, Any]
 
 _WRITING = (
     "\nTokens a second: {tokens_a_second[headwise]:,.1f}, against {tokens_a_second[stock]:,.1f} in stock, "
-    "writing {texts} x {new_tokens} after a prompt of {prompt_tokens}."
+    "writing {texts} x {new_tokens}{after}."
 )
 
 
@@ -38,7 +39,8 @@ def bench(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Your texts, as text, CSV, TSV, JSON Lines, SQuAD, CoNLL or Parquet.", show_default="sample inputs"
+            help="Examples as text, CSV, TSV, Excel, JSON, SQuAD, CoNLL or Parquet; or a folder of sounds or images.",
+            show_default="sample inputs",
         ),
     ] = None,
     precision: Annotated[
@@ -63,36 +65,44 @@ def bench(
     ] = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=1, max=limits.TEXTS, help="Texts to take from --data.", show_default="64, or fewer long ones"),
+        typer.Option(
+            min=1,
+            max=limits.TEXTS,
+            help="Examples to take from --data.",
+            show_default="64 texts, or fewer long ones; 16 images; 4 clips",
+        ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, max=limits.ROUNDS, help="Each time is the best of this many.")] = 9,
     text: TextColumn = None,
     pair: PairColumn = None,
+    label: LabelColumn = None,
+    file: FileColumn = None,
     encoding: Encoding = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Time a stock model beside its accelerated self and say how far the outputs move; or our layer beside torch's."""
-    _check_flags(model, data, seconds, {"--limit": limit, "--text": text, "--pair": pair, "--encoding": encoding})
+    columns = {"--text": text, "--pair": pair, "--label": label, "--file": file}
+    _check_flags(model, data, seconds, {"--limit": limit, **columns, "--encoding": encoding})
     limits.check_size((batch or 1) * (length or 1), limits.BATCH_TOKENS, "tokens")
     if model is None:
         report, show = _time_layers(batch, length, precision, rounds, device, dtype), _show_layers
     else:
         from headwise.data.examples import read_examples
 
-        examples = None if data is None else read_examples(data, text, pair, encoding=encoding)
+        examples = None if data is None else read_examples(data, text, pair, label, encoding, file, medium=None)
 
         from headwise.bench.models import stock_twin
-        from headwise.bench.workloads import Texts, made_up
+        from headwise.bench.workloads import OwnData, made_up
 
         loaded = _load(model, device, dtype)
         stock = cast("PreTrainedModel", stock_twin(loaded.model))
-        work: MadeUp | Texts
+        work: MadeUp | OwnData
         if examples is None:
             work = made_up(stock, loaded.processor, batch, length, seconds)
         else:
-            work = Texts(stock, loaded.processor, examples, batch, length, limit)
+            work = OwnData(stock, loaded.processor, examples, batch, length, limit)
         report = {
             "model": model,
             **_setting(device, dtype),
@@ -109,9 +119,9 @@ def _check_flags(model: str | None, data: Path | None, seconds: float | None, of
     if model is None and seconds is not None:
         raise ValueError("--seconds is for a MODEL that takes sound: name one, or leave it out")
     if model is None and data is not None:
-        raise ValueError("--data is for a MODEL that reads text: name one, or leave it out")
+        raise ValueError("--data is for a MODEL: name one, or leave it out")
     if data is not None and seconds is not None:
-        raise ValueError("--seconds is for sound, and --data for text: leave one out")
+        raise ValueError("--seconds is for made-up sound, and --data gives your own: leave one out")
     for flag, value in of_data.items():
         if data is None and value is not None:
             raise ValueError(f"{flag} is for the file that --data names: give one, or leave it out")
@@ -147,31 +157,34 @@ def _time_layers(
 def _time_model(
     stock: "PreTrainedModel",
     ours: "PreTrainedModel",
-    work: "MadeUp | Texts",
+    work: "MadeUp | OwnData",
     precision: str | None,
     rounds: int,
 ) -> Report:
     from headwise.bench.generation import compare_generation
     from headwise.bench.models import accelerate_unless_stored, compare_models
-    from headwise.bench.workloads import Texts, generates
+    from headwise.bench.workloads import OwnData, generates
     from headwise.models.adapters.sentence import network_of
 
-    for note in work.notes if isinstance(work, Texts) else ():
+    for note in work.notes if isinstance(work, OwnData) else ():
         progress.print(note, soft_wrap=True)
     precision = accelerate_unless_stored(ours, precision)
     progress.print(f"Timing {work.description}: best of {rounds} rounds", soft_wrap=True)
     comparison = compare_models(network_of(stock), network_of(ours), work.batches, rounds)
     generation = compare_generation(stock, ours, work.batches, rounds) if generates(stock) else None
     quality = work.quality if math.isfinite(comparison.drift.largest_difference) else None
+    written = quality and quality.of_text(ours)
     agreement = quality and quality.agreement(ours)
     return {
         "input": work.description,
+        "unit": work.unit,
         "precision": precision,
         "stock_attention": stock.config._attn_implementation,
         **_figures(comparison, "whole_model"),
         "generation": generation and _generation(generation),
         "agreement": agreement and agreement._asdict(),
         "divergence": quality.divergence(ours)._asdict() if quality and generates(stock) else None,
+        "quality": written and written.to_dict(),
     }
 
 
@@ -227,23 +240,42 @@ def _show_model(report: Report) -> None:
         table.add_row("each later token", *_cells(generation["later_token"]))
     results.print(table)
     if generation:
-        results.print(_WRITING.format(**generation), soft_wrap=True)
+        after = "" if generation["prompt_tokens"] is None else f" after a prompt of {generation['prompt_tokens']}"
+        results.print(_WRITING.format(**generation, after=after), soft_wrap=True)
     difference, output = _size(report["largest_difference"]), _size(report["largest_output"], ".3g")
     error = _size(report["relative_error"])
     results.print(f"\nLargest difference: {difference}, in outputs as large as {output}.\nRelative error: {error}")
     if agreement := report["agreement"]:
-        results.print(_estimate(".1%" if agreement["least"] is None else ".5f", **agreement), soft_wrap=True)
+        results.print(
+            _estimate(".1%" if agreement["least"] is None else ".5f", report["unit"], **agreement), soft_wrap=True
+        )
     if report["divergence"]:
-        results.print(_estimate(".2g", **report["divergence"]), soft_wrap=True)
+        results.print(_estimate(".2g", report["unit"], **report["divergence"]), soft_wrap=True)
+    if report["quality"]:
+        results.print(_written(Figure(**report["quality"]), report["unit"]), soft_wrap=True)
+
+
+def _written(figure: Figure, unit: str) -> str:
+    name = figure.measure if figure.measure == "chrF" else figure.measure.capitalize()
+    over = f"over {figure.examples:,} {unit}{'s' * (figure.examples != 1)}"
+    if figure.against == "original":
+        return f"{name} against stock's own text: {figure.after:.2f} {over}, a change of {figure.change}"
+    return f"{name}: {figure.after:.2f}, against {figure.before:.2f} in stock, {over}: {figure.change}"
 
 
 def _estimate(
-    style: str, measure: str, mean: float, interval: tuple[float, float] | None, least: float | None, examples: int
+    style: str,
+    unit: str,
+    measure: str,
+    mean: float,
+    interval: tuple[float, float] | None,
+    least: float | None,
+    examples: int,
 ) -> str:
     lowest = "" if least is None else f"; the least is {least:{style}}"
     spread = "no interval" if interval is None else f"95% interval {interval[0]:{style}} to {interval[1]:{style}}"
     name = measure[0].upper() + measure[1:]
-    return f"{name}: {mean:{style}} over {examples:,} text{'s' * (examples > 1)} ({spread}){lowest}"
+    return f"{name}: {mean:{style}} over {examples:,} {unit}{'s' * (examples > 1)} ({spread}){lowest}"
 
 
 def _where(report: Report) -> str:

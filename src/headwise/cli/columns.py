@@ -14,8 +14,10 @@ TextColumn = Annotated[
 ]
 PairColumn = Annotated[str | None, _column("--pair", "The second text of a pair, or 'none'. Found if not given.")]
 LabelColumn = Annotated[
-    str | None, _column("--label", "The label, score, answers or target text, or 'none'. Found if not given.")
+    str | None,
+    _column("--label", "The label, score, answers, transcript or target text, or 'none'. Found if not given."),
 ]
+FileColumn = Annotated[str | None, _column("--file", "The paths of sounds or images. Found if not given.")]
 Encoding = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Of the data file, such as cp850.", show_default="detected"),

@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
+from headwise.cli.columns import Encoding, FileColumn, LabelColumn, PairColumn, TextColumn
 from headwise.cli.head_scores import NAMED, Page, as_json, check_page, ranking, table
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
-from headwise.running.metrics import measure_named
+from headwise.running.metrics import ERROR_RATES, measure_named
 from headwise.support.files import check_output_file
 from headwise.support.terminal import results
 
-# Examples, and tokens of running text. Ablation takes a pass a head.
-_AMOUNTS = {"sensitivity": (512, 8192), "gradient": (512, 8192), "ablation": (64, 1024)}
+# Examples, tokens of running text, and images. Ablation takes a pass a head.
+_AMOUNTS = {"sensitivity": (512, 8192, 128), "gradient": (512, 8192, 128), "ablation": (64, 1024, 32)}
 _PAGE_TOKENS = 64
 
 
@@ -29,7 +29,10 @@ def score(
     page: Page = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a heat map in this .png, .svg or .pdf file.")] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="The most examples or windows to use (512 or 32; fewer for ablation).")
+        int | None,
+        typer.Option(
+            min=1, help="The most to use (512 texts, 128 images, or 32 windows or clips; fewer for ablation)."
+        ),
     ] = None,
     max_length: MaxLength = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="It changes speed and memory, not scores.")] = None,
@@ -37,6 +40,7 @@ def score(
     text: TextColumn = None,
     pair: PairColumn = None,
     label: LabelColumn = None,
+    file: FileColumn = None,
     encoding: Encoding = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
@@ -55,22 +59,26 @@ def score(
         check_figure_name(plot)
         check_output_file(plot, [data])
     check_page(page if is_first_process() else None, [data])
-    examples = read_examples(data, text, pair, label, encoding)
+    examples = read_examples(data, text, pair, label, encoding, file, medium=None)
 
     from headwise.analysis.importance import score_heads
     from headwise.checkpoints.loading import load_pretrained
-    from headwise.data.for_task import task_batches
+    from headwise.data.for_task import examples_for, task_batches
 
     with processes(device) as ranks:
         network, tokenizer = load_pretrained(model, ranks.device, dtype)
         output = chosen_pooling(network, pooling)
-        most, tokens = _AMOUNTS[method] if limit is None else (limit, 2**62)
+        examples = examples_for(network, examples)
+        for written in filter(None, (plot, page) if is_first_process() else ()):
+            check_output_file(written, examples.files())
+        most, tokens, images = _AMOUNTS[method] if limit is None else (limit, 2**62, None)
         batches = task_batches(
             network,
             tokenizer,
             examples,
             limit=most,
             tokens=tokens,
+            images=images,
             labels=method != "sensitivity",
             max_length=max_length,
             batch_size=batch_size,
@@ -87,7 +95,8 @@ def score(
         print_json({"model": model, **how, "examples": batches.examples, "heads": as_json(scores, "score")})
     else:
         ranked, largest = ranking(scores), max(map(abs, scores.values()))
-        title = method.capitalize() if measure is None else f"Drop in {measure} on ablation"
+        change = "Rise" if measure in ERROR_RATES else "Drop"
+        title = method.capitalize() if measure is None else f"{change} in {measure} on ablation"
         title += f" of each head, as a percentage of the largest ({largest:.3g})"
         lines = [
             table(scores, title, lambda value: f"{100 * value / (largest or 1):.1f}"),
@@ -98,7 +107,8 @@ def score(
     if page is not None:
         from headwise.viewer.view import view
 
-        first, length = joined(examples.first.text), min(max_length or _PAGE_TOKENS, _PAGE_TOKENS)
+        first = joined(examples.first.text) if examples.medium == "text" else examples.file_of(examples.first)
+        length = min(max_length or _PAGE_TOKENS, _PAGE_TOKENS)
         made = view(network, first, tokenizer=tokenizer, max_length=length, scores=scores, score_label=method)
         tell([f"wrote {made.save(page)}"])
     if plot is not None:

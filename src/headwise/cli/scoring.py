@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from headwise.running.ranks import Ranks
 
 Data = Annotated[
-    Path, typer.Option(help="Examples as text, CSV, TSV, Excel, JSON, SQuAD, CoNLL or Parquet.", show_default=False)
+    Path,
+    typer.Option(
+        help="Examples as text, CSV, TSV, Excel, JSON, SQuAD, CoNLL or Parquet; or a folder of sounds or images.",
+        show_default=False,
+    ),
 ]
 MaxLength = Annotated[
     int | None, typer.Option(min=4, help="Truncate texts to this many tokens (512), or cut windows of as many (256).")
@@ -49,7 +53,7 @@ def chosen_pooling(model: "PreTrainedModel", asked: Pooling) -> Pooling:
     from headwise.models.tasks import task_of
 
     if asked is not None and task_of(model) != "embedding":
-        raise ValueError(f"--pooling is for sentence embedders, and this is {type(model).__name__}: leave it out")
+        raise ValueError(f"--pooling is for embedders, and this is {type(model).__name__}: leave it out")
     return asked or pooling_of(model)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from importlib.util import find_spec
 from inspect import Signature, signature
 from json import dumps
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from headwise.cli.columns import Encoding, LabelColumn, PairColumn, TextColumn
+from headwise.cli.columns import Encoding, FileColumn, LabelColumn, PairColumn, TextColumn
 from headwise.cli.options import Device, Dtype, Json, Model, print_json
 from headwise.cli.scoring import Data, MaxLength, MetricName, Pooling, chosen_pooling, is_first_process, processes, tell
 from headwise.running.metrics import check_metric
@@ -20,7 +20,8 @@ from headwise.support.terminal import results
 if TYPE_CHECKING:
     from headwise.compression.report import CompressionReport, PruningReport
 
-_EVAL_EXAMPLES, _EVAL_TOKENS = 2000, 8192
+_EVAL_EXAMPLES, _EVAL_TOKENS, _EVAL_IMAGES = 2000, 8192, 1024
+_IMAGES = 640  # of --data, and more in proportion to --tokens
 
 
 def target(help: str, metavar: str) -> typer.models.OptionInfo:
@@ -44,7 +45,8 @@ class Job:
         Path | None, typer.Option("--eval", help="Report quality on this file. It never affects the result.")
     ] = None
     eval_limit: Annotated[
-        int | None, typer.Option(min=1, help="The most examples or windows to use from --eval (2,000 or 32).")
+        int | None,
+        typer.Option(min=1, help="The most to use from --eval (2,000 texts, 32 windows, 1,024 images or 256 clips)."),
     ] = None
     tokens: Annotated[int | None, typer.Option(min=1, help="About how many tokens of --data to calibrate on.")] = None
     max_length: MaxLength = None
@@ -52,6 +54,7 @@ class Job:
     text: TextColumn = None
     pair: PairColumn = None
     label: LabelColumn = None
+    file: FileColumn = None
     encoding: Encoding = None
     device: Device = "cpu"
     dtype: Dtype = "float32"
@@ -64,7 +67,8 @@ class Job:
         check_metric(self.metric)
         files = [self.data] if self.evaluation is None else [self.data, self.evaluation]
         examples, *eval_examples = (
-            read_examples(file, self.text, self.pair, self.label, self.encoding) for file in files
+            read_examples(file, self.text, self.pair, self.label, self.encoding, self.file, medium=None)
+            for file in files
         )
 
         from headwise.checkpoints import saving
@@ -78,17 +82,17 @@ class Job:
             network, tokenizer = load_pretrained(self.model, ranks.device, self.dtype)
             saving.check_savable(network)
             amount = 3 * (self.tokens or fitted)  # others are held out or distilled on
+            read = partial(task_batches, network, tokenizer, max_length=self.max_length)
+            images = max(_IMAGES, _IMAGES * (self.tokens or 0) // fitted)
             # Few texts are under four tokens, so this many are enough to sample from.
-            batches = task_batches(
-                network, tokenizer, examples, limit=amount // 4 + 1, tokens=amount, max_length=self.max_length
-            )
+            batches = read(examples, limit=amount // 4 + 1, tokens=amount, images=images)
             tell(batches.notes)
             eval_batches = None
             for found in eval_examples:
-                most, tokens = (_EVAL_EXAMPLES, _EVAL_TOKENS) if self.eval_limit is None else (self.eval_limit, 2**62)
-                eval_batches = task_batches(
-                    network, tokenizer, found, limit=most, tokens=tokens, max_length=self.max_length
-                )
+                if self.eval_limit is None:
+                    eval_batches = read(found, limit=_EVAL_EXAMPLES, tokens=_EVAL_TOKENS, images=_EVAL_IMAGES)
+                else:
+                    eval_batches = read(found, limit=self.eval_limit, tokens=2**62)
                 tell(f"--eval: {note}" for note in eval_batches.notes)
             report = shrink(
                 network,

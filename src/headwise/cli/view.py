@@ -8,17 +8,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from headwise.cli.options import Device, Dtype, HeadNames, Model
-from headwise.support.extras import require
 from headwise.support.files import check_output_file
 from headwise.support.terminal import progress, results
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from transformers import PreTrainedModel
+
+    from headwise.data.media import File
+
+_TABLE = re.compile(r"\.(csv|tsv|txt|jsonl?|parquet|xlsx?|ods)(\.\w+)?$", re.IGNORECASE)
 
 
 def view(
     model: Model,
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="The text to read; for a vision model, an image file.")],
+    text: Annotated[
+        str,
+        typer.Argument(
+            metavar="TEXT",
+            help="The text to read. Or an image or sound file; or a folder or table of them, for the first.",
+        ),
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A page (.html), or a figure (.png, .svg, .pdf).")
     ] = Path("attention.html"),
@@ -34,7 +43,7 @@ def view(
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
-    """Draw every head of a model on a text or an image, as one HTML page or as a figure."""
+    """Draw every head of a model on a text, an image or a sound, as one HTML page or as a figure."""
     from headwise.models.names import split_names
     from headwise.viewer.paper import save_figure
     from headwise.viewer.view import is_figure
@@ -50,16 +59,14 @@ def view(
     names = None if heads is None else split_names(heads)
 
     from headwise.checkpoints.loading import load_pretrained
-    from headwise.models.adapters.sentence import network_of
-    from headwise.models.tasks import task_of
+    from headwise.models.tasks import medium_of, task_of
 
     network, processor = load_pretrained(model, device, dtype)
-    inputs: str | Image = text
-    reads = network_of(network).main_input_name
-    if reads == "pixel_values":
-        inputs = _read_image(text)
-    elif reads != "input_ids":
+    inputs: str | File = text
+    if (medium := medium_of(network)) is None:
         raise ValueError(f"{model} is a {task_of(network)} model: in Python, give headwise.view a batch of its inputs")
+    if medium != "text":
+        inputs = _first_file(network, text, output)
     elif _is_file(text):
         progress.print(f'showing the words "{text}", not that file: for its contents, pass "$(cat {text})"')
     made = make_view(
@@ -78,12 +85,14 @@ def _is_file(text: str) -> bool:
     return os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a text that is too long for a name)
 
 
-def _read_image(name: str) -> "Image":
-    if not _is_file(name):
-        raise FileNotFoundError(f"this model reads images, and there is no file {name[:80]!r}: give an image's path")
-    images = require("PIL.Image", "transformers")
-    try:
-        with images.open(name) as image:
-            return require("PIL.ImageOps", "transformers").exif_transpose(image).convert("RGB")
-    except (OSError, images.DecompressionBombError) as error:
-        raise ValueError(f"cannot read {name} as an image ({error}): give a whole PNG or JPEG file") from None
+def _first_file(network: "PreTrainedModel", name: str, output: Path) -> "File":
+    """That file; or the first of a folder, or of a table of paths."""
+    from headwise.data.examples import read_examples
+    from headwise.data.for_task import examples_for
+
+    if not (os.path.isdir(name) or _TABLE.search(name)):  # noqa: PTH112
+        return Path(name)
+    examples = examples_for(network, read_examples(name, label="none", medium=None))
+    check_output_file(output, examples.files())
+    progress.print(f"showing {examples.first.text}, the first of {len(examples):,} files", soft_wrap=True)
+    return examples.file_of(examples.first)

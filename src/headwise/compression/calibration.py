@@ -12,6 +12,7 @@ from headwise.compression.options import COMPRESS_TOKENS, DEFAULT_TOKENS
 from headwise.data.batching import SOURCES, Batch, Piece, batched
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
+from headwise.models.tasks import medium_of
 from headwise.running.inputs import AnyBatch, checked_batches, identities, main_input
 from headwise.running.predictions import Predictor
 
@@ -125,13 +126,16 @@ def _draw(
     examples, positions, made = _size(predictor, first)
     fewest = max(_FEWEST_EXAMPLES, predictions * examples // max(made, 1))
     divisible = predictor.batch_first and examples == len(main_input(first)) and _is_divisible(first)
+    is_sound = medium_of(predictor.model) == "sound"
     seen: list[Batch] = []
 
     def pieces() -> Iterator[Piece]:
         for batch in chain([first], stream):
             seen.append(batch)
             if divisible:
-                yield from _split(predictor, batch, positions)
+                # Clips differ in length, and their positions with it.
+                size = main_input(batch)[0].numel() / main_input(first)[0].numel() if is_sound else 1
+                yield from _split(predictor, batch, math.ceil(positions * size))
             else:
                 yield _whole(predictor, batch, first, examples, positions)
 

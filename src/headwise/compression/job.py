@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from headwise.checkpoints.loading import tokenizer_of_output
 from headwise.compression.calibration import evaluation_batches, identities_of, joined, split, spread
 from headwise.compression.deployment import Deployment
 from headwise.compression.options import Options
@@ -59,12 +61,14 @@ class Job:
         shares = [1 / 6 if budget is None else 1 / 3] + [1 / 6] * chooses
         self.data = data = split(original, batches, options.tokens, shares, heads_only=options.heads_only)
         progress.say(f"calibrating on {data.examples:,} examples, of which {data.held_out_examples:,} are held out")
-        judge = final = Judge(original, data.held_out[0], ranks, progress, options.metric)
+        tokenizer = tokenizer_of_output(original.model)
+        judge_on = partial(Judge, original, ranks=ranks, progress=progress, metric=options.metric, tokenizer=tokenizer)
+        judge = final = judge_on(data.held_out[0])
         if evaluation is not None or chooses:
-            final = Judge(original, evaluation or data.held_out[1], ranks, progress, options.metric)
+            final = judge_on(evaluation or data.held_out[1])
         checked = [judge, final]
         if chooses and judge.needs_labels and not original.is_language_model and judge.examples < _ENOUGH_LABELS:
-            checked.append(Judge(original, joined(data.sample, original), ranks, progress, options.metric))
+            checked.append(judge_on(joined(data.sample, original)))
         mismatched = [each for each in checked if each.label_mismatch]
         for each in mismatched:
             if chooses and each.needs_labels:

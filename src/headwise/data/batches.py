@@ -23,7 +23,7 @@ Row = Mapping[str, Any]  # one example's ids, and what goes with them
 LabelKind = Literal["class", "token", "target"]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
+LONGEST_TOKEN = 64  # characters; what lies beyond max_length of these is cut before it is tokenised
 
 
 @dataclass
@@ -74,6 +74,7 @@ class Batcher:
             raise ValueError(f"a length of {max_length} tokens leaves no room for text: raise it")
         self.examples, self.tokenizer, self.max_length, self.size = examples, tokenizer, max_length, size
         self.model = model
+        self.prefix = ""  # goes before each example's text
         self.pieces: list[Piece] = []
         self.truncated = self.empty = 0
 
@@ -82,7 +83,7 @@ class Batcher:
             encoding, cut = encode(self.tokenizer, self.max_length, text, pair, **options)
             self.truncated += cut
             return encoding
-        most = self.max_length * _LONGEST_TOKEN
+        most = self.max_length * LONGEST_TOKEN
         row = pipeline_row(self.model, joined(text)[:most], pair and pair[:most], role, self.max_length) or {}
         self.truncated += len(row["input_ids"]) >= self.max_length
         return row
@@ -92,7 +93,7 @@ class Batcher:
         with self.examples.blaming(example.line):
             chat = None if is_pipeline(self.model) else rendered(example.turns, self.tokenizer)
             if chat is None:
-                return self.encode(example.text, example.pair)
+                return self.encode(self.prefix + joined(example.text) if self.prefix else example.text, example.pair)
             return self.encode(chat, add_special_tokens=False)
 
     def add(self, text: Value, source: Source) -> None:
@@ -118,12 +119,16 @@ class Batcher:
 
 
 def make_batches(
-    batcher: Batcher, limit: int | None, labels: LabelKind | None = None, label2id: Mapping[str, int] | None = None
+    batcher: Batcher,
+    limit: int | None,
+    labels: LabelKind | None = None,
+    label2id: Mapping[str, int] | None = None,
+    source: Source | None = None,
 ) -> Batches:
     """Tokenise at most `limit` examples, spread through the file, and batch them by length.
 
     If the file has labels and `labels` says what they are, each batch has "labels": a class id an example, a class id
-    on each word's first token, or the target's tokens.
+    on each word's first token, or the target's tokens. Each row gets the `source`, with what is its own added.
     """
     examples, tokenizer, max_length = batcher.examples, batcher.tokenizer, batcher.max_length
     kind = labels if examples.has_labels else None
@@ -131,23 +136,33 @@ def make_batches(
     for example in spread(examples, len(examples), limit):
         truncated = batcher.truncated
         encoding = batcher.encode_example(example)
-        row, source, label = dict(encoding), None, example.label or ""
+        row, own = dict(encoding), source
         with examples.blaming(example.line):
-            if kind and not label:
-                raise ValueError("this row has no label, though others do: fill it in, or pass --label none")
             if kind == "target":
-                row["labels"], cut = _target(joined(label), tokenizer, max_length)
+                target = joined(_label(example))[: max_length * LONGEST_TOKEN]
+                row["labels"], cut = _target(target, tokenizer, max_length)
+                own = (source or Source())._replace(reference=target)
                 batcher.truncated = max(batcher.truncated, truncated + cut)
             elif kind == "class":
-                if isinstance(label, tuple):
-                    raise ValueError("the label is a list, where the model predicts one class: pass --label none")
-                row["labels"] = ids(label)
+                row["labels"] = class_of(example, ids)
             elif kind == "token":
-                row["labels"] = _word_classes(example.text, label, cast("BatchEncoding", encoding), ids)
+                row["labels"] = _word_classes(example.text, _label(example), cast("BatchEncoding", encoding), ids)
             elif labels == "token" and tokenizer.is_fast:
-                source = Source(word_starts=tuple(_word_starts(cast("BatchEncoding", encoding))))
-        batcher.add_row(row, source)
+                own = Source(word_starts=tuple(_word_starts(cast("BatchEncoding", encoding))))
+        batcher.add_row(row, own)
     return batcher.finish(examples.notes(limit, with_label=kind is not None))
+
+
+def class_of(example: Example, ids: LabelIds) -> int:
+    if isinstance(label := _label(example), tuple):
+        raise ValueError("the label is a list, where the model predicts one class: pass --label none")
+    return ids(label)
+
+
+def _label(example: Example) -> Value:
+    if not example.label:
+        raise ValueError("this example has no label, though others do: give it one, or pass --label none")
+    return example.label
 
 
 def truncation_note(truncated: int, total: int, max_length: int) -> str:
@@ -201,7 +216,7 @@ def encode(
     tokenizer: "Tokenizer", max_length: int, text: Value, pair: str | None, **options: Any
 ) -> tuple["BatchEncoding", bool]:
     """The encoding, and whether it was truncated."""
-    most = max_length * _LONGEST_TOKEN
+    most = max_length * LONGEST_TOKEN
     split = isinstance(text, tuple)
     parts: list[Any] = [part[:most] for part in (text, pair) if part is not None]
     if any(_SURROGATE.search(joined(part)) for part in parts):  # how Python reads such bytes in a command line
@@ -234,8 +249,7 @@ def _word_starts(encoding: "BatchEncoding") -> dict[int, int]:
     return {place: word for word, place in places.items()}
 
 
-def _target(text: str, tokenizer: "Tokenizer", max_length: int) -> tuple[list[int], bool]:
-    target = text[: max_length * _LONGEST_TOKEN]
+def _target(target: str, tokenizer: "Tokenizer", max_length: int) -> tuple[list[int], bool]:
     tokens = tokenizer(text_target=target, verbose=False)["input_ids"]
     if len(tokens) <= max_length:
         return tokens, False

@@ -32,6 +32,9 @@ class Source(NamedTuple):
     offsets: tuple[tuple[int, int] | None, ...] = ()  # each token's characters in the context
     answers: tuple[str, ...] | None = None  # empty if the context does not answer the question
     may_abstain: bool = False
+    reference: str | None = None  # the transcript, translation or other text that the model should write
+    is_translation: bool = False
+    first_token: int | None = None  # that the model must write, as it names the language to write in
 
 
 class Piece(NamedTuple):

@@ -3,10 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headwise.data.chats import is_chat
+from headwise.data.languages import language_columns
+from headwise.data.media import medium_named
 from headwise.data.text import quote
+
+if TYPE_CHECKING:
+    from headwise.models.tasks import Medium
 
 NO_COLUMN = "none"
 SURE_HEADER = 8  # the least `header_strength` of a row that is certainly a header
@@ -49,11 +54,16 @@ _GOLDS = (
     {"answers", "answer", "answertext"},
     {"score", "similarity", "similarityscore", "relatednessscore", "relevance"},
 )
-_KNOWN = _OTHER_NAMES.union(*_LABELS, *_GOLDS)
+_TRANSCRIPTS = (
+    {"transcript", "transcription"},
+    {"text", "sentence"},
+    {"normalizedtext", "rawtext", "rawtranscription", "transcripts", "utterance", "reference", "target", "targettext"},
+)
+_KNOWN = _OTHER_NAMES.union(*_LABELS, *_GOLDS, _TRANSCRIPTS[0])
 _SPELT_AS_NAME = re.compile(r"\w+_\w+|[a-z]+[A-Z]\w+")
 _PROSE = 4  # words
 NUMBER = re.compile(r"[\d\s.,:/+%$€£-]*")
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
+UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u9fff]")  # Thai, Japanese and Chinese
 
 
 class Columns(NamedTuple):
@@ -72,7 +82,8 @@ def is_header(cells: Sequence[str], asked: Columns) -> bool:
     names = _simple_names(cells)
     if asked.text is not None:
         return asked.text in cells or simplify(asked.text) in names - {""}
-    return _has_sure_text(names) or (any(names & known for known in (*_TEXTS, _DOUBTFUL_TEXTS)) and are_names(cells))
+    is_likely = any(names & known for known in (*_TEXTS, _DOUBTFUL_TEXTS)) or bool(language_columns(cells))
+    return _has_sure_text(names) or (is_likely and are_names(cells))
 
 
 def header_strength(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
@@ -83,6 +94,7 @@ def header_strength(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
     for cell, below in zip_longest(cells, list(zip_longest(*rows[:9], fillvalue=""))[: len(cells)], fillvalue=""):
         is_spelt = bool(_SPELT_AS_NAME.fullmatch(cell)) and not any(map(_SPELT_AS_NAME.fullmatch, below))
         signs += (simplify(cell) in _KNOWN or is_spelt) + bool(below and any((cell, *below)) and not _length(below))
+        signs += bool(below) and all(map(medium_named, below))
     has_label = any(names & known for known in _LABELS)
     if len(names - {""}) > 1 and (_has_sure_text(names) or (has_label and is_header(cells, Columns()))):
         return SURE_HEADER + 4 * has_label + min(signs, 3)
@@ -90,7 +102,10 @@ def header_strength(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
 
 
 def are_names(cells: Sequence[str]) -> bool:
-    return not any(simplify(cell).isdecimal() or _is_prose(cell) or cell.endswith((".", "!", "?")) for cell in cells)
+    return not any(
+        simplify(cell).isdecimal() or _is_prose(cell) or cell.endswith((".", "!", "?")) or medium_named(cell)
+        for cell in cells
+    )
 
 
 def lists_texts(fields: Mapping[str, Any], lists: Mapping[str, list[Any]]) -> bool:
@@ -131,6 +146,50 @@ def choose_columns(names: Sequence[str], asked: Columns, sample: Sequence[Mappin
     return Columns(text, pair, label)
 
 
+def is_parallel(languages: Sequence[str], names: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether these columns hold the table's text. "HR" and "IT" may head others."""
+    others = [name for name in names if name not in languages]
+    lengths = {name: _length([row.get(name) for row in sample]) for name in names}
+    return (
+        not _has_sure_text(_simple_names(others)) and max([*languages, *others], key=lengths.__getitem__) in languages
+    )
+
+
+def file_columns(names: Sequence[str], sample: Sequence[Mapping[str, Any]], medium: "Medium | None") -> list[str]:
+    """Those that mostly hold files of this medium, or of any."""
+
+    def is_file(value: object) -> bool:
+        found = medium_named(value.get("path") if isinstance(value, dict) else value)
+        is_nameless = found is None and isinstance(value, dict) and isinstance(value.get("bytes"), bytes)
+        return is_nameless or (found is not None and medium in (None, found))
+
+    values = {name: [row[name] for row in sample if row.get(name) not in (None, "")] for name in names}
+    found = [name for name in names if 2 * sum(map(is_file, values[name])) > len(values[name])]
+    # Beside the files themselves, a data set often keeps the paths that they once had.
+    return [name for name in found if isinstance(values[name][0], dict)] or found
+
+
+def choose_file_columns(
+    names: Sequence[str], asked: Columns, sample: Sequence[Mapping[str, Any]], medium: "Medium", *, transcripts: bool
+) -> Columns:
+    """The files as the text, and their transcripts or their classes as the label."""
+    found = file_columns(names, sample, medium)
+    if not (asked.text or found):
+        raise ValueError(
+            f"this model takes {medium}, and no column holds the paths of such files: give a table of paths or a "
+            f"folder, or give --file one of {_listed(names)}"
+        )
+    file = _named(names, asked.text, "file") or _single(found, "file")
+    if asked.label is not None and (label := _named(names, asked.label, "label")) != file:
+        return Columns(file, None, label)
+    free = [name for name in names if name not in (file, *found)]
+    label = _known(free, _TRANSCRIPTS if transcripts else _LABELS, "label")
+    worded = [name for name in free if _length([row.get(name) for row in sample]) > transcripts]
+    if label is None and (transcripts or names[0] == "1"):  # with no header, the contents must tell
+        label = _single(rest, "label") if (rest := free if names == ["1", "2"] else worded) else None
+    return Columns(file, None, label)
+
+
 def _simple_names(cells: Sequence[str]) -> set[str]:
     return {simplify(cell) for cell in cells if len(cell) < 100}
 
@@ -158,7 +217,7 @@ def _single(found: list[str], flag: str) -> str:
     if len(set(found)) < len(found):
         raise ValueError(f"several columns are named {quote(found[0])}: rename all but one")
     if len(found) > 1:
-        spare = "" if flag == "text" else f", or pass --{flag} {NO_COLUMN}"
+        spare = "" if flag in ("text", "file") else f", or pass --{flag} {NO_COLUMN}"
         raise ValueError(f"the {flag} could be in any of the columns {_listed(found)}: choose one with --{flag}{spare}")
     return found[0]
 
@@ -196,7 +255,7 @@ def _words(value: object) -> int:
         return int(not all(isinstance(part, int | float) for part in value))
     if not isinstance(value, str | bytes) or NUMBER.fullmatch(str(value)):
         return 0
-    return len(value[:1000].split()) + len(_UNSPACED.findall(str(value[:1000]))) // 2
+    return len(value[:1000].split()) + len(UNSPACED.findall(str(value[:1000]))) // 2
 
 
 def _is_prose(value: object) -> bool:

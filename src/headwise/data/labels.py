@@ -15,9 +15,13 @@ class LabelIds:
         self.exact = {str(name): int(number) for name, number in label2id.items()}
         self.has_numerals = any(_whole_number(name) is not None for name in self.exact)
         self.loose: dict[str, set[int]] = {}
+        self.synonyms: dict[str, set[int]] = {}
         for name, number in self.exact.items():
             # Punctuation is kept: "-1" and "1", or "B+" and "B-", are different classes.
             self.loose.setdefault(_loosen(name), set()).add(number)
+        for name, number in self.exact.items():  # ImageNet's names list synonyms, as in "tabby, tabby cat"
+            for synonym in name.split(", "):
+                self.synonyms.setdefault(_loosen(synonym), set()).add(number)
         # A file that names its own ids may number the same classes in another order than the model.
         matched = [self._by_name(name) for name in file_names]
         self.file_ids = matched if None not in matched else []
@@ -42,7 +46,7 @@ class LabelIds:
         return found
 
     def _by_name(self, name: str) -> int | None:
-        similar = self.loose.get(_loosen(name), set())
+        similar = self.loose.get(_loosen(name)) or self.synonyms.get(_loosen(name), set())
         return self.exact.get(name, next(iter(similar)) if len(similar) == 1 else None)
 
 

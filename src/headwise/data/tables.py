@@ -12,6 +12,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from headwise.data.columns import NUMBER, SURE_HEADER, Columns, are_names, header_strength, is_header
+from headwise.data.media import medium_named
 from headwise.data.text import TextFile, mistake, quote, without_fences
 
 _SEPARATORS = "\t,;|"
@@ -105,6 +106,8 @@ def open_table(file: TextFile, asked: Columns) -> Table:
     if is_numbered:
         has_names = is_header(names, Columns()) or (best.strength > 1 and not best.recurs)
         table = replace(headless, first_line=line + has_names)
+    elif not named and any(map(medium_named, names)):
+        table = headless
     elif not named and len(names) > 1 and (best.recurs or not are_names(names)):
         cure = "add one, or give columns by number, as in --text 1 --label 2"
         raise mistake(file.path, line, f"{quote(table.separator.join(names))} does not look like a header: {cure}")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import nn
 
-from headwise.models.adapters.sentence import kind_of
+from headwise.models.adapters.sentence import is_pipeline, kind_of, network_of
 from headwise.support.extras import require
 
 if TYPE_CHECKING:
@@ -24,6 +24,15 @@ Task = Literal[
     "embedding",
     "other",
 ]
+Medium = Literal["text", "sound", "images"]
+
+SPEECH_TASKS = ("speech-seq2seq", "ctc")
+_MEDIA: dict[str, Medium] = {
+    "input_ids": "text",
+    "pixel_values": "images",
+    "input_values": "sound",
+    "input_features": "sound",
+}
 
 # In order of preference: BART for generation is also listed as a masked language model.
 _AUTO_CLASSES: dict[str, Task] = {
@@ -55,6 +64,21 @@ def task_of(model: nn.Module) -> Task:
     return next(
         (_AUTO_CLASSES[auto] for auto, each in auto_classes(config).items() if isinstance(inner, each)), "other"
     )
+
+
+def medium_of(model: nn.Module) -> Medium | None:
+    """What a transformers model or a pipeline reads."""
+    return _MEDIA.get(getattr(network_of(model), "main_input_name", ""))
+
+
+def predicts_one_class(model: nn.Module) -> bool:
+    """For each example or token; and not a score, or several classes at once."""
+    is_single = getattr(model.config, "problem_type", None) in (None, "single_label_classification")
+    return task_of(model).endswith("classification") and class_count(model) > 1 and is_single
+
+
+def class_count(model: nn.Module) -> int:
+    return getattr(model if is_pipeline(model) else model.config, "num_labels", None) or 0
 
 
 def auto_classes(config: "PreTrainedConfig") -> dict[str, tuple[type[nn.Module], ...]]:

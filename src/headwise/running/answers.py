@@ -39,9 +39,12 @@ class Answer(NamedTuple):
     values: np.ndarray | None = None  # an embedding at its own length, or an example's scores
     moments: np.ndarray | None = None  # the mean of a row of values, and of their squares
     span: Span | None = None
+    written: Sequence[int] = ()  # the tokens that an encoder-decoder generated
 
 
-def answers_of(prediction: Prediction, batch: Batch, reference: Reference, *, finds_spans: bool) -> list[Answer]:
+def answers_of(
+    prediction: Prediction, batch: Batch, reference: Reference, *, finds_spans: bool, written: Sequence[list[int]] = ()
+) -> list[Answer]:
     rows, counts = prediction.rows, prediction.real.sum(1).tolist()
     parts = {"targets": prediction.targets}
     if reference.classes is not None:
@@ -64,7 +67,13 @@ def answers_of(prediction: Prediction, batch: Batch, reference: Reference, *, fi
     sources = batch.get(SOURCES) or [Source()] * len(counts)
     spans = best_spans(prediction, batch, sources) if finds_spans else [None] * len(counts)
     return [
-        Answer(source, fingerprint, span=span, **{name: part[place] for name, part in split.items()})
+        Answer(
+            source,
+            fingerprint,
+            span=span,
+            written=written and written[place],
+            **{name: part[place] for name, part in split.items()},
+        )
         for place, (source, fingerprint, span) in enumerate(zip(sources, prediction.seeds.tolist(), spans, strict=True))
         if counts[place]
     ]

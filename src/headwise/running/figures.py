@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from headwise.running.metrics import ERROR_RATES
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -19,10 +21,11 @@ class Figure:
 
     @property
     def change(self) -> str:
-        """Signed as the measure moved, so a loss of accuracy is negative and one of perplexity positive."""
+        """Signed as the measure moved, so a loss of accuracy is negative and one of perplexity or errors positive."""
         if self.examples is None:
             return f"{-self.drop + 0:+.4g}"
         sign, digits, unit = (1, 1, "%") if self.measure == "perplexity" else (-1, 2, " points")
+        sign = 1 if self.measure in ERROR_RATES else sign
         drop, *ends = (round(sign * value, digits) + 0 for value in (self.drop, *(self.interval or ())))
         spread = f"95% interval {min(ends):+.{digits}f} to {max(ends):+.{digits}f}" if ends else "no interval"
         return f"{drop:+.{digits}f}{unit} ({spread})"

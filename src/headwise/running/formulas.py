@@ -27,6 +27,22 @@ def share(tallies: Tensor, weights: Tensor) -> Tensor:
     return 100 * part / whole if whole else 100 + 0 * whole
 
 
+def error_rate(tallies: Tensor, weights: Tensor) -> Tensor:
+    """Of rows (errors, words), in points. Insertions can take it past 100."""
+    errors, words = weights @ tallies
+    return 100 * errors / words.clamp(min=1)
+
+
+def character_f(tallies: Tensor, weights: Tensor) -> Tensor:
+    """chrF (Popović 2015), of rows that hold (written, in the reference, in both) for each length of n-gram."""
+    counts = (weights @ tallies).view(-1, 3)
+    written, right, shared = counts[(counts[:, :2] > 0).all(1)].T
+    if not shared.any():
+        return 0 * counts.sum()
+    precision, recall = (shared / written).mean(), (shared / right).mean()
+    return 100 * 5 * precision * recall / (4 * precision + recall)  # recall counts twice as much
+
+
 def mean_share(tallies: Tensor, weights: Tensor) -> Tensor:
     """Of rows that hold each class's part and then each one's whole, over the classes that occur."""
     parts, wholes = (weights @ tallies).chunk(2)

@@ -5,22 +5,27 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import compress
 from numbers import Real
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
 from headwise.data.batching import Batch
+from headwise.models.adapters.writing import encoded
 from headwise.running import formulas
 from headwise.running.answers import Answer, Reference, answers_of, mean_harm
 from headwise.running.figures import Figure
 from headwise.running.inputs import identities
 from headwise.running.labels import label_mismatch
 from headwise.running.measures import Measure, Measures
-from headwise.running.metrics import Metric, check_metric, measure_named
+from headwise.running.metrics import ERROR_RATES, Metric, check_metric, measure_named
 from headwise.running.predictions import Kind, Predictor
 from headwise.running.ranks import Ranks
 from headwise.running.retrieval import grouped
+from headwise.running.texts import CHRF, WER, Texts, text_measure, with_references
 from headwise.support.progress import Progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _NOTHING = "there is nothing to measure {} on: give more examples, with labels or tokens"
 
@@ -38,7 +43,7 @@ class Judge:
     """Holds this process's share of some batches, and what the original model made of them.
 
     With no `metric`, it takes the task's usual measure. That is against the labels, or where there are none against the
-    original's own answers. Call it under `measuring`.
+    original's own answers. It judges the text that a model writes only with a `tokenizer`. Call it under `measuring`.
     """
 
     def __init__(
@@ -48,10 +53,18 @@ class Judge:
         ranks: Ranks,
         progress: Progress,
         metric: Metric | None = None,
+        tokenizer: "Tokenizer | None" = None,
     ) -> None:
         check_metric(metric)
         self.ranks, self.progress = ranks, progress
         self._given = list(ranks.share(batches))
+        named = measure_named(metric) if isinstance(metric, str) else None
+        of_text = text_measure(original, tokenizer, batches[0]) if batches else None
+        if not (original.gives_text and (of_text or named in (WER, CHRF))):
+            tokenizer = None
+        if tokenizer is not None:
+            self._given = [with_references(original, tokenizer, batch) for batch in self._given]
+        self._generates = tokenizer is not None and original.writes
         self.batches = [original.prepare(batch) for batch in self._given]
         self._identities: list[bytes] = []
         self._references: list[Reference] = []
@@ -61,12 +74,18 @@ class Judge:
             raise ValueError(_NOTHING.format("quality"))
         if not math.isfinite(sum(answer.harms.sum() for answer in originals)):
             raise ValueError("the model's output is not finite: look for NaN in the batches, and try float32")
-        measures = Measures(original, ranks.agree(self._kind), originals)
+        kind = ranks.agree(self._kind)
+
+        def measures_on(answers: list[Answer]) -> Measures:
+            texts = None if tokenizer is None else Texts(original, tokenizer, answers)
+            return Measures(original, kind, answers, texts, of_text)
+
+        measures = measures_on(originals)
         self.label_mismatch = label_mismatch(measures)
         self._copies, distinct = _repeats(originals, ranks.gathered(self._identities))
-        once = Measures(original, measures.kind, distinct)
+        once = measures_on(distinct)
         self._function = None if metric is None or isinstance(metric, str) else metric
-        asked = measure_named(metric) if isinstance(metric, str) else measures.usual()[0]
+        asked = named or measures.usual()[0]
         wanted = {measures[name].name: name for name in ([] if self._function else [asked]) + measures.usual()}
         # Copies of an example err together, which multiplies the variance by Kish's design effect.
         effect = sum(count**2 for count in self._copies.values()) / max(self._copies.total(), 1)
@@ -106,14 +125,15 @@ class Judge:
         """The answers of every process. The first model to be asked is the original."""
         answers = []
         for place, batch in enumerate(self.progress.track(self.batches, "measuring: batch")):
-            prediction = predictor(batch)
+            batch = batch | encoded(predictor.model, batch) if self._generates else batch
+            prediction, written = predictor(batch), predictor.served_text(batch) if self._generates else ()
             if place == len(self._references):
                 self._references.append(Reference.of(prediction))
                 self._kind = prediction.kind
                 found = identities(self._given[place], len(prediction.real), batch_first=predictor.batch_first)
                 self._identities += compress(found, prediction.real.any(1).tolist())
             finds_spans = predictor.task == "question-answering"
-            answers += answers_of(prediction, batch, self._references[place], finds_spans=finds_spans)
+            answers += answers_of(prediction, batch, self._references[place], finds_spans=finds_spans, written=written)
         return self.ranks.gathered(answers)
 
     def _called(self, function: Callable[[nn.Module], float], model: nn.Module) -> float:
@@ -160,7 +180,7 @@ class _Scale:
             low, high = self._drop(value, -margin), self._drop(value, margin)
             # Against the original's own answers, no model can gain.
             interval = (low if self.measure.has_labels else max(low, min(0.0, self._drop(value))), high)
-            if self.measure.formula in (formulas.share, formulas.mean_share) and self.step:
+            if self.measure.formula in (formulas.share, formulas.mean_share, formulas.character_f) and self.step:
                 interval = (max(interval[0], -100.0), min(high, 100.0))
         figure = Figure(
             self.measure.name,
@@ -177,4 +197,6 @@ class _Scale:
         return math.exp(min(value, 700)) if self.is_loss else value
 
     def _drop(self, value: float, worse: float = 0.0) -> float:
-        return 100 * (self._shown(value - self.value + worse) - 1) if self.is_loss else self.value - value + worse
+        if self.is_loss:
+            return 100 * (self._shown(value - self.value + worse) - 1)
+        return (value - self.value if self.measure.name in ERROR_RATES else self.value - value) + worse

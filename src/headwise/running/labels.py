@@ -6,6 +6,7 @@ from collections import Counter
 from headwise.running.measures import Measures
 
 _STANDARD_ERRORS = 3  # so that a weak model is not blamed on its labels by chance
+_FEWEST_TEXTS = 15
 
 
 def label_mismatch(measures: Measures) -> str | None:
@@ -13,6 +14,12 @@ def label_mismatch(measures: Measures) -> str | None:
     usual = measures.usual()[0]
     if usual in ("accuracy", "entity F1") and measures.has_targets:
         return _renumbered_classes(measures)
+    texts, answers = measures.texts, measures.originals
+    if texts and texts.has_references and len(answers) >= _FEWEST_TEXTS and texts.are_unrelated(answers):
+        return (
+            "The references do not seem to belong to their examples: what the model writes is as near to those of "
+            "other rows. Check their column, order and language, or leave them out."
+        )
     if usual == "Spearman" and (measure := measures[usual]).has_labels:
         rows = measure.tallies(measures.originals)
         found = measure.formula(rows, rows.new_ones(len(rows))).item() if len(rows) else 0.0

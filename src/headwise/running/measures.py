@@ -12,6 +12,7 @@ from headwise.running import formulas, retrieval
 from headwise.running.answers import Answer
 from headwise.running.predictions import Kind, Predictor
 from headwise.running.spans import Words, entities, marks_entities, overlap
+from headwise.running.texts import CHRF, WER, Texts
 
 Row = Sequence[float] | np.ndarray
 Answers = Sequence[Answer]
@@ -29,9 +30,20 @@ class Measure(NamedTuple):
 
 
 class Measures:
-    """Those that can be taken on some examples, given the original model's answers to them."""
+    """Those that can be taken on some examples, given the original model's answers to them.
 
-    def __init__(self, predictor: Predictor, kind: Kind, originals: Answers) -> None:
+    `of_text` is the task's usual measure, if that is one of its `texts`.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        kind: Kind,
+        originals: Answers,
+        texts: Texts | None = None,
+        of_text: str | None = None,
+    ) -> None:
+        self.texts, self.of_text, self.gives_text = texts, of_text, predictor.gives_text
         self.kind, self.originals, self.task = kind, originals, predictor.task
         self.model_name, self.is_language_model = type(predictor.model).__name__, predictor.is_language_model
         self.roles = {answer.source.role for answer in originals} - {None}
@@ -55,6 +67,8 @@ class Measures:
 
     def usual(self) -> list[str]:
         """What people report for this task. The first is the one that a budget is for."""
+        if self.of_text is not None:
+            return [self.of_text]
         if self.originals[0].span is not None:
             return ["F1", "exact match"]
         if self.roles:
@@ -68,6 +82,11 @@ class Measures:
         return [self._of_kind()]
 
     def __getitem__(self, name: str) -> Measure:
+        if name in (WER, CHRF) and self.gives_text and self.texts is None:
+            raise ValueError(
+                f"{name} needs the tokenizer of {self.model_name}, and none is saved where the model came from: save "
+                "it in the model's folder, or in Python give a function metric(model)"
+            )
         if (found := self._find(name)) is None:
             fitting = [each for each in (*self.usual(), self._of_kind(), *_OTHERS) if self._find(each)]
             raise ValueError(
@@ -86,6 +105,10 @@ class Measures:
     def _find(self, name: str) -> Measure | None:
         chooses, embeds, labelled = self.kind == "logits", self.kind == "embedding", self.has_targets
         span = self.originals[0].span
+        if name == WER and (texts := self.texts):
+            return Measure(name, texts.word_errors, formulas.error_rate, texts.has_references, _wholes)
+        if name == CHRF and (texts := self.texts):
+            return Measure(name, texts.character_matches, formulas.character_f, texts.has_references, _reference_words)
         if name == "F1" and span is None:
             return self._find("entity F1" if self.is_tagger else "macro F1")
         if name in ("F1", "exact match") and span is not None:
@@ -206,6 +229,11 @@ def _best_of(windows: Answers) -> tuple[Words, tuple[Words, ...] | None]:
 def _only(rows: np.ndarray | None) -> np.ndarray:
     assert rows is not None
     return rows[0]
+
+
+def _reference_words(tallies: torch.Tensor) -> float:
+    """About, from their letters."""
+    return tallies[:, 1].sum().item() / 5
 
 
 def _wholes(tallies: torch.Tensor) -> float:

@@ -19,11 +19,14 @@ NAMES = {
     "recall@K": "recall at K",
     "mrr": "MRR",
     "spearman": "Spearman",
+    "wer": "word error rate",
+    "chrf": "chrF",
     "perplexity": "perplexity",
     "agreement": "agreement",
     "cosine": "cosine similarity",
     "variance-explained": "variance explained",
 }
+ERROR_RATES = ("word error rate",)  # in points, where lower is better
 
 
 def check_metric(metric: Metric | None) -> None:

@@ -1,5 +1,6 @@
 """Any model's output as rows of numbers, one for each prediction that it makes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -155,7 +156,8 @@ class Predictor(Runner):
             return named["sentence_embedding"], "mean"
         if "last_hidden_state" in named:
             states = self._unprompted(named["last_hidden_state"], batch)
-            return states, self.output or ("first" if "pixel_values" in batch else "mean")
+            has_class_token = "pixel_values" in batch and math.isqrt(states.shape[1]) ** 2 != states.shape[1]
+            return states, self.output or ("first" if has_class_token else "mean")
         parts = (
             result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else [result]
         )

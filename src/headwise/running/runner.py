@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.data.batching import SOURCES, Batch, padded
+from headwise.data.batching import SOURCES, Batch, Source, padded
 from headwise.masks import Mask
 from headwise.models.adapters.sentence import is_pipeline, network_of, run_pipeline
-from headwise.models.adapters.tokens import decoder_start, longest_input, prompt_length
+from headwise.models.adapters.tokens import decoder_start, prompt_length
+from headwise.models.adapters.writing import GREEDY, encoded, generated, longest_output
 from headwise.models.copies import private_copy
 from headwise.models.heads import structure_of, unwrapped
 from headwise.models.names import Head
 from headwise.models.structure import Site, Structure
 from headwise.models.tasks import task_of
-from headwise.running.inputs import FIRST_ARGUMENT, LABELS, by_position, real_positions
+from headwise.running.inputs import FIRST_ARGUMENT, LABELS, by_position, main_input, real_positions
 
 DECODER_INPUTS = frozenset({"decoder_input_ids", "decoder_inputs_embeds"})
 
 _WRITTEN_TOKENS = 32
+_SPOKEN_TOKENS = 256  # as in transformers' pipeline
 
 
 @contextmanager
@@ -49,6 +51,7 @@ class Runner:
         self.is_transformers = hasattr(self.config, "model_type")
         self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
         self.writes = self.has_decoder and self.task in ("seq2seq", "speech-seq2seq")
+        self.gives_text = self.writes or self.task == "ctc"
         self.is_language_model = self.writes or self.task in ("causal-lm", "masked-lm")
         self.is_decoder = self.task == "causal-lm" or all(site.causal for site in every)  # whatever its task head
         self.batch_first = all(getattr(site.module, "batch_first", True) for site in every[:1])
@@ -132,18 +135,30 @@ class Runner:
             return partial(run_pipeline, model, **inputs)
         return partial(model, **(self._implied(batch) | inputs | self._settings() if self.is_transformers else inputs))
 
-    def written(self, batch: Batch, most: int) -> list[list[int]]:
-        """What an encoder-decoder writes greedily for each example, from its start token to its end token."""
-        # Some tokenizers give segment ids that an encoder-decoder's forward ignores and its generate refuses.
-        source = {name: value for name, value in batch.items() if name not in ("token_type_ids", SOURCES)}
-        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0, "max_length": None}
-        most = longest_input(self.model, most=most + 1) - 1
-        # Only as a dictionary does Whisper keep the tokens that its decoder needs to start.
-        found = self.model.generate(**source, **greedy, max_new_tokens=most, return_dict_in_generate=True)["sequences"]
+    def written(self, batch: Batch, most: int, **settings: Any) -> list[list[int]]:
+        """What an encoder-decoder writes for each example, from its start token to its end. By default, greedily."""
+        settings = settings or {**GREEDY, "min_length": 0}
+        if (first := batch.get(SOURCES, [Source()])[0].first_token) is not None:
+            settings["forced_bos_token_id"] = first
+        inputs = {name: value for name, value in batch.items() if name != SOURCES}
+        inputs |= encoded(self.model, inputs)
+        longest = longest_output(self.model, most + 1 + self.prompt_length) - self.prompt_length
+        found = generated(self.model, inputs, **settings, max_length=longest, max_new_tokens=None)
         ends = self.model.generation_config.eos_token_id
         ended = torch.isin(found[:, 1:], torch.tensor([] if ends is None else ends, device=found.device))
-        lengths = 1 + (ended.cumsum(1) <= ended.long()).sum(1)
+        lengths = 1 + (ended.cumsum(1) <= ended.long()).sum(1).clamp(max=most)
         return [row[:length] for row, length in zip(found.tolist(), lengths.tolist(), strict=True)]
+
+    def served_text(self, batch: Batch) -> list[list[int]]:
+        """As `written`, but whole and under the model's own settings, less any sampling.
+
+        A damaged model may never stop, so a text is cut at a length that depends on its own source alone.
+        """
+        mosts = [_SPOKEN_TOKENS] * len(main_input(batch))
+        if (ids := batch.get("input_ids")) is not None:
+            mosts = (2 * batch.get("attention_mask", torch.ones_like(ids)).sum(1) + _WRITTEN_TOKENS).tolist()
+        rows = self.written(batch, max(mosts), do_sample=False, num_return_sequences=1)
+        return [row[: most + 1] for row, most in zip(rows, mosts, strict=True)]
 
     def real_tokens(self, batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
         """Booleans of this shape, [B, T], that are False on padding; or None if the batch does not say."""

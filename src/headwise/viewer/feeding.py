@@ -1,6 +1,9 @@
-"""Texts, images and tensors as a model's arguments."""
+"""Texts, images, sounds and tensors as a model's arguments."""
 
+import math
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,11 +11,14 @@ import torch
 from torch import Tensor
 
 from headwise.data.batches import Processor, check_tokenizer, encode, tokenizer_in
-from headwise.data.batching import Batch, padded
+from headwise.data.batching import Batch, Piece, padded, stack
+from headwise.data.file_batches import FileReader
 from headwise.models.adapters.sentence import network_of, prompt_of
 from headwise.models.adapters.tokens import decoder_start, longest_input
+from headwise.models.tasks import medium_of
 from headwise.running.inputs import by_position, main_input
 from headwise.running.runner import Runner
+from headwise.support.files import PathLike
 from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Sequences, read_images
 
@@ -34,6 +40,8 @@ class Inputs:
         self.typed: list[dict[int, str]] | None = None
         self.written: list[str] = []
         self.is_text = False
+        self.seconds: list[float] = []  # of each clip
+        self.span = 0.0  # the seconds that the model's positions cover, with any padding
         self.notes: list[str] = []
 
     def read(self, inputs: object, pair: Texts) -> Batch:
@@ -43,20 +51,23 @@ class Inputs:
             raise ValueError("give the model something to read: view(model, text), or view(model, batch)")
         if hasattr(inputs, "convert_ids_to_tokens"):
             raise TypeError("the text comes second: view(model, text, tokenizer=tokenizer)")
-        if all(isinstance(item, str) for item in items):
+        medium = medium_of(self.model)
+        if medium in (None, "text") and all(isinstance(item, str) for item in items):
             if reads not in (None, "input_ids"):
-                raise ValueError(f"{type(self.model).__name__} reads {reads}, not text: give an image, or a batch")
+                raise ValueError(f"{type(self.model).__name__} reads {reads}, not text: give a batch")
             return self._tokenised(items, pair)
         if pair is not None:
             raise ValueError("pair goes with a text. For a batch, give both sentences to the tokenizer")
+        if medium not in (None, "text") and all(isinstance(item, str | bytes | os.PathLike) for item in items):
+            return self._decoded([item if isinstance(item, bytes) else self._file(item) for item in items])
         if all(hasattr(item, "convert") for item in items):  # PIL images
-            if self.processor is None or reads != "pixel_values":
+            if self.processor is None or medium != "images":
                 raise ValueError(
                     "an image needs a vision model and its image processor: save that in the model's folder, or in "
                     "Python pass it as tokenizer="
                 )
-            inputs = self.processor(images=[item.convert("RGB") for item in items], return_tensors="pt")
-        elif reads and isinstance(inputs, Tensor):
+            return self._decoded(items)
+        if reads and isinstance(inputs, Tensor):
             inputs = {reads: inputs[None] if inputs.ndim == 1 else inputs}
         if not isinstance(inputs, Mapping):
             if not any(isinstance(item, Tensor) for item in items):
@@ -68,6 +79,35 @@ class Inputs:
         if reads and reads in inputs and not isinstance(inputs[reads], Tensor):
             raise TypeError(f'{reads} must be a tensor: call the tokenizer with return_tensors="pt"')
         return dict(inputs)
+
+    def _file(self, name: PathLike) -> Path:
+        if not os.path.isfile(path := os.path.expanduser(name)):  # noqa: PTH111, PTH113 (a text may be too long for Path)
+            takes = f"{type(self.model).__name__} takes {medium_of(self.model)}, not text"
+            raise ValueError(f"{takes}, and there is no file {path[:200]!r}: give a file's path")
+        return Path(path)
+
+    def _decoded(self, files: list[Any]) -> Batch:
+        reader = FileReader(self.model, self.processor)
+        found = list(map(reader, files))
+        pieces = [Piece(each.inputs, 1) for each in found]
+        if len({piece.form for piece in pieces}) > 1:
+            raise ValueError("these files differ in length or shape, and padding would change them: view each alone")
+        if any(each.is_cut for each in found):
+            self.notes.append(f"the sound was cut to {reader.window:g} seconds")
+        if reader.medium == "sound":
+            self.seconds = [each.seconds for each in found]
+            self.span = getattr(reader.extractor, "chunk_length", None) or self.seconds[0]
+        return stack(pieces)
+
+    def frames(self, length: int) -> Sequences:
+        """The clips' positions, by their times. Those of the silence that fills the model's window are left out."""
+        step = self.span / length
+        keep = np.arange(length) < np.array([math.ceil(each / step) for each in self.seconds])[:, None]
+        if not keep.all():
+            self.notes.append(
+                f"the silence that pads a clip to {self.span:g} seconds is not shown, though heads see it"
+            )
+        return Sequences([[f"{place * step:.2f}s" for place in range(length)]] * len(keep), keep, byte_level=False)
 
     def _tokenised(self, texts: list[str], pair: Texts) -> Batch:
         self.is_text = True

@@ -27,7 +27,7 @@ from headwise.viewer.arrays import to_numpy
 from headwise.viewer.axes import Sequences, sequences_of
 from headwise.viewer.feeding import Inputs, Texts
 from headwise.viewer.prediction import question_for
-from headwise.viewer.scene import check_size, removed_among, shown_heads
+from headwise.viewer.scene import MOST_WEIGHTS, check_size, removed_among, shown_heads
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -66,6 +66,11 @@ def run_model(
     reader = Inputs(runner, tokenizer, max_length)
     batch = runner.placed(reader.read(inputs, pair))
 
+    frames = getattr(runner.config, "max_source_positions", 0) if reader.seconds else 0  # whatever the clip's length
+    listeners = [head for head in chosen if head.stack == "encoder"]
+    if heads is None and len(reader.seconds) * len(listeners) * frames**2 > MOST_WEIGHTS / 2:
+        chosen = [head for head in chosen if head.stack != "encoder"]
+        reader.notes.append('the encoder\'s heads are too large to show at once: choose some, such as "encoder.0.*"')
     watch = _LayerWatcher(chosen, runner.prompt_length, "input_ids" in batch)
     if isinstance(batch.get("input_ids"), Tensor):
         watch.expect_text(batch["input_ids"].shape)
@@ -91,6 +96,9 @@ def run_model(
     vision = reader.images(batch)
     if "input_ids" not in batch:
         source = replace(source, images=vision.images, grid=vision.grid)
+    lengths = {shape[2] for head, shape in watch.shapes.items() if stack_kind(head.stack) != "decoder"}
+    if reader.seconds and len(lengths) == 1 and not hasattr(runner.config, "frequency_stride"):  # or they are patches
+        source = reader.frames(lengths.pop())
     has_towers = "input_ids" in batch and any(is_vision_stack(head.stack) for head in every)
     if has_towers and not vision.fits(
         {shape[2] for head, shape in watch.shapes.items() if is_vision_stack(head.stack)}

@@ -131,9 +131,10 @@ def view(
         source: a model, or its hub name or folder. Or weights: the maps of `record`, a transformers output or its
             `attentions`, or a NumPy, torch or MLX array [K], [Q, K], [H, Q, K], [L, H, Q, K] or [L, B, H, Q, K].
             Four axes are [B, H, Q, K] where `inputs`, `tokens` or `image` has an entry for each sample.
-        inputs: for a model: a text, a PIL image, a list of either, a dict of keyword arguments, a tensor or a tuple of
-            arguments. For weights: the tokens, or the tokenizer's output, whose padding is then left out.
-        tokenizer: a tokenizer or an image processor. The default is the one saved with a pretrained model.
+        inputs: for a model: a text, a PIL image, the path of an image or a sound, a list of any of those, a dict of
+            keyword arguments, a tensor or a tuple of arguments. For weights: the tokens, or the tokenizer's output,
+            whose padding is then left out.
+        tokenizer: a tokenizer or a processor. The default is the one saved with a pretrained model.
         pair: the second sentence of each text.
         target: the text that a decoder reads. The default is what the model writes.
         max_length: truncate texts to this many tokens. They are always truncated to the model's limit.
