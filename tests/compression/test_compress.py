@@ -214,7 +214,7 @@ def test_a_speed_is_met_with_little_to_spare():
         ({"speedup": 1000}, "out of reach: the nearest is"),
         ({"keep": 0.001}, "out of reach: the nearest is"),
         ({"keep": 0.5, "max_drop": 1}, "exactly one"),
-        ({"keep": 0.5, "precision": "int4"}, "precision must be"),
+        ({"keep": 0.5, "precision": "int2"}, "precision must be"),
         ({"keep": 0.5, "distill": -1}, "distill must be"),
         ({"keep": 0.5, "metric": "mrr"}, "cannot be measured"),
     ],
