@@ -32,8 +32,8 @@ endif()
 add_library(core STATIC
   csrc/attention/mask.cpp
   csrc/linear/dispatch.cpp csrc/linear/matrix.cpp csrc/linear/projection.cpp
-  csrc/model/attend.cpp csrc/model/batch.cpp csrc/model/biases.cpp csrc/model/cache.cpp csrc/model/stack.cpp
-  csrc/model/sublayers.cpp
+  csrc/model/attend.cpp csrc/model/batch.cpp csrc/model/biases.cpp csrc/model/cache.cpp csrc/model/layer.cpp
+  csrc/model/stack.cpp csrc/model/sublayers.cpp
   csrc/runtime/digest.cpp csrc/runtime/fields.cpp csrc/runtime/memory.cpp csrc/runtime/mersenne.cpp
   csrc/runtime/request.cpp csrc/runtime/threads.cpp)
 target_compile_options(core PRIVATE ${optimise} -Wall -Wextra)

@@ -87,9 +87,18 @@ void FeedForward::run(const FeedForwardCall& call) const {
                    [&](Span rows) { apply(rows.size(), in.from(rows.begin), {}, out.from(rows.begin), {}); });
 }
 
+HeadGroups::HeadGroups(const std::vector<Index>& kv_index) : heads(Index(kv_index.size())) {
+    for (Index head = 0; head < heads; ++head) {
+        if (!head || kv_index[head] != kv_index[head - 1]) first_heads_.push_back(head);
+        require(kv_index[head] == Index(first_heads_.size()) - 1, "kv_index must count up from 0");
+    }
+    first_heads_.push_back(heads);
+    for (Index i = 0; i < kv_heads(); ++i) has_even_groups &= heads_of({i, i + 1}).size() * kv_heads() == heads;
+}
+
 Attention::Attention(const AttentionSpec& spec)
     : Sublayer(spec.qkv, spec.output, spec.norms),
-      heads(Index(spec.kv_index.size())),
+      HeadGroups(spec.kv_index),
       head_size(spec.head_size),
       scale(float(spec.scale)),
       softcap(float(spec.softcap)),
@@ -100,13 +109,6 @@ Attention::Attention(const AttentionSpec& spec)
       bias_rows(spec.bias_rows),
       source(spec.source.value_or(nullptr)),
       short_heads(spec.short_heads) {
-    for (Index head = 0; head < heads; ++head) {
-        if (!head || spec.kv_index[head] != spec.kv_index[head - 1]) first_heads_.push_back(head);
-        require(spec.kv_index[head] == Index(first_heads_.size()) - 1, "kv_index must count up from 0");
-    }
-    first_heads_.push_back(heads);
-    for (Index i = 0; i < kv_heads(); ++i) has_even_groups &= heads_of({i, i + 1}).size() * kv_heads() == heads;
-
     const bool has_size = !heads || (head_size > 0 && head_size <= query_width());
     require(has_size && heads * head_size == query_width() &&
                 qkv_width() == query_width() + (source ? 0 : 2 * key_width()) &&

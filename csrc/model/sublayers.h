@@ -65,14 +65,26 @@ private:
     bool is_gated_;
 };
 
-class Attention : public Sublayer {
+// The query heads that read each key-value head.
+class HeadGroups {
+public:
+    explicit HeadGroups(const std::vector<Index>& kv_index);
+    Index kv_heads() const { return Index(first_heads_.size()) - 1; }
+    Span heads_of(Span kv_heads) const { return {first_heads_[kv_heads.begin], first_heads_[kv_heads.end]}; }
+
+    Index heads;
+    bool has_even_groups = true;  // the attention kernel takes no others at once
+
+private:
+    std::vector<Index> first_heads_;  // of each key-value head, and then the number of heads
+};
+
+class Attention : public Sublayer, public HeadGroups {
 public:
     explicit Attention(const AttentionSpec& spec);
     // To all queries, then all keys, then all values. Cross attention's keys and values come from `source`.
     void project(Index rows, FloatRows x, FloatRows qkv, bool queries_only) const;
 
-    Index kv_heads() const { return Index(first_heads_.size()) - 1; }
-    Span heads_of(Span kv_heads) const { return {first_heads_[kv_heads.begin], first_heads_[kv_heads.end]}; }
     Index query_width() const { return output_->inputs(); }
     Index key_width() const { return kv_heads() * head_size; }
     Index qkv_width() const { return input_->outputs(); }
@@ -80,9 +92,8 @@ public:
     bool reads_positions() const { return causal || window || positions != Positions::none; }
     bool is_paged() const { return causal || source; }
 
-    Index heads, head_size;
-    // The attention kernel takes several heads at once only in even groups, whose biases are one stride apart.
-    bool has_even_groups = true, has_even_biases;
+    Index head_size;
+    bool has_even_biases;  // the attention kernel takes several heads at once only if those are one stride apart
     float scale, softcap;
     bool causal;
     std::optional<Index> window;
@@ -93,9 +104,6 @@ public:
     std::vector<Shared<Projection>> position_keys, position_queries;  // none, or one for each head
     Shared<Projection> source;
     std::optional<ShortHeads> short_heads;
-
-private:
-    std::vector<Index> first_heads_;  // of each key-value head, and then the number of heads
 };
 
 }  // namespace headwise

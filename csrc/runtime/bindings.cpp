@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "model/layer.h"
 #include "model/stack.h"
 #include "runtime/digest.h"
 #include "runtime/fingerprint.h"
@@ -129,12 +130,14 @@ NB_MODULE(_core, module) {
         .def("bytes", [](const Handle<const Matrix>& handle) { return handle.built->bytes(); });
     bind<const Projection, ProjectionSpec>(module, "Projection").def("run", released(&Projection::run));
     bind<const FeedForward, FeedForwardSpec>(module, "FeedForward").def("run", released(&FeedForward::run));
+    bind<const Layer, LayerSpec>(module, "Layer").def("run", released(&Layer::run));
     bind<const Stack, StackSpec>(module, "Stack")
         .def("run", released(&Stack::run))
         .def("project_source", released(&Stack::project_source));
     bind_cache(module);
     module.def("run", attend);
     module.def("fingerprint", fingerprint);
+    module.def("has_attributes", has_attributes);
     module.def("digest", [](nb::handle tensor) {
         const Weight weight = weight_of(tensor);
         const nb::gil_scoped_release released;

@@ -36,4 +36,14 @@ inline std::uint64_t fingerprint(const nanobind::tuple& tables, const nanobind::
     return hash;
 }
 
+// Whether each owner's attribute of that name still equals its value. One that is missing counts as None.
+inline bool has_attributes(const nanobind::tuple& owners, const nanobind::tuple& names, const nanobind::tuple& values) {
+    require(owners.size() == names.size() && names.size() == values.size(), "expected a name and a value for each");
+    for (std::size_t i = 0; i < owners.size(); ++i) {
+        const nanobind::object found = nanobind::getattr(owners[i], names[i], nanobind::none());
+        if (!found.is(values[i]) && !found.equal(values[i])) return false;
+    }
+    return true;
+}
+
 }  // namespace headwise

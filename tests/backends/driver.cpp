@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "model/layer.h"
 #include "model/stack.h"
 #include "runtime/request.h"
 #include "runtime/threads.h"
@@ -151,6 +152,8 @@ Index serve(Reader& reader) {
     if (command == "Projection.run") call(reader, number, &Projection::run);
     if (command == "FeedForward") build<const FeedForward, FeedForwardSpec>(reader, number);
     if (command == "FeedForward.run") call(reader, number, &FeedForward::run);
+    if (command == "Layer") build<const Layer, LayerSpec>(reader, number);
+    if (command == "Layer.run") call(reader, number, &Layer::run);
     if (command == "Stack") build<const Stack, StackSpec>(reader, number);
     if (command == "Stack.run") call(reader, number, &Stack::run);
     if (command == "Stack.project_source") call(reader, number, &Stack::project_source);

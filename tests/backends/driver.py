@@ -87,7 +87,7 @@ class Driver:
     def __init__(self, command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.numbers = itertools.count()
-        for kind in ("Matrix", "Projection", "FeedForward", "Stack", "Cache"):
+        for kind in ("Matrix", "Projection", "FeedForward", "Layer", "Stack", "Cache"):
             setattr(self, kind, partial(Built, self, kind))
         atexit.register(self.process.communicate)
 

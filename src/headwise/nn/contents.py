@@ -63,13 +63,15 @@ def given_positions(positions: Numbers | None, k: Tensor) -> Tensor | None:
 def extended(old: Contents, k: Tensor, v: Tensor, positions: Tensor | None) -> Contents:
     in_place = is_eager(k) and not is_transformed()
     keys, values = _appended(old.keys, k, in_place), _appended(old.values, v, in_place)
-    if positions is None and old.positions is not None:
-        positions = counted(next_position(old), k.shape[-2], k.device)
-    if positions is not None:
-        parts = positions_of(old), positions
-        samples = torch.broadcast_shapes(parts[0].shape[:-1], parts[1].shape[:-1])
-        positions = torch.cat([part.expand(*samples, -1) for part in parts], -1)
-    return Contents(keys, values, (), positions, old.dropped)
+    return Contents(keys, values, (), _positions_with(old, k.shape[-2], positions), old.dropped)
+
+
+def lengthened(old: Contents, count: int, positions: Tensor | None) -> Contents:
+    """With `count` more tokens, which the caller has yet to write. No gradient reaches the old ones."""
+    end = count_of(old) + count
+    keys, values = _buffer_for(old.keys, end), _buffer_for(old.values, end)
+    both = Tokens(keys.narrow(-2, 0, end), keys), Tokens(values.narrow(-2, 0, end), values)
+    return Contents(*both, (), _positions_with(old, count, positions), old.dropped)
 
 
 def latest(old: Contents, most: int, *, copy: bool = False) -> Contents:
@@ -116,8 +118,30 @@ def without_spare_room(old: Contents) -> Contents:
     return old._replace(keys=Tokens(old.keys.held), values=Tokens(old.values.held))
 
 
-def _appended(tokens: Tokens, new: Tensor, in_place: bool) -> Tokens:
+def _positions_with(old: Contents, count: int, positions: Tensor | None) -> Tensor | None:
+    if positions is None:
+        if old.positions is None:
+            return None
+        positions = counted(next_position(old), count, old.positions.device)
+    parts = positions_of(old), positions
+    if parts[0].shape[:-1] == parts[1].shape[:-1]:
+        return torch.cat(parts, -1)
+    samples = torch.broadcast_shapes(parts[0].shape[:-1], parts[1].shape[:-1])
+    return torch.cat([part.expand(*samples, -1) for part in parts], -1)
+
+
+def _buffer_for(tokens: Tokens, end: int) -> Tensor:
+    """Its own, or a larger one that starts with the same tokens."""
     held, buffer = tokens
+    if buffer is None or end > buffer.shape[-2] or (buffer.is_inference() and not torch.is_inference_mode_enabled()):
+        *leading, length, width = held.shape
+        buffer = held.new_empty((*leading, max(end + end // 2, _FIRST_CAPACITY), width))
+        buffer[..., :length, :] = held.detach()
+    return buffer
+
+
+def _appended(tokens: Tokens, new: Tensor, in_place: bool) -> Tokens:
+    held = tokens.held
     *leading, length, width = held.shape
     *new_leading, count, new_width = new.shape
     if new_leading != leading or new_width != width or new.device != held.device:
@@ -130,9 +154,7 @@ def _appended(tokens: Tokens, new: Tensor, in_place: bool) -> Tokens:
     if not in_place:
         return Tokens(torch.cat([held, new], -2))
     end = length + count
-    if buffer is None or end > buffer.shape[-2] or (buffer.is_inference() and not torch.is_inference_mode_enabled()):
-        buffer = new.new_empty((*leading, max(end + end // 2, _FIRST_CAPACITY), width))
-        buffer[..., :length, :] = held.detach()
+    buffer = _buffer_for(tokens, end)
     if torch.is_grad_enabled():
         return Tokens(_AppendInPlace.apply(held, new, buffer), buffer)
     buffer[..., length:end, :] = new

@@ -42,7 +42,7 @@ class Rotary(nn.Module):
             raise ValueError(f"expected x of shape [..., H, L, D]; got {list(x.shape)}")
         head_dim = x.shape[-1]
         width = turned_width(self.dim, head_dim)
-        positions = _check_positions(positions, x)
+        positions = check_positions(positions, x)
         settings = _Settings(width, self.base, self.interleaved, x.ndim, sum_dtype(x.dtype))
         if _is_worth_caching(positions):
             cos, sin = _cached_cos_sin(settings, tuple(positions.flatten().tolist()), positions.shape)
@@ -77,6 +77,13 @@ def counted(start: int | Tensor, count: int, device: torch.device) -> Tensor:
     return torch.arange(start, start + count, device=device)
 
 
+def angle_tables(width: int, base: float, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for positions [B, L], as float32 [B, L, width]. Both halves of a row are alike."""
+    cos, sin = _cos_sin(_Settings(width, base, False, 3, torch.float32), positions)
+    sin[..., : width // 2].neg_()
+    return cos, sin
+
+
 class _Settings(NamedTuple):
     width: int
     base: float
@@ -108,7 +115,7 @@ def _cached_cos_sin(settings: _Settings, positions: tuple[int, ...], shape: torc
         return _cos_sin(settings, torch.tensor(positions, device="cpu").view(shape))
 
 
-def _check_positions(positions: Numbers | None, x: Tensor) -> Tensor:
+def check_positions(positions: Numbers | None, x: Tensor) -> Tensor:
     samples, length = x.shape[0] if x.ndim > 3 else 1, x.shape[-2]
     if positions is None:
         return torch.arange(length, device=x.device)

@@ -198,6 +198,7 @@ class Stack:
         padding_until: int,
         slots: range | None = None,
         dtype: torch.dtype = torch.float32,
+        out: Tensor | None = None,
         with_block_inputs: bool = False,
         with_last_output: bool = False,
         relative_bias: Tensor | None = None,
@@ -218,7 +219,7 @@ class Stack:
         assert given is not None
         batch, length = given.shape[:2]
         slots = range(length) if slots is None else slots
-        out = given.new_empty((batch, len(slots), self._width), dtype=dtype)
+        out = given.new_empty((batch, len(slots), self._width), dtype=dtype) if out is None else out
         count = (self._depth + with_last_output) * with_block_inputs
         inputs = [out.new_empty((batch, length, self._width)) for _ in range(count)]
         logits = None

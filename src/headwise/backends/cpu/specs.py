@@ -206,3 +206,56 @@ class StackCall(NamedTuple):
     output_layer: Packed | None
     output_scale: float  # multiplies `out` on its way to the output layer
     logits: Tensor | None  # float32 [B, the slots of `out`, V], from `out` and rounded like it. Zero where that is
+
+
+class LayerSpec(NamedTuple):
+    """One attention layer by itself: output(heads * sigmoid(gate(query))). It has no residual."""
+
+    query: Packed
+    key: Packed
+    value: Packed
+    output: Packed
+    qkv: Packed | None  # the first three side by side, for a call that has one input
+    gate: Packed | None
+    head_size: int
+    value_size: int
+    kv_index: tuple[int, ...]
+    scale: float
+    softcap: float = 0.0
+    alibi: Tensor | None = None  # float32 [H]
+    score_weight: Tensor | None = None  # float32 [H, head size], for additive scores
+    query_norm: NormSpec | None = None
+    key_norm: NormSpec | None = None
+    interleaved: bool = False  # features 2i and 2i + 1 are turned together, and not i and i + R / 2
+    batch_first: bool = True  # otherwise a call's inputs and output are [L, B, D]
+
+
+class Angles(NamedTuple):
+    """They turn the first R features of each head. Pair i's angle is in column i, and again in column i + R / 2."""
+
+    cos: Tensor  # float32 [B or 1, rows, R], with contiguous rows
+    sin: Tensor
+    first: int  # the row of the first token
+
+
+class DenseCache(NamedTuple):
+    keys: Tensor  # [B, key-value heads, all slots, head size] of any float type
+    values: Tensor
+    grows: bool  # the call writes its keys and values into the last slots. Otherwise it brings none
+
+
+class LayerCall(NamedTuple):
+    """No axis is empty. The fields from `mask_program` to `offsets` are those of `launch.Job`."""
+
+    out: Tensor  # [B, L, D] of any float type, like the inputs
+    query: Tensor
+    key: Tensor | None  # None for the query
+    value: Tensor | None  # None for the key
+    mask_program: tuple[int, ...]
+    mask_operands: tuple[Tensor, ...]
+    score_bias: Tensor | None
+    offset: int
+    offsets: Tensor | None
+    query_angles: Angles | None
+    key_angles: Angles | None
+    cache: DenseCache | None
