@@ -47,6 +47,7 @@ _RECIPES = {
         "ModernBertForMaskedLM",
         {**SMALL, **_TOKENS, "cls_token_id": 1, "sep_token_id": 2, "local_attention": 4},
     ),
+    "nomic_bert": ("NomicBertForSequenceClassification", {**SMALL, **_TOKENS}),
     "gpt2": ("GPT2LMHeadModel", {**_TOKENS, "n_embd": 32, "n_layer": 2, "n_head": 4}),
     "bloom": ("BloomForCausalLM", {**_TOKENS, "hidden_size": 48, "n_layer": 2, "n_head": 6}),
     "vit": ("ViTForImageClassification", _IMAGES),
@@ -56,6 +57,7 @@ _RECIPES = {
         {**_TOKENS, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
     ),
     "bart": ("BartForConditionalGeneration", {**_TWO_STACKS, "forced_eos_token_id": None}),
+    "marian": ("MarianMTModel", {**_TWO_STACKS, "forced_eos_token_id": None, "scale_embedding": True}),
     "whisper": (
         "WhisperForConditionalGeneration",
         {**_TWO_STACKS, "num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None},
@@ -96,7 +98,7 @@ _RECIPES = {
 
 FAMILIES = tuple(_RECIPES)
 CAUSAL = ("gpt2", "bloom", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3")
-SEQ2SEQ = ("t5", "bart", "whisper")
+SEQ2SEQ = ("t5", "bart", "marian", "whisper")
 GENERATING = (*CAUSAL, *SEQ2SEQ)
 
 

@@ -22,8 +22,17 @@ _RECIPES = {
     "MPNet": _USUAL,
     "DistilBert": {**_TOKENS, "dim": 32, "n_layers": 3, "n_heads": 4, "hidden_dim": 52, "max_position_embeddings": 40},
     "ModernBert": {**_USUAL, "cls_token_id": 0, "sep_token_id": 2, "local_attention": 4},
+    "NomicBert": _USUAL,
+    "DebertaV2": {
+        **_USUAL,
+        "pooler_hidden_size": 32,
+        "relative_attention": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+        "norm_rel_ebd": "layer_norm",
+    },
 }
-ENCODERS = tuple(_RECIPES)
+ENCODERS = tuple(family for family in _RECIPES if family != "DebertaV2")  # whose padding has rules of its own
 DECODERS = tuple(family for family in CAUSAL if family != "bloom")
 PRECISIONS = ("float32", "int8")
 

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.acceleration.helpers import (
     accelerated,
     assert_near,
     encoder,
+    fused,
     in_float64,
     is_fused,
     natively,
@@ -91,6 +93,8 @@ def test_what_the_stack_cannot_do_is_left_to_the_model(family):
 @every_family
 @pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification", "MaskedLM", "MultipleChoice"])
 def test_task_heads(family, head):
+    if not hasattr(transformers, f"{family}For{head}"):
+        pytest.skip("the family has no such head")
     stock, batch = encoder(family, f"For{head}"), texts()
     if head == "MultipleChoice":
         batch = {name: value.view(2, 2, -1) for name, value in batch.items()}
@@ -106,10 +110,43 @@ def test_one_row_of_the_table_fuses_a_new_family(head, monkeypatch):
     kind, row = getattr(transformers, f"Camembert{head}"), FAMILIES["roberta"]
     stock = with_lively_weights(kind(kind.config_class(**SMALL, vocab_size=VOCAB)))
     assert "fused" not in repr(hw.explain_model(accelerated(stock)))
-    monkeypatch.setitem(FAMILIES, "camembert", row._replace(model=replace(row.model, prefix="Camembert")))
+    monkeypatch.setitem(FAMILIES, "camembert", row._replace(models=(replace(*row.models, prefix="Camembert"),)))
     model = accelerated(stock)
     assert "fused" in repr(hw.explain_model(model))
     assert_near(natively(model, **texts())[0], in_float64(stock, **texts())[0])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"share_att_key": True, "position_biased_input": False, "type_vocab_size": 2},
+        {"pos_att_type": ["c2p"], "position_buckets": -1, "max_relative_positions": 5, "norm_rel_ebd": "none"},
+        {"pos_att_type": ["p2c"]},
+        {"relative_attention": False},
+    ],
+)
+def test_disentangled_attention(config):
+    stock, batch = encoder("DebertaV2", "ForSequenceClassification", **config), texts()
+    hw.remove_heads(stock, ["0.1", "1.*"])
+    model, kept = accelerated(stock), {name: x[[0, 1, 3]] for name, x in batch.items()}
+    assert_near(fused(model, **kept).logits, stock(**kept).logits)
+    found, expected = (run(batch["input_ids"], output_hidden_states=True) for run in (partial(fused, model), stock))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    # Its padded queries attend to the padding, so calls that read any are not fused.
+    assert_near(natively(model, **batch).logits, stock(**batch).logits)
+    assert_near(natively(model.deberta, **kept)[0], stock.deberta(**kept)[0])
+    for name, _ in stock.deberta.encoder.named_parameters():
+        for each in (stock, model) if name.startswith(("rel_embeddings", "LayerNorm")) else ():
+            each.deberta.encoder.get_parameter(name).data *= 3
+    assert_near(fused(model, **kept).logits, stock(**kept).logits)
+
+
+@pytest.mark.parametrize("config", [{"conv_kernel_size": 3}, {"embedding_size": 20}])
+def test_debertas_with_other_parts_are_packed(config):
+    stock, ids = encoder("DebertaV2", **config), texts()["input_ids"]
+    assert_near(natively(model := accelerated(stock), ids)[0], stock(ids)[0])
+    assert not is_fused(model)
 
 
 def test_a_classifier_that_reads_more_than_the_first_token_gets_it_all():
@@ -167,7 +204,7 @@ def test_bad_ids_raise_as_in_stock(family, precision):
     stock, ids = encoder(family), texts()["input_ids"]
     model = accelerated(stock, precision)
     calls = [{"input_ids": ids + VOCAB}, {"input_ids": ids - 4}, {"input_ids": ids.float()}, {}]
-    if family != "ModernBert":
+    if family not in ("ModernBert", "NomicBert"):
         calls += [{"input_ids": ids.repeat(1, 4)}, {"input_ids": ids, "position_ids": torch.arange(30, 43)[None]}]
     for call in calls:
         with pytest.raises((IndexError, RuntimeError, ValueError)) as expected:

@@ -36,6 +36,11 @@ class Engine:
         """Those whose work it does, or on whose code it relies."""
         return ()
 
+    @staticmethod
+    def tables_read_in_place(module: nn.Module) -> Sequence[nn.Module]:
+        """Of those, the embedding tables of which it keeps no copy unless they are packed, so writes are no change."""
+        return ()
+
     def check(self) -> None:
         """Raises Unsupported for a change that a guard cannot see."""
 

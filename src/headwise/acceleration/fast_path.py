@@ -149,7 +149,7 @@ class FastPath:
         if state.kind.path:
             check_weights(state.guard.weights)
             if not is_frozen_copy(self.module):  # whose weights stay as they are, and are all views
-                state.guard.follow_values()
+                state.guard.follow_values(state.kind.tables_read_in_place(self.module))
         return state.kind(self.module, materials)
 
     def _describe(self, structure: Structure | None) -> Structure:
@@ -207,7 +207,7 @@ def language_model_of(model: nn.Module) -> FusedLanguageModel:
     head = _engine_of(model, LanguageModelHead)
     stack, output_layer = _engine_of(head.encoders[0], FusedStack), head.output_layer
     projection = _engine_of(output_layer.linear.module, PackedLinear).projection
-    return FusedLanguageModel(stack, projection, output_layer.softcap)
+    return FusedLanguageModel(stack, projection, output_layer)
 
 
 def _engine_of(module: nn.Module, kind: type[SomeEngine]) -> SomeEngine:

@@ -1,4 +1,4 @@
-"""A whole encoder or decoder, from ids to hidden states, as one native call."""
+"""A whole encoder or decoder, from its input to its hidden states, as one native call."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -8,15 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.chunks import Chunker
+from headwise.acceleration.convolutions import Convolutions
 from headwise.acceleration.engine import REFUSALS, SETTINGS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
 from headwise.acceleration.packing import Unsupported
 from headwise.acceleration.padding import positions_read
 from headwise.acceleration.parts import check_accounted_for, modules_around, modules_of
+from headwise.acceleration.sources import Sources
 from headwise.acceleration.stacks import activation_name, stack_spec
 from headwise.backends.cpu import packed, specs
+from headwise.models.adapters.base_models import looked_up_tables, pooling_modules
 from headwise.models.adapters.calls import BaseModel, Inputs
-from headwise.models.adapters.families import Reads
+from headwise.models.adapters.model_layouts import Reads
+from headwise.models.adapters.obstacles import obstacle_to_fusing
 from headwise.models.adapters.rotary import Angles, reads_length
 from headwise.models.quantized import is_quantized
 
@@ -25,39 +29,48 @@ class FusedStack(Engine):
     path = "fused"
 
     def __init__(self, module: Any, materials: Materials) -> None:
-        stacks = [stack for stack in materials.structure().stacks if stack.model is module]
+        stacks = [stack for stack in materials.structure().stacks if stack.model is module and stack.embeddings]
         if len(stacks) != 1 or stacks[0].embeddings is None or not all(block.described for block in stacks[0].blocks):
             raise Unsupported("it is not laid out as its family is")
         stack, embeddings, packer = stacks[0], stacks[0].embeddings, materials.packer
-        self._module, self._original, self.model = module, materials.original, BaseModel(stack)
-        if (obstacle := self.model.obstacle()) is not None:
+        if (obstacle := obstacle_to_fusing(stack)) is not None:
             raise Unsupported(obstacle)
         groups = [group for block in stack.blocks for group in block.sublayers]
-        check_accounted_for(module, [*modules_around(stack), *(part for group in groups for part in modules_of(group))])
+        parts = [part for group in groups for part in modules_of(group)]
+        check_accounted_for(module, [*modules_around(stack), *parts, *pooling_modules(module)])
 
-        self.skip_padding: bool | None = vars(module).get(SETTINGS, {}).get("skip_padding")
-        self.dtype = embeddings.tokens.weight.dtype
+        self._module, self._original, self.model = module, materials.original, BaseModel(stack)
+        layout, self.dtype = self.model.layout, embeddings.dtype
+        # A family's own pooling may read any slot.
+        self.skip_padding = False if layout.own_pooling else vars(module).get(SETTINGS, {}).get("skip_padding")
         self._stack = packed.Stack(stack_spec(stack, packer, self.dtype))
+        self._has_one_dtype = all(group.output.dtype == self.dtype for group in groups)
+        self._shows_last_output = not layout.ties_last_state and stack.last_norm is not None
         self._pooler = None
         if stack.pooler is not None:
             self._pooler = packer.projection(stack.pooler.dense), activation_name(stack.pooler.activation)
         self._tables = {table: _unbound(packer.table(table)) for table in embeddings.tables}
-        if embeddings.token_scale is not None:
-            scale = embeddings.token_scale.to(self.dtype).item()
+        if embeddings.tokens is not None and (scale := embeddings.token_scale) is not None:
+            scale = scale.to(self.dtype).item() if isinstance(scale, Tensor) else scale
             self._tables[embeddings.tokens] = self._tables[embeddings.tokens]._replace(scale=scale)
+        self._convolutions = Convolutions(embeddings)
         self.angles = None if embeddings.rotary is None else Angles(embeddings.rotary, stack.rotations)
-        self.keeps_inner_paths = self.model.is_causal or any(map(is_quantized, module.parameters()))
-        if self.model.is_causal:
+        self._sources = Sources(self._stack, self.dtype) if layout.crosses else None
+        self.keeps_inner_paths = not self.model.is_text_encoder or any(map(is_quantized, module.parameters()))
+        if self.model.has_cache:
             from headwise.generation import cache  # which needs transformers
 
             self._forked, self._extending = cache.forked, cache.extending
-            self.new_cache = partial(cache.forked, cache.PagedCache(config=module.config))
+            self.new_cache = partial(cache.forked, cache.empty_cache(module.config, crosses=layout.crosses))
             self._cache_specs, self._chunker = lru_cache(1)(self._stack.cache_specs), Chunker()
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
-        """A rotary module that reads the length is called as it is."""
-        return [each for each in module.modules() if not reads_length(each)][1:]
+        """A family's own pooling, and a rotary module that reads the length, are called as they are."""
+        pooling = {part for each in pooling_modules(module) for part in each.modules()}
+        return [each for each in module.modules() if not reads_length(each) and each not in pooling][1:]
+
+    tables_read_in_place = staticmethod(looked_up_tables)
 
     def check(self) -> None:
         if self.model.has_foreign_attention():
@@ -67,18 +80,24 @@ class FusedStack(Engine):
         inputs = self.model.read(args, kwargs)
         if isinstance(inputs, str):
             raise Unsupported(inputs)
-        if inputs.embeds is not None and inputs.embeds.requires_grad and torch.is_grad_enabled():
-            raise Unsupported(GRADIENTS)
-        if inputs.embeds is not None and inputs.embeds.dtype != self.dtype:
+        if torch.is_grad_enabled():
+            given = inputs.embeds, inputs.signal, inputs.source and inputs.source.states
+            if any(each.requires_grad for each in given if each is not None):
+                raise Unsupported(GRADIENTS)
+        if inputs.embeds is not None and inputs.signal is None and inputs.embeds.dtype != self.dtype:
             raise Unsupported("its inputs_embeds are not of its dtype")
+        if inputs.wants_states and not self._has_one_dtype:
+            raise Unsupported("it was asked for hidden states, and its layers differ in dtype")
         reads = positions_read(self._module)
         slots, padding_until = self._needed(inputs, None if inputs.wants_states else reads)
         keep, stock = inputs.mask, None
         computed = range(inputs.past, inputs.past + padding_until)
-        if keep is not None and not self.skip_padding and self.model.attends_to_padding(keep, computed):
+        is_exact = not self.skip_padding or self.model.layout.padding_sees_all
+        if keep is not None and is_exact and self.model.attends_to_padding(keep, computed):
             stock, padding_until = self._unfused_states(inputs), 0
         if inputs.cache is None and inputs.returns_cache:
-            inputs = inputs._replace(cache=self.new_cache())
+            is_kept = reads != "tokens" or inputs.wants_tuple  # an embedder would throw it away
+            inputs = inputs._replace(cache=self.new_cache()) if is_kept else inputs._replace(returns_cache=False)
 
         states, last, _ = self.run(inputs, slots, padding_until)
         pooled = None
@@ -94,21 +113,24 @@ class FusedStack(Engine):
             last = last if reads is None else last.clone()
             for state in states:
                 state[keep[:, inputs.past] == 0, 0] = 0
-        return self.model.output(inputs, last, pooled, states)
+        pooled = self.model.own_pooled(inputs, last) if pooled is None else pooled
+        return self.model.output(inputs, last, pooled, states[:-1] if self._shows_last_output else states)
 
     def _unfused_states(self, inputs: Inputs) -> Sequence[Tensor]:
         """For padding that sees no token, and so attends to the padding.
 
         A decoder's left padding always does, and must not change the tokens' bits. So only the padding comes from here.
         """
-        if not self.model.is_causal:
+        if not self.model.layout.causal:
             raise Unsupported("a padded position saw no token, and so attended to the padding")
         try:
             cache = None if inputs.cache is None else self._forked(inputs.cache)
         except TypeError as refusal:
             raise Unsupported(str(refusal)) from None
-        output = self._original(**{**inputs.arguments, "cache": cache, "use_cache": False, "return_dict": True})
-        return output.hidden_states or [output.last_hidden_state]
+        options = {"cache": cache, "use_cache": cache is not None} if self.model.has_cache else {}
+        output = self._original(**{**inputs.arguments, **options, "return_dict": True})
+        states = output.hidden_states or ()
+        return [*(states if self._shows_last_output else states[:-1]), output.last_hidden_state]
 
     def _needed(self, inputs: Inputs, reads: Reads | None) -> tuple[range, int]:
         """The slots of the last state that the caller reads, and the slot before which padding is computed."""
@@ -122,41 +144,51 @@ class FusedStack(Engine):
         return slots, padding_until if skips else inputs.length
 
     def run(
-        self, inputs: Inputs, slots: range, padding_until: int, output_layer: packed.Projection | None = None
+        self,
+        inputs: Inputs,
+        slots: range,
+        padding_until: int,
+        output_layer: packed.Projection | None = None,
+        output_scale: float = 1.0,
     ) -> packed.States:
         """The last state at `slots`, and with an output layer its logits. It adds to the cache, unless it raises."""
-        texts, length, keep = inputs.texts, inputs.length, inputs.mask
-        if keep is not None and keep.dtype is not torch.int64:
-            inputs = inputs._replace(mask=keep.bool())
+        if inputs.mask is not None and inputs.mask.dtype is not torch.int64:
+            inputs = inputs._replace(mask=inputs.mask.bool())
+        fields: dict[str, Any] = {"output_layer": output_layer, "output_scale": output_scale}
         try:
-            if inputs.cache is None:
-                return self._run_chunk(inputs, range(length), slots, padding_until, (), None)
-            # Logits come from the last chunk alone, and so their slots can be cropped even under a window.
-            whole_end = 0 if output_layer is None else len(slots)
-            is_long = length > max(whole_end, self._chunker.slots(texts))
-            with self._extending(inputs.cache, self._cache_specs(texts), self.dtype, in_chunks=is_long) as pages:
-                if not is_long:
-                    return self._run_chunk(inputs, range(length), slots, padding_until, pages, output_layer)
-                chunks = self._chunker.chunks(texts, length, keep, whole_end)
-                parts = [self._run_chunk(inputs, each, slots, padding_until, pages, output_layer) for each in chunks]
-                *states, last = (torch.cat(each, 1) for each in zip(*((*p[0], p[1]) for p in parts), strict=True))
-                return packed.States(states, last, parts[-1].logits)
+            if inputs.signal is not None:
+                inputs = inputs._replace(embeds=self._convolutions(inputs.signal, inputs.length, inputs.embeds))
+            if self._sources is None:
+                return self._run_chunks(inputs, slots, padding_until, fields)
+            with self._sources.reading(inputs) as (fields["source"], fields["source_keep"]):
+                return self._run_chunks(inputs, slots, padding_until, fields)
         except REFUSALS as refusal:
             raise Unsupported(str(refusal)) from None
 
+    def _run_chunks(self, inputs: Inputs, slots: range, padding_until: int, fields: dict[str, Any]) -> packed.States:
+        texts, length = inputs.texts, inputs.length
+        if inputs.cache is None:
+            return self._run_chunk(inputs, range(length), slots, padding_until, fields)
+        # Logits come from the last chunk alone, and so their slots can be cropped even under a window.
+        whole_end = 0 if fields["output_layer"] is None else len(slots)
+        is_long = length > max(whole_end, self._chunker.slots(texts))
+        own = inputs.cache if self._sources is None else inputs.cache.self_attention_cache
+        with self._extending(own, self._cache_specs(texts), self.dtype, in_chunks=is_long) as fields["cache"]:
+            if not is_long:
+                return self._run_chunk(inputs, range(length), slots, padding_until, fields)
+            chunks = self._chunker.chunks(texts, length, inputs.mask, whole_end)
+            parts = [self._run_chunk(inputs, each, slots, padding_until, fields) for each in chunks]
+            *states, last = (torch.cat(each, 1) for each in zip(*((*p[0], p[1]) for p in parts), strict=True))
+            return packed.States(states, last, parts[-1].logits)
+
     def _run_chunk(
-        self,
-        inputs: Inputs,
-        chunk: range,
-        slots: range,
-        padding_until: int,
-        pages: tuple[packed.Cache, ...],
-        output_layer: packed.Projection | None,
+        self, inputs: Inputs, chunk: range, slots: range, padding_until: int, fields: dict[str, Any]
     ) -> packed.States:
+        """`fields` are the core's arguments that every chunk shares."""
         start, stop = chunk.start, chunk.stop
         embeds, lookups, keep, positions = inputs.embeds, inputs.lookups, inputs.mask, inputs.positions
         if len(chunk) < inputs.length:
-            embeds, positions = None if embeds is None else embeds[:, start:stop], positions[:, start:stop]
+            embeds, positions = (None if each is None else each[:, start:stop] for each in (embeds, positions))
             lookups = [(table, ids[:, start:stop]) for table, ids in lookups]
             keep = None if keep is None else keep[:, : inputs.past + stop]
             slots = range(len(chunk))[max(0, slots.start - start) : max(0, slots.stop - start)]
@@ -165,7 +197,9 @@ class FusedStack(Engine):
         for table, ids in lookups:
             values, _, matrix, scale = self._tables[table]
             embeddings.append(specs.Embedding(values, ids.long() if ids.dtype is torch.int32 else ids, matrix, scale))
-        angles = [] if self.angles is None else self.angles.at(positions, inputs.positions)
+        angles, distances = [], self.model.distances
+        if self.angles is not None and positions is not None and inputs.positions is not None:
+            angles = self.angles.at(positions, inputs.positions)
         return self._stack(
             tuple(embeddings),
             keep,
@@ -173,10 +207,11 @@ class FusedStack(Engine):
             slots=slots,
             dtype=self.dtype,
             with_block_inputs=inputs.wants_states,
-            relative_bias=self.model.relative_bias(inputs.length),
+            with_last_output=inputs.wants_states and self._shows_last_output,
+            relative_bias=None if distances is None else distances.bias(inputs.past + stop),
+            buckets=None if distances is None else distances.buckets(stop),
             rotations=tuple([specs.Rotation(*each) for each in angles]),
-            cache=pages,
-            output_layer=output_layer,
+            **fields,
         )
 
 

@@ -59,9 +59,9 @@ class Guard:
         self._contents = list(map(list, self._lists)), list(map(core.native.digest, self._constants))
         self._fingerprint = core.native.fingerprint(self._tables, self._objects, self._tensors)
 
-    def follow_values(self) -> None:
+    def follow_values(self, read_in_place: Sequence[nn.Module]) -> None:
         """From now on, a write to a weight is a change. A table that is read where it lies is left out."""
-        owners = [each for each in self._modules if not isinstance(each, nn.Embedding) or is_packed_table(each)]
+        owners = [each for each in self._modules if each not in read_in_place or is_packed_table(each)]
         weights = [weight for each in owners for weight in _weights_of(each) if not is_quantized(weight)]
         self._values = WeightGuard(weights)
         self.take_snapshot()  # a weight may have moved out of its file

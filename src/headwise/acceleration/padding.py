@@ -1,6 +1,7 @@
 """Tell a fused stack when the code that called it is known to read only some positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import nn
 from headwise.acceleration.engine import Engine, Materials
 from headwise.acceleration.packing import Unsupported
 from headwise.models.adapters import sentence
-from headwise.models.adapters.base_models import task_head_of
-from headwise.models.adapters.families import LastToken, Reads
+from headwise.models.adapters.base_models import decoder_of, task_head_of, wrapped_encoder
+from headwise.models.adapters.model_layouts import LastToken, Reads
 from headwise.models.edits import is_hooked
 from headwise.models.stock_code import classes_built_by
 
@@ -20,6 +21,18 @@ _reading: ContextVar[dict[nn.Module, Reads] | None] = ContextVar("reading", defa
 def positions_read(encoder: nn.Module) -> Reads | None:
     """What the caller reads of the stack's last state, or None. It holds for one call: a hook may make another."""
     return (_reading.get() or {}).pop(encoder, None)
+
+
+@contextmanager
+def reading(encoders: Sequence[nn.Module], reads: Reads) -> Iterator[None]:
+    """For the next call of each. It raises Unsupported where something else would see their states."""
+    if is_hooked(encoders) or not all(hasattr(each.forward, "is_fast_path") for each in encoders):
+        raise Unsupported("a hook or a wrapper sees its encoder's output")
+    token = _reading.set(dict.fromkeys(encoders, reads))
+    try:
+        yield
+    finally:
+        _reading.reset(token)
 
 
 class Pooling(Engine):
@@ -33,13 +46,8 @@ class Pooling(Engine):
         return self._run(self.reads, args, kwargs)
 
     def _run(self, reads: Reads, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if is_hooked(self.encoders) or not all(hasattr(each.forward, "is_fast_path") for each in self.encoders):
-            raise Unsupported("a hook or a wrapper sees its encoder's output")
-        token = _reading.set(dict.fromkeys(self.encoders, reads))
-        try:
+        with reading(self.encoders, reads):
             return self._original(*args, **kwargs)
-        finally:
-            _reading.reset(token)
 
 
 class PoolingTaskHead(Pooling):
@@ -67,10 +75,11 @@ class LanguageModelHead(Pooling):
     """For a family's own language model, which reads only the slots whose logits it keeps."""
 
     def __init__(self, module: Any, materials: Materials) -> None:
-        layers = [stack.output_layer for stack in materials.structure().stacks if stack.model is module.base_model]
-        if len(layers) != 1 or layers[0] is None:
+        decoder = decoder_of(module)
+        layers = [stack.output_layer for stack in materials.structure().stacks if stack.model is decoder]
+        if decoder is None or len(layers) != 1 or layers[0] is None:
             raise Unsupported("it is not laid out as its family is")
-        self.output_layer, self.encoders, self._original = layers[0], [module.base_model], materials.original
+        self.output_layer, self.encoders, self._original = layers[0], [decoder], materials.original
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
@@ -90,11 +99,13 @@ class PoolingPipeline(Pooling):
     def __init__(self, module: nn.Module, materials: Materials) -> None:
         if not (sentence.pools_real_tokens(module) and sentence.gives_pooled_output(module, (), {})):
             raise Unsupported("its own code or a module of its pipeline may read padded positions")
-        self.encoders, self._original, self._module = sentence.networks_of(module), materials.original, module
+        self.encoders = list(map(wrapped_encoder, sentence.networks_of(module)))
+        self._original, self._module = materials.original, module
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
-        return sentence.steps_of(module)
+        wrappers = [each for each in sentence.networks_of(module) if wrapped_encoder(each) is not each]
+        return [*sentence.steps_of(module), *wrappers]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not sentence.is_pooled_output_wanted.get() or is_hooked([self._module]):

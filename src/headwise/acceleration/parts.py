@@ -59,13 +59,16 @@ def modules_of(group: UnitGroup) -> list[object]:
 
 
 def modules_around(stack: Stack) -> list[object]:
-    """The tables, norms and projections before and after a stack's blocks."""
+    """The tables, convolutions, norms and projections before and after a stack's blocks."""
     embeddings, pooler = stack.embeddings, stack.pooler
     assert embeddings is not None
     linears = filter(None, (embeddings.projection, pooler.dense if pooler else None))
+    patch_parts = () if embeddings.patches is None else embeddings.patches.children()
     return [
         *embeddings.tables,
-        embeddings.relative_bias,
+        *(embeddings.relative_bias, embeddings.relative_states, embeddings.relative_norm),
+        *embeddings.convolutions,
+        *(part for part in patch_parts if type(part) is nn.Embedding),
         *(part for linear in linears for part in linear.module.modules()),
         *(norm.module for norm in (stack.first_norm, stack.last_norm) if norm),
         pooler and pooler.activation,

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from headwise.acceleration.packing import Packer, Unsupported
 from headwise.backends.cpu import specs
 from headwise.models.stock_code import is_library_function
-from headwise.models.structure import FeedForward, Norm, Site, Stack, UnitGroup
+from headwise.models.structure import Embeddings, FeedForward, Norm, Site, Stack, UnitGroup
 
 _ACTIVATIONS: dict[specs.Activation, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu,
     "gelu_tanh": partial(torch.ops.aten.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": torch.ops.aten.relu,
     "silu": torch.ops.aten.silu,
     "tanh": torch.ops.aten.tanh,
@@ -23,19 +24,21 @@ _CACHE_TYPES: dict[torch.dtype, specs.CacheType] = {torch.bfloat16: "bfloat16", 
 
 
 def stack_spec(stack: Stack, packer: Packer, dtype: torch.dtype) -> specs.StackSpec:
-    assert stack.embeddings is not None
     blocks = []
     for block in stack.blocks:
-        site, *others = block.sublayers
-        if not isinstance(site, Site) or len(others) != 1 or not isinstance(others[0], FeedForward):
-            raise Unsupported("a layer is not self-attention and then a feed-forward sublayer")
-        feed_forward = feed_forward_spec(others[0], packer)._replace(norms=_norms_of(others[0]))
-        blocks.append(specs.BlockSpec(_attention_spec(site, stack, packer), feed_forward))
-    widen = None if (linear := stack.embeddings.projection) is None else packer.projection(linear)
+        *sites, last = block.sublayers
+        crossing = [site.cross if isinstance(site, Site) else None for site in sites]
+        if crossing not in ([False], [False, True]) or not isinstance(last, FeedForward):
+            raise Unsupported("a layer is not self-attention, perhaps cross attention, and a feed-forward sublayer")
+        attention, *cross = (_attention_spec(site, stack, packer) for site in sites if isinstance(site, Site))
+        feed_forward = feed_forward_spec(last, packer)._replace(norms=_norms_of(last))
+        blocks.append(specs.BlockSpec(attention, feed_forward, *cross))
+    linear = stack.embeddings and stack.embeddings.projection
+    widen = None if linear is None else packer.projection(linear)
     # Format 2 ran on a float32 cache, and a narrower one would change its outputs.
     is_wide = packer.precisions <= {"float32"} or packer.is_unturned_int8
     cache_type = _CACHE_TYPES.get(dtype, "float32" if is_wide else "float16")
-    return specs.StackSpec(tuple(blocks), _norm(stack.first_norm), widen, _norm(stack.last_norm), cache_type)
+    return specs.StackSpec(tuple(blocks), norm_spec(stack.first_norm), widen, norm_spec(stack.last_norm), cache_type)
 
 
 def feed_forward_spec(group: FeedForward, packer: Packer) -> specs.FeedForwardSpec:
@@ -60,34 +63,54 @@ def activation_name(activation: Any) -> specs.Activation:
 
 
 def _attention_spec(site: Site, stack: Stack, packer: Packer) -> specs.AttentionSpec:
-    assert stack.embeddings is not None
     if site.softcap is not None and not site.softcap > 0:
         raise Unsupported("its soft-cap is not positive")
     spec = specs.AttentionSpec(
-        qkv=packer.projection(*(site.inputs[role] for role in "qkv")),
+        qkv=packer.projection(*(site.inputs[role] for role in ("q" if site.cross else "qkv"))),
         output=packer.projection(site.output),
         head_size=site.head_size,
         kv_index=site.kv_index,
         scale=site.scale,
         softcap=site.softcap or 0.0,
-        causal=site.causal,
-        window=site.window,
         norms=_norms_of(site),
-        query_norm=_norm(site.query_norm),
-        key_norm=_norm(site.key_norm),
+        query_norm=norm_spec(site.query_norm),
+        key_norm=norm_spec(site.key_norm),
     )
+    if site.cross:
+        return spec._replace(source=packer.projection(site.inputs["k"], site.inputs["v"]))
+    spec = spec._replace(causal=site.causal or stack.causal, window=site.window)
     if site.rotation is not None:
         return spec._replace(positions="rotary", rotation=stack.rotations.index(site.rotation))
-    if stack.embeddings.relative_bias is not None:
+    if stack.embeddings is not None and stack.embeddings.relative_bias is not None:
         return spec._replace(positions="relative", bias_rows=tuple(head.index for head in site.heads))
+    if stack.embeddings is not None and site.position_inputs and site.heads:
+        keys, queries = (_projected_positions(site, role, stack.embeddings, packer) for role in "kq")
+        return spec._replace(positions="disentangled", position_keys=keys, position_queries=queries)
     return spec
 
 
+def _projected_positions(site: Site, role: str, embeddings: Embeddings, packer: Packer) -> Tensor | None:
+    """[heads, buckets, head size]. They depend on no input, so they are made once."""
+    if role not in site.position_inputs:
+        return None
+    table, norm = embeddings.relative_states, embeddings.relative_norm
+    if table is None or (norm is not None and type(norm) is not nn.LayerNorm):
+        raise Unsupported("its relative positions are not the family's own")
+    states = table.weight if norm is None else norm.forward(table.weight)
+    projected = packer.projection(site.inputs[site.position_inputs[role]])(states.float())
+    return projected.unflatten(1, (-1, site.head_size)).transpose(0, 1).contiguous()
+
+
 def _norms_of(group: UnitGroup) -> specs.SublayerNorms:
-    return specs.SublayerNorms(*map(_norm, (group.norm_before, group.norm_output, group.norm_after)))
+    norms = specs.SublayerNorms(*map(norm_spec, (group.norm_before, group.norm_output, group.norm_after)))
+    if group.output_scale is None:
+        return norms
+    if norms.output is not None:
+        raise Unsupported("the core lacks a scale after a norm")
+    return norms._replace(output=specs.NormSpec("scale", group.output_scale.float(), None, 0.0))
 
 
-def _norm(norm: Norm | None) -> specs.NormSpec | None:
+def norm_spec(norm: Norm | None) -> specs.NormSpec | None:
     if norm is None:
         return None
     if norm.kind is None:

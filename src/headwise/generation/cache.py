@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from headwise.backends.cpu import packed, specs
 
@@ -25,14 +25,35 @@ class PagedCache(DynamicCache):
     @property
     def nbytes(self) -> int:
         """The memory that its keys and values take."""
-        return sum(
-            layer.pages.nbytes if isinstance(layer, PagedLayer) else _dense_bytes(layer) for layer in self.layers
-        )
+        return sum(map(_bytes, self.layers))
 
     def crop(self, tokens_to_remove: int) -> None:
         """Windows go first, as only they can refuse."""
         for layer in sorted(self.layers, key=attrgetter("is_sliding"), reverse=True):
             layer.crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        """Beam search does this at each step, so the indices are read once for all layers."""
+        texts = None
+        for layer in self.layers:
+            if isinstance(layer, PagedLayer):
+                texts = texts or _chosen(layer.pages, indices)
+                layer.pages = layer.pages.select(texts)
+            else:
+                layer.batch_select_indices(indices)
+
+
+class PagedEncoderDecoderCache(EncoderDecoderCache):
+    """What a fused decoder with cross attention returns. Both of its halves are paged."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its keys and values take."""
+        halves: tuple[Any, ...] = self.self_attention_cache, self.cross_attention_cache
+        return sum(_bytes(layer) for half in halves for layer in half.layers)
 
 
 def _as_tensors(name: str) -> property:
@@ -67,7 +88,7 @@ class PagedLayer(DynamicLayer):
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.pages = self.pages.select(torch.arange(self.pages.spec.texts, device="cpu")[indices].tolist())
+        self.pages = self.pages.select(_chosen(self.pages, indices))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(self.pages.spec.texts, device="cpu").repeat_interleave(repeats))
@@ -109,12 +130,22 @@ class PagedWindowLayer(PagedLayer, DynamicSlidingWindowLayer):
 
 
 _PAGED = {kind: paged for paged in (PagedLayer, PagedWindowLayer) for kind in (paged, paged.stock_class)}
+_IN_HALVES = PagedEncoderDecoderCache, EncoderDecoderCache
+
+
+def empty_cache(config: Any, *, crosses: bool) -> Any:
+    """For a decoder with this config. One with cross attention has no windows, and gains layers as they run."""
+    return PagedEncoderDecoderCache(PagedCache(), PagedCache()) if crosses else PagedCache(config=config)
 
 
 def forked(cache: Any) -> Any:
     """A cache that holds the same keys, and grows apart from this one. It raises TypeError for another kind."""
     twin = copy.copy(cache)
-    twin.layers = list(map(copy.copy, _layers_of(cache)))
+    if type(cache) in _IN_HALVES:
+        halves = forked(cache.self_attention_cache), forked(cache.cross_attention_cache)
+        (twin.self_attention_cache, twin.cross_attention_cache), twin.is_updated = halves, dict(cache.is_updated)
+    else:
+        twin.layers = list(map(copy.copy, _layers_of(cache)))
     return twin
 
 
@@ -126,9 +157,7 @@ def extending(
 
     It raises TypeError or ValueError for a cache that is not as the stack's model makes them. `dtype` is the model's.
     """
-    layers = _layers_of(cache)
-    if len(layers) < len(wanted) and cache.layer_class_to_replicate is DynamicLayer:
-        layers = layers + [DynamicLayer() for _ in wanted[len(layers) :]]
+    layers = _enough_layers(cache, len(wanted))
     paged = [_paged(layer, spec, dtype) for layer, spec in zip(layers[: len(wanted)], wanted, strict=True)]
     if in_chunks:  # a window frees what earlier chunks added, so those cannot be cropped away
         paged = list(map(copy.copy, paged))
@@ -141,9 +170,50 @@ def extending(
                 each.crop(past)
         raise
     if paged != cache.layers:
-        for layer, twin in zip(layers, paged, strict=False):
-            layer.__dict__, layer.__class__ = vars(twin), type(twin)
-        cache.layers, cache.__class__ = layers, PagedCache
+        _move_in(cache, layers, paged)
+
+
+def source_pages(cache: Any, wanted: Sequence[specs.CacheSpec], dtype: torch.dtype) -> tuple[packed.Cache, ...] | None:
+    """An encoder's keys and values in each layer, or None before they are projected. It raises as `extending` does."""
+    if type(cache) not in _IN_HALVES:
+        raise TypeError(f"it was given a {type(cache).__name__} that is not a plain EncoderDecoderCache")
+    layers = _enough_layers(cache.cross_attention_cache, len(wanted))
+    are_updated = set(map(bool, map(cache.is_updated.get, range(len(wanted)))))
+    if are_updated == {True}:
+        return tuple([_paged(layer, spec, dtype).pages for layer, spec in zip(layers, wanted, strict=False)])
+    if are_updated != {False} or any(layer.get_seq_length() for layer in layers):
+        raise ValueError("its cache holds an encoder's keys that are not those of every layer")
+    return None
+
+
+def holds_source(cache: Any, pages: Sequence[packed.Cache]) -> bool:
+    """Whether these very pages are in it."""
+    held = [vars(layer).get("pages") for layer in cache.cross_attention_cache.layers]
+    return held[: len(pages)] == list(pages)
+
+
+def hold_source(cache: Any, pages: Sequence[packed.Cache], dtype: torch.dtype) -> None:
+    layers = _enough_layers(cache.cross_attention_cache, len(pages))
+    twins = [_twin(layer, each, dtype, 0) for layer, each in zip(layers, pages, strict=False)]
+    _move_in(cache.cross_attention_cache, layers, twins)
+    cache.is_updated.update(dict.fromkeys(range(len(pages)), True))
+    cache.__class__ = PagedEncoderDecoderCache
+
+
+def _move_in(cache: Any, layers: list[Any], paged: Sequence[PagedLayer]) -> None:
+    """The cache and its layers stay the objects that they were."""
+    for layer, twin in zip(layers, paged, strict=False):
+        layer.__dict__, layer.__class__ = vars(twin), type(twin)
+    cache.layers, cache.__class__ = layers, PagedCache
+
+
+def _enough_layers(cache: Any, count: int) -> list[Any]:
+    layers = _layers_of(cache)
+    if len(layers) >= count:
+        return layers
+    if cache.layer_class_to_replicate is not DynamicLayer:
+        raise ValueError(f"its cache has {len(layers)} layers, and not {count}")
+    return layers + [DynamicLayer() for _ in range(len(layers), count)]
 
 
 def _layers_of(cache: Any) -> list[Any]:
@@ -168,8 +238,7 @@ def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
             return layer
         state = layer._stock_state()
 
-    state, pages, first = dict(state), packed.Cache(spec), 0
-    keys, values = state.pop("keys"), state.pop("values")
+    pages, first, keys, values = packed.Cache(spec), 0, state["keys"], state["values"]
     if layer.get_seq_length():
         if torch.is_grad_enabled() and (keys.requires_grad or values.requires_grad):
             raise ValueError("gradients were needed for its cache")
@@ -180,11 +249,22 @@ def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
             dropped = keys.new_zeros(()).expand(*keys.shape[:2], first, keys.shape[3])
             pages.append(dropped, dropped)
         pages.append(keys, values)
+    return _twin(layer, pages, dtype, first)
+
+
+def _twin(layer: Any, pages: packed.Cache, dtype: torch.dtype, first_slot: int) -> PagedLayer:
     twin = object.__new__(_PAGED[type(layer)])
-    vars(twin).update(state, pages=pages, dense_dtype=dtype, first_slot=first)
+    vars(twin).update((name, value) for name, value in vars(layer).items() if name not in ("keys", "values"))
+    vars(twin).update(pages=pages, dense_dtype=dtype, first_slot=first_slot)
     vars(twin).update(is_initialized=True, device=torch.device("cpu"))
     return twin
 
 
-def _dense_bytes(layer: DynamicLayer) -> int:
+def _chosen(pages: packed.Cache, indices: Tensor) -> list[int]:
+    return torch.arange(pages.spec.texts, device="cpu")[indices].tolist()
+
+
+def _bytes(layer: DynamicLayer) -> int:
+    if isinstance(layer, PagedLayer):
+        return layer.pages.nbytes
     return sum(each.nbytes for each in (layer.keys, layer.values) if each is not None)

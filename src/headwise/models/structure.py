@@ -85,6 +85,8 @@ class Site(UnitGroup):
     query_norm: Norm | None = None  # of each head, before it is rotated
     key_norm: Norm | None = None
     rotation: str | None = None  # which of the rotary module's angles it takes: "" where that has only one kind
+    # The inputs that turn the model's relative states into keys, under "k", and into queries, under "q".
+    position_inputs: Mapping[str, str] = field(default_factory=dict)
     family: str = ""  # "" outside transformers
     is_guess: bool = False  # its family is not in the table, and only its names match a known layout
     obstacle: str = ""  # why it cannot lose heads, whatever its weights
@@ -138,15 +140,24 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    """The tables whose rows add up to a stack's first state, and what tells attention where the tokens stand."""
+    """What adds up to a stack's first state, and what tells attention where the tokens stand."""
 
-    tokens: nn.Embedding
+    tokens: nn.Embedding | None  # None where convolutions take its place
     token_types: nn.Embedding | None  # where this is `tokens` again, there are no default types
     positions: nn.Embedding | None
     projection: Linear | None  # to the blocks' width, after the first norm
     rotary: nn.Module | None
+    token_scale: Tensor | float | None  # of the rows of `tokens`
     relative_bias: nn.Embedding | None  # by a bucket of distances, a bias for each head
-    token_scale: Tensor | None  # what the table of tokens multiplies its rows by
+    relative_states: nn.Embedding | None  # by a bucket of distances, a state that each layer projects
+    relative_norm: nn.Module | None  # of those
+    convolutions: tuple[Any, ...]  # over an image or a spectrogram, one after another
+    activation: Callable[[Tensor], Tensor] | None  # after each
+    patches: nn.Module | None  # calls the one convolution, and adds what depends only on an image's size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.convolutions[0] if self.tokens is None else self.tokens).weight.dtype
 
     @property
     def tables(self) -> list[nn.Embedding]:
@@ -163,9 +174,11 @@ class Pooler:
 
 @dataclass(frozen=True, eq=False)
 class OutputLayer:
-    """Turns the last state into the logits of tokens."""
+    """The logits of tokens are softcap(linear(scale * the last state) + bias)."""
 
     linear: Linear
+    scale: float
+    bias: Tensor | None
     softcap: float | None
 
 
@@ -173,10 +186,11 @@ class OutputLayer:
 class Stack:
     path: str
     module: nn.Module = field(repr=False)  # what runs the blocks
-    model: nn.Module | None = field(repr=False)  # the innermost transformers model around them
+    model: nn.Module | None = field(repr=False)  # the one that its family's row describes, or the innermost around them
     blocks: tuple[Block, ...]
     first_norm: Norm | None = None
     last_norm: Norm | None = None
+    causal: bool = False  # its model's mask hides later tokens, whatever the attention modules say
     embeddings: Embeddings | None = None  # where its family's row describes the whole model
     pooler: Pooler | None = None
     output_layer: OutputLayer | None = None  # where `model` lies in its family's language model

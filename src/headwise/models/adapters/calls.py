@@ -5,39 +5,54 @@ import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import lru_cache, partial
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from headwise.models.adapters.base_models import layout_of
-from headwise.models.adapters.families import LastToken
+from headwise.models.adapters.distances import Distances
 from headwise.models.adapters.layouts import Location
-from headwise.models.adapters.transformers import has_own_attention_function, replaced_attention, was_eager
-from headwise.models.stock_code import classes_built_by
+from headwise.models.adapters.model_layouts import LastToken
+from headwise.models.adapters.transformers import replaced_attention, was_eager
 from headwise.models.structure import Stack
 
-_READ = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"}
+_RESIZING = "interpolate_pos_encoding"
+# Each is taken where the model's forward names it.
+_READ = {"input_ids", "attention_mask", "position_ids", "inputs_embeds", "pixel_values", "input_features", _RESIZING}
+_SOURCE = {"encoder_hidden_states", "encoder_attention_mask"}
 _IGNORED = {"num_items_in_batch", "tokenizer"}  # the Trainer and `generate` hand these on
-_TAKEN = frozenset({*_READ, "output_hidden_states", "return_dict", "use_cache", *_IGNORED})
+_OPTIONS = {"token_type_ids", "output_hidden_states", "return_dict", "use_cache", *_IGNORED}
+_NOT_PLAIN = "an argument is not a plain tensor on the CPU"
 _SET_ITEM = OrderedDict.__setitem__
 
 
+class Source(NamedTuple):
+    """What cross attention reads."""
+
+    states: Tensor  # the encoder's last: [texts, slots, features]
+    keep: Tensor | None  # [texts, slots]
+
+
 class Inputs(NamedTuple):
-    """One call. The first state is the sum of `embeds` and of each table's rows."""
+    """One call. The first state is the sum of `embeds`, of each table's rows, and of the convolved `signal`."""
 
     texts: int
     length: int
     embeds: Tensor | None
     lookups: list[tuple[nn.Embedding, Tensor]]
     mask: Tensor | None  # [texts, past + length]
-    positions: Tensor
+    positions: Tensor | None  # None if nothing reads them
     cache: Any = None  # the one that it was given
     past: int = 0  # the slots in that
+    source: Source | None = None
     returns_cache: bool = False  # that one, or else a new one
     wants_states: bool = False
     wants_tuple: bool = False
     arguments: Mapping[str, Any] = {}  # as they were given, but all by name
+    signal: Tensor | None = None  # an image or a spectrogram, [texts, channels, ...]. It gives the last slots
 
 
 class BaseModel:
@@ -45,65 +60,34 @@ class BaseModel:
 
     def __init__(self, stack: Stack) -> None:
         model: Any = stack.model
-        layout, config = layout_of(model), model.config
-        assert layout is not None and stack.embeddings is not None
-        self.is_causal = layout.language_model is not None
-        self._stack, self._layout, self._embeddings = stack, layout, stack.embeddings
-        self._find = Location({"": model}, "").find
+        layout, config, embeddings = layout_of(model), model.config, stack.embeddings
+        assert layout is not None and embeddings is not None
+        self.layout, self.has_cache = layout, layout.language_model is not None
+        self._model, self._embeddings, self._find = model, embeddings, Location({"": model}, "").find
         self._attention = stack.sites[0].module
+        # Stock then masks by a finite bias, so a query that sees no key weighs them all alike.
         self._is_eager = config._attn_implementation == "eager" or any(was_eager(s.module) for s in stack.sites)
+        self._is_eager |= embeddings.relative_bias is not None
         self._least_window = min((site.window for site in stack.sites if site.window is not None), default=None)
-        self._defaults: dict[int, tuple[Tensor | None, Tensor | None]] = {}
+        self._reads_positions = embeddings.positions is not None or embeddings.rotary is not None
+        self._first_position = self._find(layout.first_position) or 0
+        self._default_ids, self._blank_image = lru_cache(1024)(self._find_default_ids), lru_cache(4)(self._embed_blank)
+        self.distances = None
+        if layout.buckets is not None and (embeddings.relative_bias or embeddings.relative_states):
+            self.distances = Distances(partial(layout.buckets, model), embeddings.relative_bias)
         self._parameters = tuple(inspect.signature(type(model).forward).parameters)[1:-1]
-        self._taken = _TAKEN | {"cache"} if self.is_causal else _TAKEN
+        named = {*_READ, *(_SOURCE if layout.crosses else ()), *(["cache"] if self.has_cache else ())}
+        self._taken = named.intersection(self._parameters) | _OPTIONS
         self._options = config.output_attentions, config.output_hidden_states, config.return_dict
         self._uses_cache = getattr(config, "use_cache", False)
         self._output = getattr(sys.modules["transformers.modeling_outputs"], layout.output)
         self._empty_fields = dict.fromkeys(field.name for field in fields(self._output))
 
-    def obstacle(self) -> str | None:
-        """Why the model does more than its stack says."""
-        model: Any = self._stack.model
-        config, layout, embeddings = model.config, self._layout, self._embeddings
-        if (obstacle := self._decoder_obstacle() if self.is_causal else self._encoder_obstacle()) is not None:
-            return obstacle
-        crosses = any(getattr(module, "is_cross_attention", False) for module in model.modules())
-        if crosses or getattr(config, "add_cross_attention", False):
-            return "it has cross attention"
-        if getattr(config, "tie_last_hidden_states", None) is False:
-            return "its config sets tie_last_hidden_states"
-        if has_own_attention_function(model):
-            return f"it uses the attention function {config._attn_implementation!r}"
-        if [block.module for block in self._stack.blocks] != list(self._find(layout.blocks) or ()):
-            return "a layer is repeated, or is not the family's own"
-        own_classes = classes_built_by(type(model))
-        for path in filter(None, (layout.tokens, layout.token_types, layout.positions, layout.relative_bias)):
-            table, is_scaled = self._find(path), path == layout.tokens and embeddings.token_scale is not None
-            if type(table) not in (own_classes if is_scaled else (nn.Embedding,)) or table.max_norm is not None:
-                return f"its {path} is not a plain nn.Embedding"
-        types = self._default_ids(sys.maxsize)[1]
-        if embeddings.token_types not in (None, embeddings.tokens) and (types is None or types.any()):
-            return "its default token types are not zeros"
-        if layout.rotary and type(embeddings.rotary) not in own_classes:
-            return f"its {layout.rotary} is not the family's own"
-        if self._stack.pooler is None and self._find(layout.pooler) is not None:
-            return "its pooler is not the family's own"
-        return None
-
-    def _encoder_obstacle(self) -> str | None:
-        is_causal = self._find("config.is_decoder") or self._find("config.is_causal")
-        return "it is set up as a decoder" if is_causal or any(site.causal for site in self._stack.sites) else None
-
-    def _decoder_obstacle(self) -> str | None:
-        sites = self._stack.sites
-        sees_ahead = self._find("config.is_causal") is False or self._find("config.use_bidirectional_attention")
-        if sees_ahead or not all(site.causal for site in sites):
-            return "it is set up to attend both ways"
-        if [site.module.layer_idx for site in sites] != list(range(self._find("config.num_hidden_layers")))[
-            : len(sites)
-        ]:
-            return "its layers are not numbered as they run"
-        return None
+    @property
+    def is_text_encoder(self) -> bool:
+        """One that stands alone, and whose usual calls can all be fused."""
+        is_special = self.layout.causal or self.layout.padding_sees_all or self._model.config.is_encoder_decoder
+        return self._embeddings.tokens is not None and not is_special
 
     def has_foreign_attention(self) -> bool:
         """The function is looked up by its name in each pass, so no guard sees it change."""
@@ -132,20 +116,27 @@ class BaseModel:
             states, as_dict = states or False, as_dict is not False
         if type(states) is not bool:
             return "it was asked for chosen hidden states"
+        if self._embeddings.tokens is None:
+            return self._read_signal(kwargs, states, not as_dict)
+        return self._read_text(kwargs, states, not as_dict)
+
+    def _read_text(self, kwargs: Mapping[str, Any], wants_states: bool, wants_tuple: bool) -> Inputs | str:
+        get, layout = kwargs.get, self.layout
         past: Any = 0
         cache, returns_cache = get("cache"), False
-        if self.is_causal:
+        if self.has_cache:
             uses_cache = self._uses_cache if get("use_cache") is None else get("use_cache")
-            returns_cache = bool(uses_cache) or (cache is not None and self._layout.returns_unwanted_cache)
+            if layout.crosses and cache is not None and not uses_cache:  # the families differ on what that means
+                return "it was given a cache with use_cache=False"
+            returns_cache = bool(uses_cache) or (cache is not None and layout.returns_unwanted_cache)
             past = 0 if cache is None else getattr(cache, "get_seq_length", lambda: None)()
             if type(past) is not int:
                 return f"it was given a {type(cache).__name__}"
 
         ids, embeds, mask = get("input_ids"), get("inputs_embeds"), get("attention_mask")
         types, positions = get("token_type_ids"), get("position_ids")
-        for given in (ids, embeds, mask, types, positions):
-            if given is not None and not (type(given) is Tensor and given.is_cpu):
-                return "an argument is not a plain tensor on the CPU"
+        if not _are_plain(ids, embeds, mask, types, positions):
+            return _NOT_PLAIN
         if embeds is None and ids is not None:
             shape = ids.shape
         elif embeds is not None and ids is None:
@@ -158,24 +149,57 @@ class BaseModel:
         for given in (types, positions):
             if given is not None and given.shape != shape and given.shape != (1, length):
                 return "its position or token type ids are not [texts, tokens]"
-        may_split = self._layout.splits_texts and mask is None and cache is None and not returns_cache
+        may_split = layout.splits_texts and mask is None and cache is None and not returns_cache
         if positions is not None and may_split and (positions.diff() != 1).any():
             return "its position ids mark several texts in one row"
+        source = _read_source(kwargs, texts) if layout.crosses else None
+        if isinstance(source, str):
+            return source
 
-        counting, zeros = (None, None) if self.is_causal else self._defaults.get(length) or self._default_ids(length)
-        if positions is None and self._layout.counts_past_padding:
+        counting, zeros = (None, None) if self.has_cache else self._default_ids(length)
+        if positions is None and layout.counts_past_padding:
             positions = self._past_padding(ids, length)
         elif positions is None:
-            positions = torch.arange(past, past + length, device="cpu")[None] if counting is None else counting
+            positions = self._counting(past, length) if counting is None else counting
+        if embeds is not None and layout.scales_embeds:
+            embeds = embeds * self._embeddings.token_scale
         lookups = self._lookups(ids, zeros if types is None else types, positions)
-        options = returns_cache, states, not as_dict, kwargs
-        return Inputs(texts, length, embeds, lookups, mask, positions, cache, past, *options)
+        options = returns_cache, wants_states, wants_tuple, kwargs
+        return Inputs(texts, length, embeds, lookups, mask, positions, cache, past, source, *options)
 
-    def tokens(self, ids: Tensor, mask: Tensor | None, positions: Tensor, cache: Any) -> Inputs:
-        """A call of a decoder whose arguments need no checks."""
-        texts, length = ids.shape
-        lookups = self._lookups(ids, None, positions)
-        return Inputs(texts, length, None, lookups, mask, positions, cache, cache.get_seq_length())
+    def _read_signal(self, kwargs: Mapping[str, Any], wants_states: bool, wants_tuple: bool) -> Inputs | str:
+        signal, embeddings = kwargs.get(self._parameters[0]), self._embeddings
+        mask = None if self.layout.ignores_mask else kwargs.get("attention_mask")
+        if signal is None or not _are_plain(signal, mask):
+            return _NOT_PLAIN
+        weight = embeddings.convolutions[0].weight
+        if signal.ndim != weight.ndim or signal.shape[1] != weight.shape[1] or not signal.numel():
+            return "its input does not fit its convolution"
+        if embeddings.positions is None:
+            signal = signal.to(weight.dtype)
+            embeds = self._blank_image(signal.shape[1:], bool(kwargs.get(_RESIZING)))
+            length = embeds.shape[1]
+        else:
+            embeds, length = None, embeddings.positions.num_embeddings
+            frames = length * prod(each.stride[0] for each in embeddings.convolutions)
+            if signal.dtype != weight.dtype or signal.shape[2] != frames:
+                return "its input is not of its dtype and length"
+        if mask is not None and mask.shape != (len(signal), length):
+            return "its mask is not [samples, positions]"
+        lookups = self._lookups(None, None, positions := self._counting(0, length))
+        options = False, wants_states, wants_tuple, kwargs
+        return Inputs(len(signal), length, embeds, lookups, mask, positions, None, 0, None, *options, signal)
+
+    def tokens(
+        self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any, source: Source | None
+    ) -> Inputs:
+        """A call of a decoder whose arguments need no checks. Those that its forward does not name are left out."""
+        (texts, length), past = ids.shape, cache.get_seq_length()
+        if positions is None or "position_ids" not in self._taken:
+            positions = self._counting(past, length)
+        if source is not None and source.keep is not None and "encoder_attention_mask" not in self._taken:
+            source = Source(source.states, None)
+        return Inputs(texts, length, None, self._lookups(ids, None, positions), mask, positions, cache, past, source)
 
     def reads_padding(self, inputs: Inputs, reads: int | LastToken) -> bool:
         """Whether the mask hides one of the slots that a decoder's head reads."""
@@ -188,26 +212,28 @@ class BaseModel:
         return not mask.gather(1, last).all()
 
     def attends_to_padding(self, mask: Tensor, slots: range) -> bool:
-        """Whether a query in these slots sees no key, where eager attention would give it the mean of all."""
+        """Whether stock gives a query in these slots the mean of all values, as eager does if it sees no key."""
+        if self.layout.padding_sees_all:  # its mask also multiplies the embeddings
+            return not (mask[:, slots.start : slots.stop].all() and mask.eq(mask.bool()).all())
         if not self._is_eager or not slots or mask.all():
             return False
         total = mask.shape[1]
         reach = total if self._least_window is None else self._least_window
         before = nn.functional.pad(mask.ne(0).cumsum(1), (1, 0))  # how many tokens lie before each slot
         queries = torch.arange(slots.start, slots.stop, device="cpu")
-        starts, stops = (queries - reach).clamp(min=0), (queries + 1 + reach * (not self.is_causal)).clamp(max=total)
+        starts, stops = (
+            (queries - reach).clamp(min=0),
+            (queries + 1 + reach * (not self.layout.causal)).clamp(max=total),
+        )
         return bool((before[:, starts] == before[:, stops]).any())
 
-    def relative_bias(self, length: int) -> Tensor | None:
-        """[heads, 2 length - 1], by a key's place less its query's."""
-        if (table := self._embeddings.relative_bias) is None:
-            return None
-        buckets = self._find(self._layout.buckets)(torch.arange(1 - length, length, device="cpu"))
-        return table.weight[buckets].T.contiguous()
+    def own_pooled(self, inputs: Inputs, last: Tensor) -> Tensor | None:
+        pooling = self.layout.own_pooling
+        return None if pooling is None else pooling.pool(self._model, last, inputs.arguments)
 
     def output(self, inputs: Inputs, last: Tensor, pooled: Tensor | None, states: list[Tensor]) -> object:
         parts: dict[str, object] = {"last_hidden_state": last}
-        if pooled is not None or (inputs.wants_tuple and self._layout.tuple_keeps_none):
+        if pooled is not None or (inputs.wants_tuple and self.layout.tuple_keeps_none):
             parts["pooler_output"] = pooled
         if inputs.returns_cache:
             parts["cache"] = inputs.cache
@@ -223,24 +249,47 @@ class BaseModel:
         return output
 
     def _lookups(
-        self, ids: Tensor | None, types: Tensor | None, positions: Tensor
+        self, ids: Tensor | None, types: Tensor | None, positions: Tensor | None
     ) -> list[tuple[nn.Embedding, Tensor]]:
         embeddings = self._embeddings
         pairs = (embeddings.tokens, ids), (embeddings.token_types, types), (embeddings.positions, positions)
         return [(table, rows) for table, rows in pairs if table is not None and rows is not None]
 
-    def _default_ids(self, length: int) -> tuple[Tensor | None, Tensor | None]:
-        counting, zeros = (
-            self._find(f"{self._layout.embeddings}.{name}") for name in ("position_ids", "token_type_ids")
-        )
-        found = None if counting is None else counting[:, :length], None if zeros is None else zeros[:, :length]
-        if counting is not None and length <= counting.shape[1]:
-            self._defaults[length] = found
-        return found
+    def _counting(self, past: int, length: int) -> Tensor | None:
+        first = self._first_position + past
+        return torch.arange(first, first + length, device="cpu")[None] if self._reads_positions else None
+
+    def _find_default_ids(self, length: int) -> tuple[Tensor | None, Tensor]:
+        """The position ids, if the model holds them, and the token types."""
+        counting = getattr(self._find(self.layout.embeddings), "position_ids", None)
+        zeros = torch.zeros((1, 1), dtype=torch.int64, device="cpu").expand(1, length)
+        return None if counting is None else counting[:, :length], zeros
 
     def _past_padding(self, ids: Tensor | None, length: int) -> Tensor:
-        padding = self._find(self._layout.embeddings).padding_idx
+        padding = self._find(self.layout.embeddings).padding_idx
         if ids is None:
             return torch.arange(padding + 1, padding + 1 + length, device="cpu")[None]
         real = ids != padding
         return real.cumsum(1).mul_(real).add_(padding)
+
+    @torch.no_grad()
+    def _embed_blank(self, shape: torch.Size, resizes: bool) -> Tensor:
+        """All that does not depend on the pixels: the class token, the positions and the convolution's bias."""
+        patches, blank = self._embeddings.patches, torch.zeros((1, *shape), dtype=self._embeddings.dtype, device="cpu")
+        assert patches is not None
+        return patches(blank, **({_RESIZING: True} if resizes else {})).float().contiguous()
+
+
+def _read_source(kwargs: Mapping[str, Any], texts: int) -> Source | str:
+    states, keep = kwargs.get("encoder_hidden_states"), kwargs.get("encoder_attention_mask")
+    if states is None:
+        return "it was given no states of an encoder"
+    if not _are_plain(states, keep):
+        return _NOT_PLAIN
+    if states.ndim != 3 or len(states) != texts or 0 in states.shape or (keep is not None and keep.ndim != 2):
+        return "its encoder's states and mask are not [texts, tokens]"
+    return Source(states, keep)
+
+
+def _are_plain(*arguments: object) -> bool:
+    return all(each is None or (type(each) is Tensor and each.is_cpu) for each in arguments)

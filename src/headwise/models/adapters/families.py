@@ -2,19 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from headwise.models.adapters import distances, pooling
 from headwise.models.adapters.layouts import BlockLayout, FeedForwardLayout, Location
-
-
-class LastToken(NamedTuple):
-    """Of each text: the last slot whose id is not this one, whatever the mask says."""
-
-    padding_id: int | None
-
-
-# Of each text: its first slot alone, that and its real tokens, so many of its last slots, or its last token.
-Reads = Literal["first", "tokens"] | int | LastToken
+from headwise.models.adapters.model_layouts import LanguageModelLayout, LastToken, ModelLayout, Reads, TaskHead
 
 
 def _sliding_window(location: Location, path: str = "sliding_window") -> int | None:
@@ -40,6 +34,22 @@ def _local_window(location: Location) -> int | None:
     return location.find("config.sliding_window") if is_local else None
 
 
+def _deberta_position_inputs(attention: Any) -> dict[str, str]:
+    terms = {"c2p": ("k", "pos_key_proj"), "p2c": ("q", "pos_query_proj")}
+    used = [terms[term] for term in terms if attention.relative_attention and term in attention.pos_att_type]
+    return {role: role if attention.share_att_key else own for role, own in used}
+
+
+def _adds_its_positions(embeddings: Any) -> bool:
+    return getattr(embeddings, "position_biased_input", False) or not getattr(embeddings, "position_embeddings", None)
+
+
+def _is_t5_side(model: Any, is_decoder: bool) -> bool:
+    """One class serves for both, and each of its parts is told which."""
+    parts = model.config, *model.modules()
+    return all(getattr(part, "is_decoder", is_decoder) == is_decoder for part in parts)
+
+
 @dataclass(frozen=True)
 class AttentionLayout:
     """The attribute names of one kind of attention module."""
@@ -58,49 +68,16 @@ class AttentionLayout:
     window: Callable[[Location], int | None] = _sliding_window  # how many keys a query sees on each side of its own
     softcap: str | None = None  # the attribute that caps its scores
     rotation: Callable[[Location], str | None] = lambda location: None  # as in `Site`
+    position_inputs: Callable[[Any], Mapping[str, str]] = lambda module: {}  # likewise
     when: Callable[[Any], bool] = lambda module: True
 
 
-class TaskHead(NamedTuple):
-    """A class with a task's head, which may not need the padded positions."""
-
-    pooler: str | None = None  # a child that is handed every position
-    reads: Callable[[Any], Reads | None] = lambda model: "first"  # None where it reads padding
-
-
-@dataclass(frozen=True)
-class ModelLayout:
-    """What a family's base model does around its blocks. Paths start there, and may lead to nothing."""
-
-    prefix: str  # of its classes' names
-    output: str = "BaseModelOutput"
-    blocks: str = "encoder.layer"
-    embeddings: str = "embeddings"  # which holds the default position and token type ids
-    tokens: str = "embeddings.word_embeddings"
-    token_scale: str | None = None
-    token_types: str | None = "embeddings.token_type_embeddings"
-    positions: str | None = "embeddings.position_embeddings"
-    projection: str | None = None
-    rotary: str | None = None
-    relative_bias: str | None = None
-    buckets: str | None = None  # the function from distances to the rows of that bias
-    pooler: str | None = "pooler"
-    counts_past_padding: bool = False  # positions start after the padding id, and pass over padding tokens
-    splits_texts: bool = False  # with no mask or cache, a jump in the position ids starts another text
-    tuple_keeps_none: bool = False
-    classifier: TaskHead = TaskHead()  # noqa: RUF009
-    multiple_choice: TaskHead = TaskHead()  # noqa: RUF009
-    language_model: str | None = None  # for a decoder: the class that adds the output layer
-    logit_softcap: str | None = None
-    returns_unwanted_cache: bool = False  # one that it was given, with use_cache=False
-
-
 class Family(NamedTuple):
-    """An attention module or a block has the first of the layouts that fits it. With a `model`, it can be fused."""
+    """An attention module, a block or a model has the first of the layouts that fits it. A model's lets it be fused."""
 
     attention: tuple[AttentionLayout, ...]
     blocks: tuple[BlockLayout, ...]
-    model: ModelLayout | None = None
+    models: tuple[ModelLayout, ...] = ()
     switches_to_eager: bool = False  # its `generate` does, when it needs the weights
 
 
@@ -109,6 +86,7 @@ _SHORT = {"q": "q", "k": "k", "v": "v"}
 _SIZES = ("num_attention_heads",), ("all_head_size",)
 _BERT = AttentionLayout({"query": "q", "key": "k", "value": "v"}, "../output.dense", *_SIZES)
 _BART = AttentionLayout(_QKV, "out_proj", ("num_heads",))
+_CLIP = replace(_BART, scale=lambda module: module.scale)
 _VIT = AttentionLayout(_QKV, "o_proj", ("num_attention_heads",))
 _LLAMA = AttentionLayout(_QKV, "o_proj", rotation=lambda location: "")
 _QWEN = replace(_LLAMA, window=_window_by_layer_type)
@@ -136,6 +114,9 @@ _GEMMA_BLOCK = replace(
     output_norms={"self_attn": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"},
     norm_offset=1.0,
 )
+_CLIP_BLOCK = BlockLayout(
+    {"self_attn": "layer_norm1", "mlp": "layer_norm2"}, (_FC,), pre_norm=True, last_norm="../final_layer_norm"
+)
 _HEAD_NORMS = {"query_norm": "q_norm", "key_norm": "k_norm"}
 _WAV2VEC2_BLOCK = BlockLayout(
     {"attention": "layer_norm", "feed_forward": "final_layer_norm"},
@@ -144,31 +125,63 @@ _WAV2VEC2_BLOCK = BlockLayout(
     when=lambda block: not hasattr(block, "adapter_layer"),
 )
 
-_BERT_MODEL = ModelLayout("Bert", "BaseModelOutputWithPoolingAndCrossAttentions", splits_texts=True)
-_ROBERTA_MODEL = replace(_BERT_MODEL, prefix="Roberta", counts_past_padding=True, classifier=TaskHead("classifier"))
 _POOLINGS: dict[str, Reads] = {"cls": "first", "mean": "tokens"}
-_GEMMA_MODEL: dict[str, Any] = {
-    "token_scale": "embed_tokens.embed_scale",
-    "logit_softcap": "config.final_logit_softcapping",
-    "returns_unwanted_cache": True,
-}
 
 
-def _decoder(prefix: str, **differences: Any) -> ModelLayout:
-    usual = ModelLayout(
-        prefix,
-        "BaseModelOutputWithPast",
+def _heads(classifier: TaskHead = TaskHead(), multiple_choice: TaskHead = TaskHead()) -> dict[str, TaskHead]:  # noqa: B008
+    return {"ForSequenceClassification": classifier, "ForMultipleChoice": multiple_choice}
+
+
+_BERT_MODEL = ModelLayout(
+    "Bert", "BaseModelOutputWithPoolingAndCrossAttentions", splits_texts=True, task_heads=_heads()
+)
+_ROBERTA_MODEL = replace(
+    _BERT_MODEL, prefix="Roberta", counts_past_padding=True, task_heads=_heads(TaskHead("classifier"))
+)
+_BARE = ModelLayout("", embeddings=None, tokens=None, token_types=None, positions=None, pooler=None)
+_TOWER = replace(_BARE, output="BaseModelOutputWithPooling", blocks="encoder.layers", ties_last_state=False)
+_TEXT_TOWER = replace(
+    _TOWER, embeddings="embeddings", tokens="embeddings.token_embedding", positions="embeddings.position_embedding"
+)
+_IMAGE_TOWER = replace(_TOWER, convolutions=("embeddings.patch_embedding",), patches="embeddings")
+_VIT_MODEL = replace(_IMAGE_TOWER, convolutions=("embeddings.patch_embeddings.projection",))
+
+
+def _decoder(prefix: str, language_model: LanguageModelLayout | None = None, **differences: Any) -> ModelLayout:
+    classifier = TaskHead("score", lambda model: LastToken(model.config.get_text_config().pad_token_id))
+    usual = replace(
+        _BARE,
+        prefix=prefix,
+        output="BaseModelOutputWithPast",
         blocks="layers",
+        causal=True,
         tokens="embed_tokens",
-        token_types=None,
-        positions=None,
         rotary="rotary_emb",
-        pooler=None,
         splits_texts=True,
-        classifier=TaskHead("score", lambda model: LastToken(model.config.get_text_config().pad_token_id)),
-        language_model=f"{prefix}ForCausalLM",
+        task_heads={"ForSequenceClassification": classifier},
+        language_model=language_model or LanguageModelLayout(f"{prefix}ForCausalLM"),
     )
     return replace(usual, **differences)
+
+
+def _gemma(prefix: str, language_model: str) -> ModelLayout:
+    capped = LanguageModelLayout(language_model, softcap="config.final_logit_softcapping")
+    return _decoder(prefix, capped, token_scale="embed_tokens.embed_scale", returns_unwanted_cache=True)
+
+
+def _two_stacks(
+    prefix: str,
+    language_model: LanguageModelLayout,
+    encoder: Mapping[str, Any] = {},
+    decoder: Mapping[str, Any] = {},
+    **both: Any,
+) -> tuple[ModelLayout, ModelLayout]:
+    """An encoder and a decoder, by how they differ from BART's."""
+    usual = replace(_BARE, prefix=prefix, suffix="Encoder", blocks="layers")
+    usual = replace(usual, tokens="embed_tokens", positions="embed_positions")
+    output = "BaseModelOutputWithPastAndCrossAttentions"
+    crossing = replace(usual, suffix="Decoder", output=output, causal=True, crosses=True, language_model=language_model)
+    return replace(usual, **both, **encoder), replace(crossing, **both, **decoder)
 
 
 # Keyed by the family's package in transformers.models.
@@ -184,8 +197,17 @@ FAMILIES: dict[str, Family] = {
             ),
         ),
     ),
-    "bart": Family((_BART,), (BlockLayout(_BART_NORMS, (_FC,), first_norm="layernorm_embedding"),)),
-    "bert": Family((_BERT,), (_BERT_BLOCK,), _BERT_MODEL),
+    "bart": Family(
+        (_BART,),
+        (BlockLayout(_BART_NORMS, (_FC,), first_norm="layernorm_embedding"),),
+        _two_stacks(
+            "Bart",
+            LanguageModelLayout("BartForConditionalGeneration", "model.decoder", bias="final_logits_bias"),
+            token_scale="embed_tokens.embed_scale",
+            first_position="embed_positions.offset",
+        ),
+    ),
+    "bert": Family((_BERT,), (_BERT_BLOCK,), (_BERT_MODEL,)),
     "bloom": Family(
         (
             replace(
@@ -207,6 +229,14 @@ FAMILIES: dict[str, Family] = {
             ),
         ),
     ),
+    "clip": Family(
+        (_CLIP,),
+        (replace(_CLIP_BLOCK, first_norm="../pre_layrnorm"),),
+        (
+            replace(_TEXT_TOWER, prefix="CLIPText", causal=True, own_pooling=pooling.CLIP_TEXT),
+            replace(_IMAGE_TOWER, prefix="CLIPVision", own_pooling=pooling.CLIP_IMAGE),
+        ),
+    ),
     "deberta_v2": Family(
         (
             replace(
@@ -215,9 +245,22 @@ FAMILIES: dict[str, Family] = {
                 extras=("pos_query_proj", "pos_key_proj"),
                 subclass="Deberta",
                 scale=lambda m: (m.attention_head_size * (1 + len({"c2p", "p2c"} & {*m.pos_att_type}))) ** -0.5,
+                position_inputs=_deberta_position_inputs,
             ),
         ),
         (_BERT_BLOCK,),
+        (
+            ModelLayout(
+                "DebertaV2",
+                when=lambda model: model.z_steps <= 1 and _adds_its_positions(model.embeddings),
+                relative_states="encoder.rel_embeddings",
+                relative_norm="encoder.LayerNorm",
+                buckets=distances.deberta_buckets,
+                padding_sees_all=True,
+                pooler=None,
+                task_heads=_heads(TaskHead("pooler"), TaskHead("pooler")),
+            ),
+        ),
     ),
     "dinov2": Family(
         (_VIT,),
@@ -230,6 +273,7 @@ FAMILIES: dict[str, Family] = {
                 output_scales={"attention": "layer_scale1.lambda1", "mlp": "layer_scale2.lambda1"},
             ),
         ),
+        (replace(_VIT_MODEL, prefix="Dinov2", blocks="encoder.layer", own_pooling=pooling.CLASS_TOKEN),),
     ),
     "distilbert": Family(
         (AttentionLayout({"q_lin": "q", "k_lin": "k", "v_lin": "v"}, "out_lin", ("n_heads",)),),
@@ -240,30 +284,35 @@ FAMILIES: dict[str, Family] = {
                 first_norm="../embeddings.LayerNorm",
             ),
         ),
-        ModelLayout("DistilBert", blocks="transformer.layer", token_types=None, pooler=None),
+        (ModelLayout("DistilBert", blocks="transformer.layer", token_types=None, pooler=None, task_heads=_heads()),),
     ),
     "electra": Family(
         (_BERT,),
         (_BERT_BLOCK,),
-        replace(
-            _BERT_MODEL,
-            prefix="Electra",
-            output="BaseModelOutputWithPastAndCrossAttentions",
-            projection="embeddings_project",
-            pooler=None,
-            classifier=TaskHead("classifier"),
-            multiple_choice=TaskHead(
-                "sequence_summary", lambda model: "first" if model.sequence_summary.summary_type == "first" else None
+        (
+            replace(
+                _BERT_MODEL,
+                prefix="Electra",
+                output="BaseModelOutputWithPastAndCrossAttentions",
+                projection="embeddings_project",
+                pooler=None,
+                task_heads=_heads(
+                    TaskHead("classifier"),
+                    TaskHead(
+                        "sequence_summary",
+                        lambda model: "first" if model.sequence_summary.summary_type == "first" else None,
+                    ),
+                ),
             ),
         ),
     ),
     "gemma2": Family(
-        (replace(_QWEN, softcap="attn_logit_softcapping"),), (_GEMMA_BLOCK,), _decoder("Gemma2", **_GEMMA_MODEL)
+        (replace(_QWEN, softcap="attn_logit_softcapping"),), (_GEMMA_BLOCK,), (_gemma("Gemma2", "Gemma2ForCausalLM"),)
     ),
     "gemma3": Family(
         (replace(_QWEN, rotation=_layer_type),),
         (replace(_GEMMA_BLOCK, head_norms=_HEAD_NORMS),),
-        _decoder("Gemma3Text", language_model="Gemma3ForCausalLM", **_GEMMA_MODEL),
+        (_gemma("Gemma3Text", "Gemma3ForCausalLM"),),
     ),
     "gpt2": Family(
         (
@@ -278,19 +327,31 @@ FAMILIES: dict[str, Family] = {
                 last_norm="ln_f",
             ),
         ),
-        _decoder(
-            "GPT2",
-            output="BaseModelOutputWithPastAndCrossAttentions",
-            blocks="h",
-            tokens="wte",
-            token_types="wte",
-            positions="wpe",
-            rotary=None,
-            language_model="GPT2LMHeadModel",
+        (
+            _decoder(
+                "GPT2",
+                LanguageModelLayout("GPT2LMHeadModel"),
+                output="BaseModelOutputWithPastAndCrossAttentions",
+                blocks="h",
+                tokens="wte",
+                token_types="wte",
+                positions="wpe",
+                rotary=None,
+            ),
         ),
     ),
-    "llama": Family((_LLAMA,), (_LLAMA_BLOCK,), _decoder("Llama", returns_unwanted_cache=True)),
-    "mistral": Family((replace(_LLAMA, window=_config_window),), (_LLAMA_BLOCK,), _decoder("Mistral")),
+    "llama": Family((_LLAMA,), (_LLAMA_BLOCK,), (_decoder("Llama", returns_unwanted_cache=True),)),
+    "marian": Family(
+        (_BART,),
+        (BlockLayout(_BART_NORMS, (_FC,)),),
+        _two_stacks(
+            "Marian",
+            LanguageModelLayout("MarianMTModel", "model.decoder", bias="final_logits_bias"),
+            decoder={"scales_embeds": True},
+            token_scale="embed_scale",
+        ),
+    ),
+    "mistral": Family((replace(_LLAMA, window=_config_window),), (_LLAMA_BLOCK,), (_decoder("Mistral"),)),
     "modernbert": Family(
         (
             AttentionLayout(
@@ -306,32 +367,58 @@ FAMILIES: dict[str, Family] = {
                 last_norm="final_norm",
             ),
         ),
-        ModelLayout(
-            "ModernBert",
-            blocks="layers",
-            tokens="embeddings.tok_embeddings",
-            token_types=None,
-            positions=None,
-            rotary="rotary_emb",
-            pooler=None,
-            classifier=TaskHead(reads=lambda model: _POOLINGS.get(model.config.classifier_pooling)),
-            multiple_choice=TaskHead(
-                reads=lambda model: "tokens" if model.config.classifier_pooling in _POOLINGS else None
+        (
+            ModelLayout(
+                "ModernBert",
+                blocks="layers",
+                tokens="embeddings.tok_embeddings",
+                token_types=None,
+                positions=None,
+                rotary="rotary_emb",
+                pooler=None,
+                task_heads=_heads(
+                    TaskHead(reads=lambda model: _POOLINGS.get(model.config.classifier_pooling)),
+                    TaskHead(reads=lambda model: "tokens" if model.config.classifier_pooling in _POOLINGS else None),
+                ),
             ),
         ),
     ),
     "mpnet": Family(
         (AttentionLayout(_SHORT, "o", *_SIZES, shared_bias=True, subclass="MPNet"),),
         (replace(_BERT_BLOCK, sublayers={"attention.attn": "attention.LayerNorm", "": "output.LayerNorm"}),),
-        ModelLayout(
-            "MPNet",
-            "BaseModelOutputWithPooling",
-            token_types=None,
-            relative_bias="encoder.relative_attention_bias",
-            buckets="encoder.relative_position_bucket",
-            counts_past_padding=True,
-            tuple_keeps_none=True,
-            classifier=TaskHead("classifier"),
+        (
+            ModelLayout(
+                "MPNet",
+                "BaseModelOutputWithPooling",
+                token_types=None,
+                relative_bias="encoder.relative_attention_bias",
+                buckets=distances.mpnet_buckets,
+                counts_past_padding=True,
+                tuple_keeps_none=True,
+                task_heads=_heads(TaskHead("classifier")),
+            ),
+        ),
+    ),
+    "nomic_bert": Family(
+        (_LLAMA,),
+        (
+            BlockLayout(
+                {"self_attn": "post_attention_layernorm", "mlp": "post_mlp_layernorm"},
+                (_GATED,),
+                first_norm="embeddings.LayerNorm",
+            ),
+        ),
+        (
+            ModelLayout(
+                "NomicBert",
+                "BaseModelOutputWithPooling",
+                when=lambda model: len(model.layers) <= model.config.num_hidden_layers,
+                blocks="layers",
+                embeddings=None,
+                positions=None,
+                rotary="rotary_emb",
+                task_heads={"ForSequenceClassification": TaskHead()},
+            ),
         ),
     ),
     "phi3": Family(
@@ -342,11 +429,22 @@ FAMILIES: dict[str, Family] = {
                 feed_forwards=(FeedForwardLayout({"gate_up_proj": "gate up"}, "down_proj", "activation_fn"),),
             ),
         ),
-        _decoder("Phi3"),
+        (_decoder("Phi3"),),
     ),
-    "qwen2": Family((_QWEN,), (_LLAMA_BLOCK,), _decoder("Qwen2")),
-    "qwen3": Family((_QWEN,), (replace(_LLAMA_BLOCK, head_norms=_HEAD_NORMS),), _decoder("Qwen3")),
-    "roberta": Family((_BERT,), (_BERT_BLOCK,), _ROBERTA_MODEL),
+    "qwen2": Family((_QWEN,), (_LLAMA_BLOCK,), (_decoder("Qwen2"),)),
+    "qwen3": Family((_QWEN,), (replace(_LLAMA_BLOCK, head_norms=_HEAD_NORMS),), (_decoder("Qwen3"),)),
+    "roberta": Family((_BERT,), (_BERT_BLOCK,), (_ROBERTA_MODEL,)),
+    "siglip": Family(
+        (_CLIP,),
+        (
+            replace(_CLIP_BLOCK, when=lambda block: not hasattr(block.self_attn.config, "image_size")),
+            replace(_CLIP_BLOCK, last_norm="../post_layernorm"),
+        ),
+        (
+            replace(_TEXT_TOWER, prefix="SiglipText", own_pooling=pooling.SIGLIP_TEXT),
+            replace(_IMAGE_TOWER, prefix="SiglipVision", own_pooling=pooling.SIGLIP_IMAGE),
+        ),
+    ),
     "t5": Family(
         (AttentionLayout(_SHORT, "o", widths=("inner_dim",), shared_bias=True),),
         (
@@ -363,7 +461,27 @@ FAMILIES: dict[str, Family] = {
                 ),
                 pre_norm=True,
                 last_norm="final_layer_norm",
+                rms_norm="T5LayerNorm",
             ),
+        ),
+        _two_stacks(
+            "T5",
+            LanguageModelLayout(
+                "T5ForConditionalGeneration",
+                "decoder",
+                scale=lambda model: model.model_dim**-0.5 if model.config.scale_decoder_outputs else 1.0,
+            ),
+            encoder={
+                "when": lambda model: _is_t5_side(model, is_decoder=False),
+                "wrapper": "T5EncoderModel",
+                "output": "BaseModelOutputWithPastAndCrossAttentions",
+            },
+            decoder={"when": lambda model: _is_t5_side(model, is_decoder=True)},
+            suffix="Stack",
+            blocks="block",
+            positions=None,
+            relative_bias="block.0.layer.0.SelfAttention.relative_attention_bias",
+            buckets=distances.t5_buckets,
         ),
     ),
     "vit": Family(
@@ -371,6 +489,15 @@ FAMILIES: dict[str, Family] = {
         (
             BlockLayout(
                 {"attention": "layernorm_before", "mlp": "layernorm_after"}, (_FC,), True, last_norm="layernorm"
+            ),
+        ),
+        (
+            replace(
+                _VIT_MODEL,
+                prefix="ViT",
+                blocks="layers",
+                pooler="pooler",
+                task_heads={"ForImageClassification": TaskHead()},
             ),
         ),
     ),
@@ -388,9 +515,22 @@ FAMILIES: dict[str, Family] = {
         ),
     ),
     "whisper": Family(
-        (_BART,), (BlockLayout(_BART_NORMS, (_FC,), pre_norm=True, last_norm="layer_norm"),), switches_to_eager=True
+        (_BART,),
+        (BlockLayout(_BART_NORMS, (_FC,), pre_norm=True, last_norm="layer_norm"),),
+        _two_stacks(
+            "Whisper",
+            LanguageModelLayout("WhisperForConditionalGeneration", "model.decoder", "proj_out"),
+            encoder={
+                "tokens": None,
+                "convolutions": ("conv1", "conv2"),
+                "activation": nn.functional.gelu,
+                "ignores_mask": True,
+            },
+            decoder={"splits_texts": True},
+        ),
+        switches_to_eager=True,
     ),
-    "xlm_roberta": Family((_BERT,), (_BERT_BLOCK,), replace(_ROBERTA_MODEL, prefix="XLMRoberta")),
+    "xlm_roberta": Family((_BERT,), (_BERT_BLOCK,), (replace(_ROBERTA_MODEL, prefix="XLMRoberta"),)),
 }
 
 # Per-token sinks and block selection change the answer. Any other module that asks for them is refused as it runs.
@@ -403,6 +543,7 @@ OTHERS = Family(
             layout,
             counts=() if layout.shared_bias else ("num_heads", "num_attention_heads", "n_heads"),
             window=_sliding_window,
+            scale=None,
             softcap=None,
             rotation=lambda location: None,
         )

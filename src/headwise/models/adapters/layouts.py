@@ -37,6 +37,7 @@ class BlockLayout:
     output_norms: Mapping[str, str] = field(default_factory=dict)  # by sublayer: a norm before the residual is added
     output_scales: Mapping[str, str] = field(default_factory=dict)
     head_norms: Mapping[str, str] = field(default_factory=dict)  # from its attention: "query_norm" and "key_norm"
+    rms_norm: str = "RMSNorm"  # the end of the name of the family's own such class
     norm_offset: float = 0.0  # what the family's own norms add to their weights
     depth: int = 2  # how far a block lies below what runs it
     when: Callable[[Any], bool] = lambda block: True
@@ -99,7 +100,7 @@ def norm_at(location: Location, path: str | None, layout: BlockLayout) -> Norm |
     kind = type(module)
     if kind.__module__ != class_defining(type(location.module), "forward").__module__:
         return Norm(module, "layer" if kind is nn.LayerNorm and len(module.normalized_shape) == 1 else None)
-    return Norm(module, "rms" if kind.__name__.endswith("RMSNorm") else None, layout.norm_offset)
+    return Norm(module, "rms" if kind.__name__.endswith(layout.rms_norm) else None, layout.norm_offset)
 
 
 def read_block(

@@ -173,6 +173,7 @@ def describe(location: Location, stack: str, layer: int, cross: bool) -> Site:
         window=layout.window(location),
         softcap=location.find(layout.softcap),
         rotation=layout.rotation(location),
+        position_inputs=layout.position_inputs(module),
         family=family,
         is_guess=family not in FAMILIES,
         after_cut=partial(_after_heads_cut, layout, location),
