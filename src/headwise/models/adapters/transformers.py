@@ -239,13 +239,16 @@ def models_in(model: nn.Module) -> list["PreTrainedModel"]:
 
 
 def trial_inputs(model: "PreTrainedModel") -> dict[str, Tensor]:
-    """A small seeded batch for a model of text or images."""
+    """A small seeded batch for a model of text, images or sound."""
     config, generator = model.config, torch.Generator().manual_seed(0)
     tokens = torch.randint(min(100, getattr(config.get_text_config(), "vocab_size", 1)), (2, 6), generator=generator)
     inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
     if model.main_input_name == "pixel_values":
         size = config.image_size if isinstance(config.image_size, Sequence) else [config.image_size] * 2
         inputs["pixel_values"] = torch.randn(1, config.num_channels, *size, generator=generator).to(model.dtype)
+    elif model.main_input_name == "input_features" and family_of(model) == "whisper":
+        shape = 2, config.num_mel_bins, 2 * config.max_source_positions
+        inputs["input_features"] = torch.randn(shape, generator=generator).to(model.dtype)
     elif model.main_input_name == "input_values":
         inputs["input_values"] = torch.randn(1, 4000, generator=generator).to(model.dtype)
     else:
