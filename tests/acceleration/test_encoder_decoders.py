@@ -286,9 +286,10 @@ def test_a_change_to_a_module_is_seen(family, alter):
     assert not torch.allclose(before, expected, atol=1e-3)
 
 
-def test_a_hook_between_the_model_and_its_decoder_stops_the_steps():
+@pytest.mark.parametrize("name", ["model", "model.decoder", "model.decoder.layers.1.encoder_attn", "lm_head"])
+def test_a_hook_on_the_way_to_the_logits_stops_the_steps(name):
     model = accelerated(seq2seq("bart"))
-    with model.model.register_forward_hook(lambda *_: None), pytest.raises(Unsupported, match="hook"):
+    with model.get_submodule(name).register_forward_hook(lambda *_: None), pytest.raises(Unsupported, match="hook"):
         language_model_of(model)
 
 

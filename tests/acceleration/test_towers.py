@@ -9,7 +9,7 @@ from torch import nn
 
 import headwise as hw
 from headwise.acceleration.fused import FusedStack
-from tests.acceleration.helpers import PRECISIONS, accelerated, assert_near, in_float64, natively, prompts
+from tests.acceleration.helpers import PRECISIONS, accelerated, assert_near, natively, prompts
 from tests.models.helpers import zeroed
 from tests.tiny_models import SMALL, VOCAB, in_dtype, tiny_inputs, tiny_model, with_lively_weights
 
@@ -84,7 +84,7 @@ def test_a_sample_has_the_same_bits_in_any_batch(family, config, precision, dtyp
     model = accelerated(in_dtype(copy.deepcopy(stock), dtype), precision, keep_float=False)
     together, alone = fused(model, **batch), fused(model, **{name: x[1:2] for name, x in batch.items()})
     assert together[0].dtype == dtype
-    assert_near(together[0], in_float64(stock, **batch)[0], "int8", batch.get("attention_mask"))
+    assert_near(together[0], stock(**batch)[0], "int8", batch.get("attention_mask"))
     assert all(torch.equal(one[0], all_of_them[1]) for one, all_of_them in zip(alone[:], together[:], strict=True))
 
 

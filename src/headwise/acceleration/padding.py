@@ -83,7 +83,7 @@ class LanguageModelHead(Pooling):
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
-        return list(module.children())
+        return [each for each in dict.fromkeys([*module.children(), decoder_of(module)]) if each is not None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if type(count := kwargs.get("logits_to_keep")) is not int or count < 1:

@@ -20,7 +20,8 @@ from headwise.nn.observers import Observer, Pass, observed
 
 _RECORD = "_headwise_edits"
 REPLICATE = "_replicate_for_data_parallel"
-_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
+# The hooks that these modules define are never removed, and act only in a pass that asks for more outputs.
+_FOR_MORE_OUTPUTS = ("transformers.utils.output_capturing", "headwise.models.patching")
 _ABSENT = ...  # unlike a plain sentinel, this is still the same object after pickling
 
 Slot = tuple[str | None, str | int]  # an attribute (None, name), or an entry (table, key) in a module's hooks
@@ -237,8 +238,7 @@ def is_hooked(modules: Iterable[nn.Module]) -> bool:
 def _acts(hook: Callable) -> bool:
     if isinstance(hook, _TemporaryHook | Observer):
         return hook.applies()
-    # transformers never removes its own hooks, and they act only in a pass that asks for their outputs.
-    return hook is not insist_on_being_called and getattr(hook, "__module__", None) != _OUTPUT_CAPTURING
+    return hook is not insist_on_being_called and getattr(hook, "__module__", None) not in _FOR_MORE_OUTPUTS
 
 
 def _is_anything_compiled() -> bool:

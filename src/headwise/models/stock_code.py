@@ -14,6 +14,7 @@ from torch import nn
 _LIBRARIES = ("torch", "transformers", "sentence_transformers", "peft", "kernels", "headwise")
 # Their decorators check arguments, collect outputs or turn gradients off. Any other might change a result.
 _DECORATOR_HOMES = ("transformers.", "sentence_transformers.", "kernels.", "headwise.", "torch.utils._contextlib")
+_SHAPE_HELPERS = "torch.nn.modules.utils"  # a convolution's. A factory makes them, so their code has another name
 
 
 class StockCode:
@@ -80,7 +81,8 @@ class StockCode:
         function = _undecorated(value)
         if isinstance(function, BuiltinFunctionType) and function.__name__ in (name, f"{name}_"):
             return
-        home = _home_of(function)
+        if (home := _home_of(function)) == _SHAPE_HELPERS and function.__name__ == name:
+            return
         is_other_models = home.startswith("transformers.models.") and home != owner.__name__
         if not home or function.__code__.co_name != name or is_other_models:
             self.replaced = self.replaced or f"{owner.__name__}.{name}"
