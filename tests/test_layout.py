@@ -117,7 +117,7 @@ def families_named(source):
     texts = [text for node in ast.walk(tree) if id(node) not in prose for _, text in ast.iter_fields(node)]
     code = " ".join(text for text in texts if isinstance(text, str))
     words = re.findall(r"[a-z0-9]+(?:-sized)?", re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", " ", code).lower())
-    words = [word for word in words if word != "clip" or "CLIP" in code]  # which is a verb and a piece of sound too
+    words = [word for word in words if word != "clip"]  # which is a verb and a piece of sound too
     return {family.partition("_")[0] for family in FAMILIES}.intersection(words)
 
 

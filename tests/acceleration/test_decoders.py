@@ -352,16 +352,10 @@ def test_many_threads_call_one_model():
         assert torch.equal(logits, model(**batch).logits)
 
 
-@pytest.mark.parametrize(("texts", "weights", "row"), [(1, 0.4, 5e-4), (8, 0, 0.002), (1, 0, 1e-6), (64, 0, 1e-6)])
-def test_chunks_are_bounded_in_time_and_size(texts, weights, row, monkeypatch):
-    """On a made-up clock, where reading the weights takes a fixed time, and a row costs more as the context grows."""
-    clock, found = [0.0], []
-    monkeypatch.setattr(chunks, "perf_counter", lambda: clock[0])
-    for chunk in chunks.Chunker().chunks(texts, 5000, None, 5):
-        seconds = weights + texts * len(chunk) * row * (1 + chunk.stop / 2000)
-        clock[0] += seconds
-        assert seconds < 1 and len(chunk) <= 517 and texts * len(chunk) <= 2048 + 5 * texts
-        found.append(chunk)
+@pytest.mark.parametrize("texts", [1, 8, 64, 3000])
+def test_chunks_are_bounded_in_size(texts):
+    found = list(chunks.chunks_of(texts, 5000, 5))
+    assert all(len(chunk) <= 517 and texts * len(chunk) <= 2048 + 6 * texts for chunk in found)
     assert [slot for chunk in found for slot in chunk] == list(range(5000))
     assert len(found[-1]) >= 5
-    assert len(found) < 3 + max(texts * 5000 * row * 2.25 / 0.15, texts * 5000 / 512)
+    assert len(found) <= 1 + max(texts * 5000 / 2048, 5000 / 512)

@@ -181,12 +181,12 @@ def test_uneven_and_emptied_layers(family, cut_first):
 def test_the_cache_goes_between_fused_and_unfused_calls(family):
     stock, batch = seq2seq(family), sources(family)
     model, expected = accelerated(stock), stock(**batch, decoder_input_ids=TARGET).logits
-    cache = given = stock(**batch, decoder_input_ids=TARGET[:, :2]).cache
+    cache = stock(**batch, decoder_input_ids=TARGET[:, :2]).cache
     for at, run in enumerate([fused, called, fused, fused, called], 2):
         output = run(
             model, **batch, decoder_input_ids=TARGET[:, at, None], cache=cache, output_attentions=run is called
         )
-        assert (cache := output.cache) is given
+        assert output.cache is cache
         assert_near(output.logits[:, 0], expected[:, at])
 
 

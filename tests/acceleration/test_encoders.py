@@ -285,11 +285,13 @@ def test_through_sentence_transformers_and_pipeline(tmp_path, precision):
     uses = {
         embedder: lambda: embedder.encode(sentences, convert_to_tensor=True),
         ranker: lambda: ranker.predict([(text, "a pet") for text in sentences], convert_to_tensor=True),
-        classify.model: lambda: torch.tensor([row["score"] for row in classify(sentences, batch_size=2)]),
+        classify: lambda: torch.tensor([row["score"] for row in classify(sentences, batch_size=2)]),
     }
     for model, use in uses.items():
         expected = use()
         batch = embedder.preprocess(sentences) if model is embedder else tokenizer(["a b c"], return_tensors="pt")
-        hw.accelerate(model, precision=precision, batches=[batch])
+        assert hw.accelerate(model, precision=precision, batches=[batch]) is model
         assert_near(natively(use), expected, precision)
         assert is_fused(model, precision)
+        assert hw.unpatch(model) is model
+        assert_near(use(), expected)

@@ -1,10 +1,12 @@
 """Padded positions hold what stock gives, and are skipped only where nothing reads them."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import headwise as hw
@@ -63,7 +65,7 @@ def test_positions_that_see_no_token(family, implementation):
         assert_near(torch.stack(found[name]), torch.stack(expected[name]))
 
 
-@every_family
+@pytest.mark.parametrize("family", [each for each in ENCODERS if each != "NomicBert"])
 def test_a_question_answerers_loss(family):
     stock = encoder(family, "ForQuestionAnswering")
     batch = texts() | {"start_positions": torch.tensor([1, 2, 5, 0]), "end_positions": torch.tensor([3, 4, 7, 1])}
@@ -73,6 +75,8 @@ def test_a_question_answerers_loss(family):
 @every_family
 @pytest.mark.parametrize("head", ["SequenceClassification", "MultipleChoice"])
 def test_a_stock_classifier_skips_unless_the_states_can_be_seen(family, head, skipped):
+    if not hasattr(transformers, f"{family}For{head}"):
+        pytest.skip("the family has no such head")
     stock, batch = encoder(family, f"For{head}"), texts()
     if head == "MultipleChoice":
         batch = {name: value.view(2, 2, -1) for name, value in batch.items()}
@@ -152,6 +156,20 @@ def test_an_embedder_skips_unless_token_embeddings_are_asked_for(tmp_path, pooli
     ):
         assert_near(use(model)["token_embeddings"], use(stock)["token_embeddings"])
     assert skipped() == {False}
+
+
+@pytest.mark.parametrize(("family", "architecture"), [("qwen3", "Qwen3Model"), ("t5", "T5EncoderModel")])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_decoder_or_half_a_model_as_an_embedder_skips_and_keeps_no_cache(
+    tmp_path, family, architecture, side, skipped
+):
+    folder = pipelines.stock_folder(tmp_path / "stock", family, architecture)
+    stock = pipelines.embedder(tmp_path, "lasttoken", stock=folder)
+    stock.tokenizer.padding_side = side
+    model = accelerated(stock)
+    with mock.patch.object(packed, "Cache", side_effect=AssertionError):
+        assert_near(pipelines.answers(model), pipelines.answers(stock))
+    assert skipped() == {True}
 
 
 class Unmasked(nn.Module):

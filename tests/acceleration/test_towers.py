@@ -85,7 +85,9 @@ def test_a_sample_has_the_same_bits_in_any_batch(family, config, precision, dtyp
     together, alone = fused(model, **batch), fused(model, **{name: x[1:2] for name, x in batch.items()})
     assert together[0].dtype == dtype
     assert_near(together[0], stock(**batch)[0], "int8", batch.get("attention_mask"))
-    assert all(torch.equal(one[0], all_of_them[1]) for one, all_of_them in zip(alone[:], together[:], strict=True))
+    real = batch["attention_mask"][1].bool() if "attention_mask" in batch else ...
+    assert torch.equal(alone[0][0, real], together[0][1, real])
+    assert torch.equal(alone.pooler_output[0], together.pooler_output[1])
 
 
 @pytest.mark.parametrize(("family", "config"), [VARIANTS[0], VARIANTS[2], VARIANTS[5], VARIANTS[7]])

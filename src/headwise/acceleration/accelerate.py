@@ -20,7 +20,7 @@ from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import Quantized
 from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
-from headwise.models.adapters.transformers import has_own_attention_function, models_in
+from headwise.models.adapters.transformers import has_own_attention_function, model_in_pipeline, models_in
 from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import REPLICATE, Edit, lasting_attribute, undo_attributes
 from headwise.models.heads import unwrapped
@@ -30,7 +30,7 @@ from headwise.models.structure import Structure
 from headwise.models.writes import leave_file, prepare_to_guard, release
 from headwise.running.inputs import AnyBatch
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # a module, or a transformers pipeline
 
 PRECISIONS = ("float32", *ROUNDED)
 
@@ -45,7 +45,8 @@ def accelerate(
 ) -> Model:
     """Patch `model` and run its inference on packed weights, in place.
 
-    A second call replaces the first, `unpatch` undoes it, and `explain_model` tells what runs where.
+    It may be a `transformers.pipeline`. A second call replaces the first, `unpatch` undoes it, and `explain_model`
+    tells what runs where.
 
     Args:
         precision: "float32" rounds no weight, so a 16-bit model stays one. "int8" is for the projections and the large
@@ -61,7 +62,7 @@ def accelerate(
         raise TypeError(f"skip_padding must be True, False or None; got {skip_padding!r}")
     if not isinstance(keep_float, bool):
         raise TypeError(f"keep_float must be True or False; got {keep_float!r}")
-    inner = unwrapped(model)
+    inner = unwrapped(model_in_pipeline(model))
     obstacle = obstacle_of(inner)
     if obstacle is not None and precision in ROUNDED:
         raise ValueError(f"cannot run {type(inner).__name__} in {precision}, as {obstacle}. Nothing was changed")

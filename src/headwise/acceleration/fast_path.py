@@ -207,7 +207,7 @@ def language_model_of(model: nn.Module) -> FusedLanguageModel:
     head = _engine_of(model, LanguageModelHead)
     stack, output_layer = _engine_of(head.encoders[0], FusedStack), head.output_layer
     projection = _engine_of(output_layer.linear.module, PackedLinear).projection
-    return FusedLanguageModel(stack, projection, output_layer)
+    return FusedLanguageModel(stack, projection, output_layer.scale, output_layer.bias, output_layer.softcap)
 
 
 def _engine_of(module: nn.Module, kind: type[SomeEngine]) -> SomeEngine:

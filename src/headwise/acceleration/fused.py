@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.chunks import Chunker
+from headwise.acceleration.chunks import chunks_of
 from headwise.acceleration.convolutions import Convolutions
 from headwise.acceleration.engine import REFUSALS, SETTINGS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
@@ -62,7 +62,7 @@ class FusedStack(Engine):
 
             self._forked, self._extending = cache.forked, cache.extending
             self.new_cache = partial(cache.forked, cache.empty_cache(module.config, crosses=layout.crosses))
-            self._cache_specs, self._chunker = lru_cache(1)(self._stack.cache_specs), Chunker()
+            self._cache_specs = lru_cache(1)(self._stack.cache_specs)
 
     @staticmethod
     def inner_modules(module: nn.Module) -> Sequence[nn.Module]:
@@ -170,13 +170,12 @@ class FusedStack(Engine):
         if inputs.cache is None:
             return self._run_chunk(inputs, range(length), slots, padding_until, fields)
         # Logits come from the last chunk alone, and so their slots can be cropped even under a window.
-        whole_end = 0 if fields["output_layer"] is None else len(slots)
-        is_long = length > max(whole_end, self._chunker.slots(texts))
+        chunks = list(chunks_of(texts, length, 0 if fields["output_layer"] is None else len(slots)))
+        is_long = len(chunks) > 1
         own = inputs.cache if self._sources is None else inputs.cache.self_attention_cache
         with self._extending(own, self._cache_specs(texts), self.dtype, in_chunks=is_long) as fields["cache"]:
             if not is_long:
                 return self._run_chunk(inputs, range(length), slots, padding_until, fields)
-            chunks = self._chunker.chunks(texts, length, inputs.mask, whole_end)
             parts = [self._run_chunk(inputs, each, slots, padding_until, fields) for each in chunks]
             *states, last = (torch.cat(each, 1) for each in zip(*((*p[0], p[1]) for p in parts), strict=True))
             return packed.States(states, last, parts[-1].logits)

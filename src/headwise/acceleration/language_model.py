@@ -1,21 +1,24 @@
 """A fused decoder with its output layer, for a loop that generates tokens."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from headwise.acceleration.fused import FusedStack
 from headwise.backends.cpu import packed
 from headwise.models.adapters.calls import Source
-from headwise.models.structure import OutputLayer
 
 
-class FusedLanguageModel(NamedTuple):
+@dataclass(frozen=True)
+class FusedLanguageModel:
     """It holds until the model is changed or hooked, so get it from `language_model_of` before each step."""
 
     stack: FusedStack
     projection: packed.Projection  # of the output layer
-    output_layer: OutputLayer
+    scale: float  # these three are as in `OutputLayer`
+    bias: Tensor | None = field(compare=False)  # it is read at each step
+    softcap: float | None
 
     @property
     def reads_length(self) -> bool:
@@ -40,15 +43,15 @@ class FusedLanguageModel(NamedTuple):
         cache's length. An encoder-decoder needs a `source`, whose states only the first step on a cache reads. Where it
         raises, the cache is as it was.
         """
-        inputs, layer = self.stack.model.tokens(ids, keep, positions, cache, source), self.output_layer
+        inputs = self.stack.model.tokens(ids, keep, positions, cache, source)
         slots = range(inputs.length - outputs, inputs.length)
-        logits = self.stack.run(inputs, slots, 0, self.projection, layer.scale).logits
+        logits = self.stack.run(inputs, slots, 0, self.projection, self.scale).logits
         assert logits is not None
-        if layer.bias is None and layer.softcap is None:
+        if self.bias is None and self.softcap is None:
             return logits
         logits = logits.to(self.stack.dtype)  # as the model does
-        if layer.bias is not None:
-            logits = logits.add_(layer.bias) if layer.bias.dtype is logits.dtype else logits + layer.bias
-        if layer.softcap is not None:
-            logits = logits.div_(layer.softcap).tanh_().mul_(layer.softcap)
+        if self.bias is not None:
+            logits = logits.add_(self.bias) if self.bias.dtype is logits.dtype else logits + self.bias
+        if self.softcap is not None:
+            logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits.float()

@@ -15,6 +15,7 @@ from headwise.acceleration.padding import Pooling
 from headwise.acceleration.parts import linears_of
 from headwise.acceleration.storage import settings_of
 from headwise.models.adapters.base_models import is_fusable, is_language_model
+from headwise.models.adapters.transformers import model_in_pipeline
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import unwrapped
 from headwise.models.linear import Linear
@@ -47,7 +48,7 @@ def explain_model(model: nn.Module) -> Parts:
     projection or a feed-forward sublayer; "rounded" is a packed embedding table; and "torch" runs as in a patched
     model. Every large weight lies in one of these parts.
     """
-    model = unwrapped(model)
+    model = unwrapped(model_in_pipeline(model))
     if settings_of(model) is None:
         return Parts([Part("", "torch", _dtype(model), obstacle_of(model) or "it has not been accelerated")])
     accounted_for: set[nn.Module] = set()

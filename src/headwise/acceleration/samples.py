@@ -30,7 +30,9 @@ def made_up_batch(model: Any, texts: int) -> Batch:
         most = min(_MADE_UP_TOKENS, getattr(model.config, "max_target_positions", _MADE_UP_TOKENS))
         batch |= dict.fromkeys(names, _made_up_ids(model, (texts, longest_input(model, most=most)), generator))
     if "decoder_input_ids" in batch:  # a source's end and a decoder's start are like no other tokens
-        batch["decoder_input_ids"] = nn.functional.pad(batch["decoder_input_ids"][:, 1:], (1, 0), value=decoder_start(model))
+        batch["decoder_input_ids"] = nn.functional.pad(
+            batch["decoder_input_ids"][:, 1:], (1, 0), value=decoder_start(model)
+        )
         if "input_ids" in batch and isinstance(end := getattr(model.config, "eos_token_id", None), int):
             batch["input_ids"][:, -1] = end
     if "input_features" in batch:

@@ -13,6 +13,7 @@ from headwise.models.adapters.transformers import (
     STOCK_ATTENTION,
     attention_name,
     is_attention,
+    model_in_pipeline,
     subclass_attributes,
     switches_to_eager,
     unsupported_option,
@@ -28,7 +29,7 @@ from headwise.models.writes import clear_flags
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # a module, or a transformers pipeline
 
 
 def patch(model: Model) -> Model:
@@ -38,7 +39,7 @@ def patch(model: Model) -> Model:
     its transformers attention cannot be patched, this raises TypeError and changes nothing.
     """
     with Edit(lasting=True) as edit:
-        patch_with(edit, model)
+        patch_with(edit, model_in_pipeline(model))
     return model
 
 
@@ -70,6 +71,11 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
 
 def unpatch(model: Model) -> Model:
     """Give `model` back the attention that it had before `patch`, in place."""
+    _unpatch(model_in_pipeline(model))
+    return model
+
+
+def _unpatch(model: nn.Module) -> None:
     with Edit(lasting=True) as edit:
         unshare_configs(edit, unwrapped(model), from_models_only=True)
         for name, module in model.named_modules():
@@ -87,7 +93,6 @@ def unpatch(model: Model) -> Model:
                 setattr(config, ATTENTION, "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager")
     restore_floats(model.parameters())
     clear_flags(model.parameters())
-    return model
 
 
 def _choose_attention(edit: Edit, model: nn.Module) -> None:

@@ -238,6 +238,12 @@ def models_in(model: nn.Module) -> list["PreTrainedModel"]:
     return [module for module in model.modules() if library and isinstance(module, library.PreTrainedModel)][::-1]
 
 
+def model_in_pipeline(model: Any) -> Any:
+    """Anything but a `transformers.pipeline` is its own."""
+    library = sys.modules.get("transformers.pipelines.base")
+    return model.model if library and isinstance(model, library.Pipeline) else model
+
+
 def trial_inputs(model: "PreTrainedModel") -> dict[str, Tensor]:
     """A small seeded batch for a model of text, images or sound."""
     config, generator = model.config, torch.Generator().manual_seed(0)
