@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -29,6 +31,15 @@ def test_a_folder_opens_as_its_own_class_and_task(family, architecture, task, tm
     saved.save_pretrained(tmp_path)
     model, processor = load_pretrained(tmp_path, dtype="bfloat16")
     assert (type(model), task_of(model), model.dtype, processor) == (type(saved), task, torch.bfloat16, None)
+
+
+def test_many_threads_load_at_once(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    verbosity = transformers.logging.get_verbosity()
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(hw.load, [tmp_path] * 8))
+    assert all(model.lm_head.weight is model.transformer.wte.weight for model in models)
+    assert transformers.logging.get_verbosity() == verbosity
 
 
 def test_mistakes_name_their_cause(tmp_path):

@@ -1,6 +1,7 @@
 """Build the transformers model that a folder or a hub name holds, and check its weights."""
 
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ Dtype = torch.dtype | str
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _LACKING = "_headwise_lacking"  # on a model: the unused weights that its checkpoint lacked
+
+_one_at_a_time = threading.RLock()
 
 
 def load_network(
@@ -85,18 +88,23 @@ def has_random_pooler(model: nn.Module) -> bool:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Hold back its log, which our errors replace, and its progress bars unless someone is watching."""
+    """Hold back its log, which our errors replace, and its progress bars unless someone is watching.
+
+    Threads take turns. These settings are the whole process's, and so are the methods that transformers swaps while it
+    builds a model: two builds at once can leave it unable to tie weights, for good.
+    """
     logging = require("transformers.utils.logging", "transformers")
-    verbosity, hide_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    logging.set_verbosity(logging.CRITICAL)
-    if hide_bars:
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
+    with _one_at_a_time:
+        verbosity, hide_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+        logging.set_verbosity(logging.CRITICAL)
         if hide_bars:
-            logging.enable_progress_bar()
+            logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if hide_bars:
+                logging.enable_progress_bar()
 
 
 def parse_device(device: Device) -> torch.device:
