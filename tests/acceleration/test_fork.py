@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
 
 # The model is large enough for loading, packing and a pass each to use both threads.
 SERVICE = """
-import json, os, torch, transformers, headwise as hw
+import json, os, pickle, torch, transformers, headwise as hw
 
 torch.set_num_threads(2)
 IDS = torch.arange(160).view(4, 40)
@@ -26,6 +26,8 @@ IDS = torch.arange(160).view(4, 40)
 def opened(way):
     if way == "load":
         return hw.load("int8")
+    if way == "pickle":
+        return pickle.loads(pickle.dumps(hw.load("int8")))
     if way == "auto class":
         return transformers.AutoModel.from_pretrained("int8", trust_remote_code=True)
     return hw.accelerate(transformers.AutoModel.from_pretrained("stock"), precision=way)
@@ -42,7 +44,7 @@ def app(_, start_response):
 """
 POOLS = """
 import json, multiprocessing, service
-for way in ("float32", "int8", "load", "auto class"):
+for way in ("float32", "int8", "load", "pickle", "auto class"):
     service.model = service.opened(way)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         print(json.dumps(pool.map_async(service.answer, range(2)).get(100)))
@@ -68,7 +70,7 @@ def test_multiprocessing(expected):
     assert run.returncode == 0, run.stderr[-3000:]
     first, *others = (torch.tensor(json.loads(line)) for line in run.stdout.splitlines())
     assert (first - expected["float32"]).abs().max() < 1e-3
-    assert len(others) == 3
+    assert len(others) == 4
     for answers in others:
         assert_near(answers[1], expected["int8"], "int8")
 

@@ -127,12 +127,14 @@ class Rounding:
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"matrix": None, "_stored": self.matrix.unpacked() if self.matrix else self._stored}
+        with core.safe_to_fork_afterwards():
+            return vars(self) | {"matrix": None, "_stored": self.matrix.unpacked() if self.matrix else self._stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _expansions={})
         if core.absence is None and self._stored is not None:
-            self.matrix, self._stored = Matrix(self._stored, self.is_table), None
+            with core.safe_to_fork_afterwards():
+                self.matrix, self._stored = Matrix(self._stored, self.is_table), None
 
 
 def is_packable(weight: Tensor) -> bool:
