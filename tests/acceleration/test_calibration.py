@@ -13,7 +13,7 @@ import headwise as hw
 from headwise.acceleration import calibration
 from headwise.acceleration.calibration import quantize_weights
 from headwise.acceleration.parts import structure_if_known
-from headwise.acceleration.passes import Passes
+from headwise.acceleration.passes import CalibrationRunner
 from headwise.acceleration.rounding import dequantize, quantize
 from headwise.acceleration.selection import blocks_of
 from headwise.acceleration.workers import Workers
@@ -184,7 +184,7 @@ def test_each_block_is_shown_the_inputs_of_a_plain_pass(family):
         hook.remove()
         linear.register_forward_hook(lambda *_, block=block: runs.update([block]))
     with Workers() as workers:
-        passes = Passes(model, structure, blocks, workers)
+        passes = CalibrationRunner(model, structure, blocks, workers)
         passes.keep([batch], 1000)
         for block in filter(blocks.__contains__, passes.survey.called):
             torch.testing.assert_close(passes.inputs(block, [[(last[block], "weight")]])[0], expected[last[block]])

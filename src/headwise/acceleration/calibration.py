@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise.acceleration.gptq import Corrector
-from headwise.acceleration.passes import Passes, Survey
+from headwise.acceleration.passes import CalibrationRunner, Survey
 from headwise.acceleration.rounding import coarse, quantize, row_chunks
 from headwise.acceleration.samples import made_up_batch, sampled_batches
 from headwise.acceleration.selection import (
@@ -85,7 +85,7 @@ class _Calibration:
         progress: Progress,
     ) -> None:
         self._structure, self._blocks, self._workers, self._progress = structure, blocks, workers, progress
-        self._parts: list[Passes] = []
+        self._parts: list[CalibrationRunner] = []
         self._survey = Survey()
         if batches is not None:
             self._look(model, batches)
@@ -165,7 +165,7 @@ class _Calibration:
         return sampled_batches(model, in_int8, _SAMPLED_TOKENS, self._workers, self._progress)
 
     def _look(self, model: nn.Module, batches: Iterable[AnyBatch]) -> None:
-        passes = Passes(model, self._structure, self._blocks, self._workers)
+        passes = CalibrationRunner(model, self._structure, self._blocks, self._workers)
         pieces: Iterable[Batch] = passes.pieces(batches)
         if not self._blocks:
             passes.look(self._progress.track(pieces, "calibrating: batch"))

@@ -91,7 +91,7 @@ class Twin:
         return x.reshape(-1, x.shape[-1]).index_select(0, places).float()
 
 
-class Passes:
+class CalibrationRunner:
     """For a model, or for a part of it that takes batches of its own."""
 
     def __init__(self, model: nn.Module, structure: Structure | None, blocks: Blocks, workers: Workers) -> None:

@@ -43,7 +43,7 @@ class QuantizedParameter(nn.Parameter):
     """Made by `drop_floats`. Its own data is one NaN, so that code which reaches past this class cannot go unseen."""
 
     rounding: Rounding
-    _loan: "_Loan | None" = None
+    _expansion: "_Expansion | None" = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Libraries write `type(parameter)(values)` to replace a parameter."""
@@ -73,7 +73,7 @@ class QuantizedParameter(nn.Parameter):
             return func(*args, **kwargs)
         if func is nn.functional.embedding and (rows := _look_up(*args, **kwargs)) is not None:
             return rows
-        return _on_floats(func, args, kwargs, lends=name not in _ONLY_READING)
+        return _on_floats(func, args, kwargs, may_be_viewed=name not in _ONLY_READING)
 
     def detach(self) -> Tensor:
         """`nn.Parameter(weight)` calls this, and needs a result of the weight's own class that shares its memory."""
@@ -86,7 +86,7 @@ class QuantizedParameter(nn.Parameter):
         """Make this an ordinary parameter, for good."""
         with lock:
             if isinstance(self, QuantizedParameter):
-                self._become(self._lend()[0])
+                self._become(self._view()[0])
 
     def twin(self, requires_grad: bool, dtype: torch.dtype | None = None) -> nn.Parameter:
         """Another parameter on the same integers."""
@@ -112,26 +112,26 @@ class QuantizedParameter(nn.Parameter):
         with _untraced(), torch.inference_mode(self.is_inference()):
             return self.rounding.expanded(self.dtype)
 
-    def _lend(self) -> "tuple[Tensor, _Loan]":
+    def _view(self) -> "tuple[Tensor, _Expansion]":
         """A new view of the expansion that all views share."""
         with lock, _untraced():
-            loan = self._loan
-            if loan is None or (guard := loan.guard) is None:
-                loan = _Loan(guard := WeightGuard([self._expanded()]))
+            expansion = self._expansion
+            if expansion is None or (guard := expansion.guard) is None:
+                expansion = _Expansion(guard := WeightGuard([self._expanded()]))
             view = guard.weights[0].detach()
-            self._loan, loan.guard = loan, guard
-            return view, loan
+            self._expansion, expansion.guard = expansion, guard
+            return view, expansion
 
     def _become(self, floats: Tensor) -> None:
         with lock:
             _directly(setattr, self, "data", floats)
             self.__class__ = nn.Parameter  # type: ignore[assignment]
-            vars(self).pop("_loan", None)
+            vars(self).pop("_expansion", None)
             del self.rounding
 
 
-class _Loan:
-    """An expansion that others may hold views of."""
+class _Expansion:
+    """The floats of a weight, while others may hold views of them."""
 
     def __init__(self, guard: WeightGuard) -> None:
         self.guard: WeightGuard | None = guard
@@ -150,7 +150,7 @@ class _Loan:
             return None
 
 
-class _StandsFor(torch.autograd.Function):
+class _PassGradient(torch.autograd.Function):
     """Sends the gradient of some floats to the parameter that they expand."""
 
     generate_vmap_rule = True
@@ -171,10 +171,10 @@ class _StandsFor(torch.autograd.Function):
 def drop_floats(weight: nn.Parameter, rounding: Rounding) -> None:
     """From now on these integers are all that `weight` holds. It stays the same object, so ties and optimisers do."""
     with lock, torch.inference_mode(weight.is_inference()):
-        hollow = torch.full((), torch.nan, dtype=weight.dtype, device="cpu").expand(weight.shape)
-        vars(weight).update(rounding=rounding, _loan=None)
+        placeholder = torch.full((), torch.nan, dtype=weight.dtype, device="cpu").expand(weight.shape)
+        vars(weight).update(rounding=rounding, _expansion=None)
         weight.__class__ = QuantizedParameter
-        _directly(setattr, weight, "data", hollow)
+        _directly(setattr, weight, "data", placeholder)
 
 
 def restore_floats(weights: Iterable[Tensor | None]) -> None:
@@ -193,12 +193,12 @@ def settle(weights: Iterable[Tensor]) -> bool:
     """Let each weight take up any write to a view of it. Returns whether they all still hold only integers."""
     holds = True
     for weight in weights:
-        if (loan := getattr(weight, "_loan", None)) is not None:
+        if (expansion := getattr(weight, "_expansion", None)) is not None:
             with lock:
-                if (floats := loan.written()) is not None and isinstance(weight, QuantizedParameter):
+                if (floats := expansion.written()) is not None and isinstance(weight, QuantizedParameter):
                     weight._become(floats)
-                elif loan.guard is None:
-                    vars(weight).pop("_loan", None)
+                elif expansion.guard is None:
+                    vars(weight).pop("_expansion", None)
         holds &= type(weight) is QuantizedParameter
     return holds
 
@@ -270,28 +270,28 @@ def _look_up(
     return None if weight.rounding.is_transposed else weight.rounding.matrix.rows(ids.long()).to(weight.dtype)
 
 
-def _on_floats(func: Callable, args: tuple, kwargs: dict, *, lends: bool) -> Any:
-    stand_ins: dict[int, tuple[Any, Tensor]] = {}
-    loans: list[_Loan] = []
+def _on_floats(func: Callable, args: tuple, kwargs: dict, *, may_be_viewed: bool) -> Any:
+    expanded: dict[int, tuple[Any, Tensor]] = {}
+    expansions: list[_Expansion] = []
 
-    def stand_in(weight: QuantizedParameter) -> Tensor:
-        if id(weight) not in stand_ins:
-            floats, loan = weight._lend() if lends else (weight._expanded(), None)
-            loans.extend(filter(None, [loan]))
+    def expand(weight: QuantizedParameter) -> Tensor:
+        if id(weight) not in expanded:
+            floats, expansion = weight._view() if may_be_viewed else (weight._expanded(), None)
+            expansions.extend(filter(None, [expansion]))
             if weight.requires_grad and torch.is_grad_enabled():
-                floats = _directly(_StandsFor.apply, weight, floats)
-            stand_ins[id(weight)] = weight, floats
-        return stand_ins[id(weight)][1]
+                floats = _directly(_PassGradient.apply, weight, floats)
+            expanded[id(weight)] = weight, floats
+        return expanded[id(weight)][1]
 
-    args, kwargs = _pytree.tree_map_only(QuantizedParameter, stand_in, (args, kwargs))
+    args, kwargs = _pytree.tree_map_only(QuantizedParameter, expand, (args, kwargs))
     result = func(*args, **kwargs)
-    result = next((weight for weight, floats in stand_ins.values() if floats is result), result)
-    weights = [weight for weight, _ in stand_ins.values()]
+    result = next((weight for weight, floats in expanded.values() if floats is result), result)
+    weights = [weight for weight, _ in expanded.values()]
     del args, kwargs
-    stand_ins.clear()
+    expanded.clear()
     settle(weights)
-    for loan in (loan for loan in loans if loan.guard is not None):
+    for expansion in (expansion for expansion in expansions if expansion.guard is not None):
         for view in _pytree.tree_leaves(result):
-            if type(view) is Tensor and loan.guard and _share_memory(view, loan.guard.weights[0]):
-                weakref.finalize(view, loan.written, 1 + (view._base is not None)).atexit = False
+            if type(view) is Tensor and expansion.guard and _share_memory(view, expansion.guard.weights[0]):
+                weakref.finalize(view, expansion.written, 1 + (view._base is not None)).atexit = False
     return result
