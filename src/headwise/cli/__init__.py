@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 import traceback
 import warnings
@@ -42,6 +43,8 @@ def main() -> None:
     # Python and other libraries print these themselves, often with a user's path in them.
     warnings.formatwarning = lambda message, *_, **__: printable(f"warning: {message}\n")
     logging.setLogRecordFactory(_PrintableRecord)
+    # Its advice, such as on the arguments of `generate`, is for programmers.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         sys.exit(app(prog_name="headwise", standalone_mode=False))
     except typer.TyperException as error:  # a wrong or missing argument

@@ -19,6 +19,7 @@ from headwise.data.columns import (
     choose_file_columns,
     file_columns,
     gold_column,
+    is_header,
     is_parallel,
     simplify,
 )
@@ -237,7 +238,7 @@ class _Chooser:
         for row in () if header else sample:  # rows may spell a key in different letter cases
             known = {simplify(name) for name in names}
             names += [name for name in row if simplify(name) not in known]
-        if not (names or sample):
+        if not (sample or is_header(names, self.asked)):
             raise ValueError(f"{examples.path} is empty: give a file with at least one example")
         if self.medium is None and (self.file or file_columns(names, sample, None)):
             return replace(examples, medium=None)

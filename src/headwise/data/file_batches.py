@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -72,7 +72,8 @@ def file_batches(
     """
     reader, speaks = FileReader(model, processor), task_of(model) in SPEECH_TASKS
     is_labelled = examples.has_labels and (speaks or (labels and predicts_one_class(model)))
-    ids = LabelIds(model.config.label2id or {}, examples.label_names) if is_labelled and not speaks else None
+    classes = cast("dict[str, int]", model.config.label2id or {})
+    ids = LabelIds(classes, examples.label_names) if is_labelled and not speaks else None
     _check_files(examples, ids)
     count, cut, untranscribed = min(limit, len(examples)), 0, 0
     transcribed = _transcriber(model, processor, examples, reader) if is_labelled and speaks else None
@@ -92,7 +93,8 @@ def file_batches(
             elif not is_cut:  # or its transcript would hold words that the model never hears
                 yield transcribed(batch, joined(example.label))
 
-    stream, batches, used = pieces(), [], 0
+    batches: list[Batch] = []
+    stream, used = pieces(), 0
     while some := list(islice(stream, size)):  # a few at a time, so that the inputs are never held twice
         batches += batched(some, examples=size)
         used += len(some)

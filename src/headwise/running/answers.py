@@ -66,12 +66,13 @@ def answers_of(
     split = {name: np.split(part.cpu().numpy(), ends) for name, part in parts.items() if part is not None}
     sources = batch.get(SOURCES) or [Source()] * len(counts)
     spans = best_spans(prediction, batch, sources) if finds_spans else [None] * len(counts)
+    tokens = written or [[]] * len(counts)
     return [
         Answer(
             source,
             fingerprint,
             span=span,
-            written=written and written[place],
+            written=tokens[place],
             **{name: part[place] for name, part in split.items()},
         )
         for place, (source, fingerprint, span) in enumerate(zip(sources, prediction.seeds.tolist(), spans, strict=True))

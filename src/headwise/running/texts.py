@@ -39,7 +39,7 @@ def with_references(predictor: Predictor, tokenizer: "Tokenizer", batch: Batch) 
     repeats = {"group_tokens": False} if predictor.task == "ctc" else {}  # which only its output has to merge
     rows = ([token for token in row if token != IGNORED] for row in batch["labels"].tolist())
     texts = (tokenizer.decode(row, skip_special_tokens=True, **repeats) for row in rows)
-    return batch | {SOURCES: [Source(reference=text) for text in texts]}
+    return batch | {SOURCES: [Source(reference=str(text)) for text in texts]}
 
 
 class Texts:
@@ -76,10 +76,12 @@ class Texts:
         return self._words(self.references)
 
     def _texts(self, answers: Sequence[Answer]) -> list[str]:
-        if not self.is_ctc:
-            return [self.tokenizer.decode(answer.written, skip_special_tokens=True) for answer in answers]
-        # The blank that parts a doubled letter is a special token, so it is the tokenizer's to drop.
-        return [self.tokenizer.decode(answer.chosen.clip(min=0)) for answer in answers if answer.chosen is not None]
+        rows = (
+            answer.chosen.clip(min=0) if self.is_ctc and answer.chosen is not None else answer.written
+            for answer in answers
+        )
+        # CTC's blank, which parts a doubled letter, is a special token that only the tokenizer may drop.
+        return [str(self.tokenizer.decode(list(row), skip_special_tokens=not self.is_ctc)) for row in rows]
 
     def _words(self, texts: list[str]) -> list[str]:
         return [spoken_words(normalize(text)) for normalize, text in zip(self.normalizers, texts, strict=True)]
