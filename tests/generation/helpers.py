@@ -1,6 +1,7 @@
 """Prompts, and ways to compare generations."""
 
 import copy
+import random
 
 import torch
 
@@ -11,6 +12,45 @@ EVERYTHING = {"return_dict_in_generate": True, "output_scores": True, "output_lo
 ENDLESS = {"eos_token_id": None}
 # Only these three can follow, in a cycle or not, so drafts are often right and often wrong.
 FEW_WORDS = {"suppress_tokens": [token for token in range(64) if token not in (5, 6, 7)]}
+_SAMPLING = {"temperature": [0.3, 1.0, 1.4], "top_k": [0, 3, 50], "top_p": [1.0, 0.6, 0.9], "min_p": [None, None, 0.2]}
+_SETTINGS = {
+    "repetition_penalty": [1.0, 1.0, 1.2, 0.7],
+    "no_repeat_ngram_size": [0, 0, 0, 6],
+    "eos_token_id": [None, 2, [5, 9, 17, 30, 41]],
+    "min_new_tokens": [None, 8],
+    "suppress_tokens": [None, FEW_WORDS["suppress_tokens"]],
+    "max_new_tokens": [9, 20],
+}
+_BEAM_SETTINGS = {
+    "num_beams": [2, 3, 5],
+    "num_return_sequences": [1, 2],
+    "length_penalty": [1.0, 1.0, 0.0, 2.0, -0.5],
+    "early_stopping": [False, True, "never"],
+    "eos_token_id": [None, 2, [5, 9, 17, 30, 41], list(range(3, 25))],
+    "repetition_penalty": [1.0, 1.0, 1.3],
+    "no_repeat_ngram_size": [0, 2],
+    "min_new_tokens": [None, 4],
+    "bad_words_ids": [None, [[11], [12]]],
+    "forced_eos_token_id": [None, None, 9],
+    "renormalize_logits": [False, False, True],
+    "max_new_tokens": [6, 14],
+}
+
+
+def drawn_options(seed):
+    """Those of a greedy search, or of sampling."""
+    choose = random.Random(seed).choice
+    options = {name: choose(values) for name, values in _SETTINGS.items()} | choose([{}, EVERYTHING])
+    if choose([True, False]):
+        options |= {name: choose(values) for name, values in _SAMPLING.items()}
+        options |= {"do_sample": True, "num_return_sequences": choose([1, 1, 2])}
+    return options
+
+
+def drawn_beams(seed):
+    """The options of a beam search."""
+    choose = random.Random(seed).choice
+    return {name: choose(values) for name, values in _BEAM_SETTINGS.items()} | choose([{}, EVERYTHING])
 
 
 def pair(family="llama", precision="float32", **config):

@@ -16,30 +16,17 @@ from tests.generation.helpers import (
     FEW_WORDS,
     Streamer,
     assert_same,
+    drawn_options,
     pair,
     prompt,
     seeded,
     stock_loop,
 )
 
-SAMPLING = {"temperature": [0.3, 1.0, 1.4], "top_k": [0, 3, 50], "top_p": [1.0, 0.6, 0.9], "min_p": [None, None, 0.2]}
-SETTINGS = {
-    "repetition_penalty": [1.0, 1.0, 1.2, 0.7],
-    "no_repeat_ngram_size": [0, 0, 0, 6],
-    "eos_token_id": [None, 2, [5, 9, 17, 30, 41]],
-    "min_new_tokens": [None, 8],
-    "suppress_tokens": [None, FEW_WORDS["suppress_tokens"]],
-    "max_new_tokens": [9, 20],
-}
-
 
 def drawn_call(seed):
-    choose = random.Random(seed).choice
-    options = {name: choose(values) for name, values in SETTINGS.items()} | choose([{}, EVERYTHING])
-    if choose([True, False]):
-        options |= {name: choose(values) for name, values in SAMPLING.items()}
-        options |= {"do_sample": True, "num_return_sequences": choose([1, 1, 2])}
-    return prompt(choose([1, 1, 2, 3]), choose([1, 6, 9]), seed) | options
+    choose = random.Random(f"prompt {seed}").choice
+    return prompt(choose([1, 1, 2, 3]), choose([1, 6, 9]), seed) | drawn_options(seed)
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -188,7 +175,6 @@ OTHER_CALLS = {
     "a static cache": lambda model, call: call | {"cache_implementation": "static"},
     "guidance": lambda model, call: prompt() | {"guidance_scale": 1.5},
     "allowed tokens": lambda model, call: call | {"prefix_allowed_tokens_fn": lambda row, ids: [7 + row, 20, 21]},
-    "beams": lambda model, call: call | {"num_beams": 3},
     "sampled beams": lambda model, call: call | {"num_beams": 2, "do_sample": True},
     "prompt lookup": lambda model, call: prompt() | {"prompt_lookup_num_tokens": 3},
     "an assistant": lambda model, call: prompt() | {"assistant_model": copy.deepcopy(model)},

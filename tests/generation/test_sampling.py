@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from transformers import GenerationConfig
 from transformers.generation import logits_process as stock
 
 from headwise.backends.cpu import core
@@ -32,6 +33,17 @@ CHAINS = {
         stock.MinNewTokensLengthLogitsProcessor(5, 9, 4),
     ],
     "suppressed": lambda: [stock.SuppressTokensLogitsProcessor([1, 5, -1])],
+    "suppressed at the beginning": lambda: [
+        stock.SuppressTokensAtBeginLogitsProcessor([1, 5], 30),
+        stock.SuppressTokensAtBeginLogitsProcessor([2], 29),
+    ],
+    "no forced token": lambda: [stock.ForcedBOSTokenLogitsProcessor(3), stock.ForcedEOSTokenLogitsProcessor(30, 4)],
+    "a forced end": lambda: [stock.ForcedEOSTokenLogitsProcessor(31, [4, 9])],
+    "no repeated runs": lambda: [stock.NoRepeatNGramLogitsProcessor(size) for size in (2, 3, 30, 31)],
+    "no repeated token": lambda: [stock.NoRepeatNGramLogitsProcessor(1)],
+    # The first call of each is stock's.
+    "biases": lambda: 2 * [stock.SequenceBiasLogitsProcessor([[[3], 1.5], [[8], -0.1]])],
+    "bad words": lambda: 2 * [stock.NoBadWordsLogitsProcessor([[3], *([first, 9] for first in range(40))])],
     "the usual": lambda: [
         stock.RepetitionPenaltyLogitsProcessor(1.1),
         stock.TemperatureLogitsWarper(1.5),
@@ -81,6 +93,17 @@ def test_scores_tokens_and_generator_are_stocks(name):
         torch.manual_seed(seed)
         assert ours(CHAINS[name](), logits, ids, rows=[2])[0] == drawn[2:]
         assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 6])
+def test_whispers_timestamps_are_stocks(length):
+    config = GenerationConfig(no_timestamps_token_id=29, eos_token_id=20, max_initial_timestamp_index=5)
+    processor = stock.WhisperTimeStampLogitsProcessor(config, begin_index=3)
+    for seed in range(20):
+        logits, ids = logits_and_ids(61, seed)
+        logits[:, 30:] -= seed % 4
+        ids = ids[:, : 3 + length] + 10
+        assert torch.equal(ours([processor], logits, ids)[1], processor(ids, logits))
 
 
 def test_equal_scores_that_top_p_cuts_through_give_stocks_sample():

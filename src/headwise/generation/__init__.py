@@ -1,1 +1,1 @@
-"""Generating text: the cache, the token loop, drafts and sampling."""
+"""Generating text: the cache, the token loop, beam search, drafts and sampling."""

@@ -34,9 +34,6 @@ class Drafter:
         self._broken_at = 0
         self.add(text[-1])
 
-    def __len__(self) -> int:
-        return len(self._text)
-
     def add(self, token: int) -> None:
         if self._matched:
             self._score(self._text[self._place] == token)

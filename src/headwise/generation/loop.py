@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput, streamers
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, streamers
 
-from headwise.generation.passes import FusedSteps, Passes
+from headwise.generation.passes import Passes, Request
 from headwise.generation.sampling import Sampler, tensor_of
 from headwise.generation.stopping import Stopper
 from headwise.models.stock_code import has_stock_method
@@ -16,32 +15,20 @@ from headwise.models.stock_code import has_stock_method
 _TEXT_STREAMERS = streamers.TextStreamer, streamers.TextIteratorStreamer, streamers.AsyncTextIteratorStreamer
 
 
-def decode(
-    model: Any,
-    fused: FusedSteps,
-    prompt: Tensor,
-    *,
-    processors: Any,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
-    inputs: dict[str, Any],
-    restart: float,
-) -> Tensor | GenerateDecoderOnlyOutput:
-    """It takes what `generate` has prepared for `_sample`. `Passes` explains `inputs` and `restart`."""
-    sampler, stopper = Sampler(processors, config.do_sample), Stopper(criteria)
+def decode(request: Request) -> Any:
+    config, streamer = request.config, request.streamer
+    sampler, stopper = Sampler(request.processors, config.do_sample), Stopper(request.criteria)
     may_change = sampler.calls_other_code or stopper.calls_other_code or not _only_shows_text(streamer)
-    passes = Passes(model, fused, inputs, restart, may_change)
+    passes = Passes(request, may_change)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     shows_scores = sampler.calls_other_code or all_scores is not None or all_logits is not None
-    shows_cache = config.return_dict_in_generate or getattr(passes.cache, "_is_user_defined", False)
-    skips_finished = stopper.pads and not (shows_scores or shows_cache or fused.reads_length)
-    longest = criteria.max_length or math.inf
+    skips_finished = stopper.pads and not (shows_scores or passes.is_cache_shown or request.fused.reads_length)
+    longest = request.criteria.max_length or math.inf
 
-    ids = prompt.numpy()
+    ids = request.prompt.numpy()
     rows = unfinished = list(range(len(ids)))  # those that are computed, and those that go on
-    logits = passes.prefill(prompt, config)
+    logits = passes.prefill()
     try:
         while True:
             if shows_scores:  # so that whoever keeps them does not keep a whole draft's
@@ -72,7 +59,8 @@ def decode(
     sequences: Any = torch.from_numpy(ids).clone()
     if not config.return_dict_in_generate:
         return sequences
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, cache=passes.cache)
+    kind = GenerateEncoderDecoderOutput if request.model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    return kind(sequences=sequences, scores=all_scores, logits=all_logits, cache=passes.cache)
 
 
 def _only_shows_text(streamer: object) -> bool:

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from transformers.generation import stopping_criteria as stock
 
-from headwise.generation.sampling import Ids, token_list
+from headwise.generation.processors import Ids
 from headwise.models.stock_code import has_stock_method
 
 
 class Stopper:
     def __init__(self, criteria: Sequence[Callable]) -> None:
-        self._stages = [(each, _shortcut_of(each)) for each in criteria]
-        self.calls_other_code = any(shortcut is None for _, shortcut in self._stages)
+        self._stages = [(each, _fast_version_of(each)) for each in criteria]
+        self.calls_other_code = any(fast is None for _, fast in self._stages)
         self.pads = any(hasattr(each, "eos_token_id") for each in criteria)  # otherwise a finished text goes on
 
     def unfinished(self, ids: Ids, scores: tuple[Tensor, ...] | None, rows: list[int]) -> list[int]:
         """Those of `rows` that go on."""
-        for criterion, shortcut in self._stages:
-            left = None if shortcut is None else shortcut(criterion, ids, rows)
+        for criterion, fast in self._stages:
+            left = None if fast is None else fast(criterion, ids, rows)
             if left is None:
                 is_done = stock.StoppingCriteriaList([criterion])(torch.from_numpy(ids), scores).tolist()
                 left = [row for row in rows if not is_done[row]]
@@ -28,7 +28,7 @@ class Stopper:
         return rows
 
 
-# A shortcut gives the rows that go on, or None to have the criterion called.
+# A fast version gives the rows that go on, or None to have the criterion called.
 
 
 def _max_length(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
@@ -39,8 +39,10 @@ def _max_length(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
 
 
 def _end_token(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
-    ends = token_list(criterion.eos_token_id)
-    return None if ends is None else [row for row in rows if ids.item(row, -1) not in ends]
+    if criterion.eos_token_id.ndim != 1:
+        return None
+    ends, last = criterion.eos_token_id.tolist(), ids[:, -1].tolist()
+    return [row for row in rows if last[row] not in ends]
 
 
 def _stop_string(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
@@ -50,13 +52,13 @@ def _stop_string(criterion: Any, ids: Ids, rows: list[int]) -> list[int] | None:
     return None if (table.take(ids[rows, -1], 0, mode="clip")[:, start:-1] >= 0).any() else rows
 
 
-_SHORTCUTS: dict[type, Callable[[Any, Ids, list[int]], list[int] | None]] = {
+_FAST_VERSIONS: dict[type, Callable[[Any, Ids, list[int]], list[int] | None]] = {
     stock.MaxLengthCriteria: _max_length,
     stock.EosTokenCriteria: _end_token,
     stock.StopStringCriteria: _stop_string,
 }
 
 
-def _shortcut_of(criterion: object) -> Callable[[Any, Ids, list[int]], list[int] | None] | None:
+def _fast_version_of(criterion: object) -> Callable[[Any, Ids, list[int]], list[int] | None] | None:
     kind = type(criterion)
-    return _SHORTCUTS[kind] if kind in _SHORTCUTS and has_stock_method(kind, "__call__") else None
+    return _FAST_VERSIONS[kind] if kind in _FAST_VERSIONS and has_stock_method(kind, "__call__") else None
