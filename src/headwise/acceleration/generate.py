@@ -69,7 +69,7 @@ def _generate(
     proxy = _GenerateProxy(model, steps, restart)
     if outer:
         calls_back = len(args) > 2 or any(kwargs.get(name) for name in _CALLBACKS)
-        proxy = _WhisperProxy(model, steps, restart, outer, may_change=calls_back)
+        proxy = _SpeechProxy(model, steps, restart, outer, may_change=calls_back)
     return type(model).generate(proxy, *args, **kwargs)
 
 
@@ -153,7 +153,7 @@ class _GenerateProxy:
         return loop(Request(model, self._steps, ids, inputs, *settings, self._restart, self._source_ids))
 
 
-class _WhisperProxy(_GenerateProxy):
+class _SpeechProxy(_GenerateProxy):
     """For a `generate` around the common one, whose `outer` methods then run on this.
 
     Whisper's encodes the same sound to detect its language, to detect silence, and for each temperature. Here that is

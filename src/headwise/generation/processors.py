@@ -16,6 +16,7 @@ from transformers.generation import logits_process as stock
 from headwise.generation import filters
 from headwise.generation.filters import Floats
 from headwise.generation.scores import Scores
+from headwise.models.adapters.generating import NO_SPEECH_PROCESSOR, TIMESTAMP_PROCESSOR
 from headwise.models.stock_code import has_stock_method
 
 Ids = NDArray[np.int64]  # [B, L]: each text so far
@@ -163,8 +164,8 @@ FAST_VERSIONS: dict[type, Callable[[Any, Ids, Scores], bool]] = {
     stock.NoBadWordsLogitsProcessor: _bias,
     stock.NoRepeatNGramLogitsProcessor: _no_repeated_run,
     stock.LogitNormalization: _normalize,
-    stock.WhisperNoSpeechDetection: _no_speech,
-    stock.WhisperTimeStampLogitsProcessor: _timestamps,
+    getattr(stock, NO_SPEECH_PROCESSOR): _no_speech,
+    getattr(stock, TIMESTAMP_PROCESSOR): _timestamps,
     stock.RepetitionPenaltyLogitsProcessor: _repetition_penalty,
     stock.TemperatureLogitsWarper: _temperature,
     stock.TopKLogitsWarper: _top_k,

@@ -5,6 +5,8 @@ from typing import Any
 
 from headwise.models.stock_code import class_defining
 
+NO_SPEECH_PROCESSOR, TIMESTAMP_PROCESSOR = "WhisperNoSpeechDetection", "WhisperTimeStampLogitsProcessor"
+
 # Whisper's step only counts positions along its decoder's mask.
 _PLAIN_STEPS = ("GenerationMixin", "WhisperForConditionalGeneration")
 
