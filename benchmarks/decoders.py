@@ -2,14 +2,14 @@
 
 import json
 import time
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import headwise as hw
-from benchmarks import llama
+from benchmarks import ctranslate, llama
 from benchmarks.memory import in_fresh_process, peak_megabytes
 from benchmarks.race import flags
 from benchmarks.runtimes import cached
@@ -79,11 +79,7 @@ class Decoder:
         return cached(self.folder / f"{kind}.gguf", lambda path: llama.quantize(self.gguf(original.stem), path))
 
     def ctranslate2(self, precision):
-        import ctranslate2
-
-        converter = ctranslate2.converters.TransformersConverter(self.source, load_as_float16=self.name == LARGE)
-        path = cached(self.folder / f"ctranslate2-{precision}", partial(converter.convert, quantization=precision))
-        return ctranslate2.Generator(str(path), compute_type=precision, intra_threads=torch.get_num_threads())
+        return ctranslate.Peer("Generator", self.source, self.folder, precision, load_as_float16=self.name == LARGE)
 
 
 def checkpoint_bytes(folder):

@@ -129,7 +129,8 @@ class Generating:
         if len(work.jobs[0].prompts) > 1:
             if "CTranslate2" not in options.only:
                 return {}
-            return {("CTranslate2", None): [self._on_ctranslate2(job) for job in work.jobs]}
+            ways = zip(*map(self._on_ctranslate2, work.jobs), strict=True)
+            return {("CTranslate2", way): calls for way, calls in enumerate(ways)}
         ways = options.attention if "llama.cpp" in options.only else ()
         ways = [
             way for way in ways if way != "q8-keys" or work.jobs[0].prompts.shape[1] >= _CONTEXT
@@ -146,8 +147,7 @@ class Generating:
     def _on_ctranslate2(self, job):
         prompts = [self.decoder.tokenizer.convert_ids_to_tokens(prompt) for prompt in job.prompts.tolist()]
         options = {"max_length": job.count, "end_token": [], "include_prompt_in_result": False}
-        generate = partial(self.decoder.ctranslate2(self.precision).generate_batch, prompts, **options)
-        return lambda: [result.sequences_ids[0] for result in generate()]
+        return self.decoder.ctranslate2(self.precision).calls("generate_batch", prompts, **options)
 
     def _check(self, work, judges, outputs):
         """This catches a contender that computes something else. How well rounding does has a table of its own."""
@@ -159,7 +159,7 @@ class Generating:
                 raise SystemExit(f"{self.decoder.name}, {work.label}: {runner} in {self.precision} is off by {found}")
 
     def _add(self, work, seconds, attention, calls):
-        passes, steps = [_passes(call) for call in calls], sum(job.count for job in work.jobs)
+        passes, steps = [count_passes(call) for call in calls], sum(job.count for job in work.jobs)
         ours, peer = seconds["headwise"], min(seconds.get(name, math.inf) for name in PEERS)
         cells = {"Model": self.decoder.name, "Work": work.label, "Precision": self.precision}
         cells |= {name: milliseconds(1e3 * seconds[name]) if name in seconds else "" for name in self.race.runners}
@@ -228,7 +228,7 @@ def _generate(model, prompts, **options):
     return found[:, prompts.shape[1] :]
 
 
-def _passes(call):
+def count_passes(call):
     """How often the call runs the whole stack. Drafts make that less than once a token."""
     with mock.patch.object(packed.Stack, "__call__", autospec=True, side_effect=packed.Stack.__call__) as stack:
         call()

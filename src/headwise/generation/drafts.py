@@ -6,6 +6,7 @@ from itertools import count
 
 MOST_ROWS = 16  # in a pass with a draft. More would seldom be right
 _LEAST_CHANCE = 0.18  # at which one more row is worth its cost, which is about a ninth of a pass
+MOST_TEXTS = int(1 / _LEAST_CHANCE)  # with more, not even a sure guess is worth its rows
 
 _RUNS = (4, 2, 1)  # the lengths of the runs of tokens that are indexed, longest first
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headwise.generation.cache import PagedCache
-from headwise.generation.drafts import MOST_ROWS, Drafter, draft
+from headwise.generation.drafts import MOST_TEXTS, Drafter, draft
 from headwise.generation.filters import Floats
 from headwise.generation.processors import Ids
 from headwise.models.adapters.calls import Source
@@ -114,7 +114,7 @@ class Passes:
 
     def reorder(self, rows: Ids) -> None:
         """Each row goes on from that of `rows`, which is of the same text. So what was read of the source stays."""
-        if self.cache is not None:
+        if self.cache is not None and rows.tolist() != list(range(len(rows))):
             self._own_cache.reorder_cache(torch.from_numpy(rows))
 
     def after(self, ids: Ids, rows: list[int], room: float) -> Floats:
@@ -160,7 +160,7 @@ class Passes:
         return length > self._restart and self.cache.get_seq_length() <= self._restart
 
     def _draft(self, ids: Ids, rows: list[int], room: float) -> list[tuple[int, ...]]:
-        if room < 1 or 2 * len(rows) > MOST_ROWS or self._fused.reads_length:
+        if room < 1 or len(rows) > MOST_TEXTS or self._fused.reads_length:
             return []
         for row in rows:
             if (drafter := self._drafters.get(row)) is None:

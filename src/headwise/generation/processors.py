@@ -46,10 +46,11 @@ def _suppress_at_begin(processor: Any, ids: Ids, scores: Scores) -> bool:
 
 
 def _forbid(tokens: Tensor, scores: Scores) -> bool:
-    if tokens.dtype is not torch.int64 or not tokens.is_cpu:
+    if tokens.dtype is not torch.int64 or tokens.ndim != 1:
         return False
-    array, listed = scores.writable(), tokens.numpy()
-    array[:, listed[listed.view(np.uint64) < array.shape[1]]] = -np.inf  # a negative one is huge as unsigned
+    array = scores.writable()
+    listed = [token for token in tokens.tolist() if 0 <= token < array.shape[1]]
+    array[:, listed[0] if len(listed) == 1 else listed] = -np.inf  # NumPy is ten times as quick with no list
     return True
 
 
