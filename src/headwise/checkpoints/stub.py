@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from headwise.checkpoints.rounded import accelerate_as_saved, from_any_format
+from headwise.models.cutting import cut
 from headwise.models.heads import structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
-from headwise.models.removal import check_cuttable, cut, note_removal
+from headwise.models.removal import check_cuttable, note_removal
 from headwise.models.saved_code import NOTICE
 from headwise.models.structure import Site, Structure
 from headwise.support.files import PathLike

@@ -1,23 +1,22 @@
 """Cut heads, or other units, out of a model's matrices."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache, trial_inputs
+from headwise.models.adapters.transformers import models_in, renumber_alignment_heads, size_static_cache
 from headwise.models.configs import unshare_configs
-from headwise.models.copies import frozen_copy
-from headwise.models.edits import Edit, is_in_use, set_for_good
-from headwise.models.heads import attention_sites, structure_of
-from headwise.models.linear import features, keep_rows
+from headwise.models.cutting import cut, projections_of
+from headwise.models.edits import Edit, is_in_use
+from headwise.models.heads import structure_of
+from headwise.models.made_up import Call, sandbox
 from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads, choose_heads
 from headwise.models.saved_code import always_save_code
 from headwise.models.structure import Site, Structure, UnitGroup
+from headwise.models.trial import check_heads_can_go
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -25,11 +24,12 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def remove_heads(model: Model, heads: Heads) -> Model:
+def remove_heads(model: Model, heads: Heads, *, inputs: Tensor | tuple | Mapping[str, object] | None = None) -> Model:
     """Remove `heads` (Heads or names) in place. The smaller model computes what it did with those heads gated to zero.
 
     The other heads keep their names. The parameters that shrink are new objects, so make any optimiser afterwards.
-    If this raises, nothing has changed.
+    If this raises, nothing has changed. A module of your own must first pass a trial on a copy. `inputs` are the
+    arguments for that, which by default are made up.
     """
     if heads is None:
         raise TypeError('heads must be Heads or names, as in ["5.3"], got None')
@@ -37,7 +37,10 @@ def remove_heads(model: Model, heads: Heads) -> Model:
     doomed = set(choose_heads(structure.heads, heads))
     cuts = {site: _kept(site, doomed) for site in structure.sites if doomed.intersection(site.heads)}
     check_cuttable(structure, list(cuts))
-    _try_out(model, {site: kept for site, kept in cuts.items() if site.is_guess})
+    call = None if inputs is None else Call.of(inputs)
+    if call is not None:
+        call.run(sandbox(structure.model))  # so that wrong inputs raise their own error
+    check_heads_can_go(structure.model, cuts, call)
     with Edit(lasting=True) as edit:
         unshare_configs(edit, model)
         keep_units(model, cuts.items())
@@ -58,18 +61,18 @@ def keep_units(model: nn.Module, cuts: Iterable[tuple[UnitGroup, Sequence[int]]]
             note_removal(owner, getattr(owner.config, "headwise", {}).get("added_biases", ()))
 
 
-def check_removable(structure: Structure) -> None:
+def check_removable(structure: Structure, call: Call | None = None) -> None:
     """Raise unless every layer of the model can lose heads."""
     sites = [site for site in structure.sites if site.heads]
     check_cuttable(structure, sites)
-    _try_out(structure.model, {site: range(1, site.count) for site in sites if site.is_guess})
+    check_heads_can_go(structure.model, {site: range(1, site.count) for site in sites}, call)
 
 
 def check_cuttable(structure: Structure, groups: Sequence[UnitGroup]) -> None:
     """Raise unless these sublayers have plain weights of their own, and nothing counts on their shapes."""
     model = structure.model
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-    users.update(id(part) for group in structure.groups for part in _projections(group))
+    users.update(id(part) for group in structure.groups for part in projections_of(group))
     for group in groups:
         problem = f"cannot remove {'heads' if isinstance(group, Site) else 'units'} from "
         problem += group.path or type(model).__name__
@@ -90,23 +93,6 @@ def check_cuttable(structure: Structure, groups: Sequence[UnitGroup]) -> None:
                 raise ValueError(f"{problem}: it shares weights with another module. Untie them")
 
 
-def cut(group: UnitGroup, kept: Sequence[int]) -> None:
-    """Keep only the units at these positions, given in rising order."""
-    with torch.inference_mode(False), torch.no_grad():
-        choices = []
-        for role, linear in group.inputs.items():
-            parts, count = group.feeding(role, kept)
-            choices.append((linear, features(parts, len(linear.weight) // max(1, count))))
-        keep_rows(choices)
-        group.output.keep_columns(features(kept, group.size))
-        group.after_cut(group, kept)
-    if isinstance(group, Site):
-        set_for_good(group.module, "stock_heads", group.stock_count)
-        set_for_good(group.module, "kept_heads", tuple(group.heads[position].index for position in kept))
-    else:
-        set_for_good(group.module, "units_were_cut", True)
-
-
 def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
     """Let a transformers model generate, and let its own `save_pretrained` write a folder that opens again."""
     smaller = structure_of(model)
@@ -119,48 +105,3 @@ def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
 
 def _kept(site: Site, doomed: set[Head]) -> list[int]:
     return [position for position, head in enumerate(site.heads) if head not in doomed]
-
-
-def _projections(group: UnitGroup) -> set[nn.Module]:
-    return {linear.module for linear in (*group.inputs.values(), group.output)}
-
-
-def _try_out(model: nn.Module, cuts: dict[Site, Sequence[int]]) -> None:
-    """For a family that is not in the table, raise unless cutting heads from a copy equals gating them."""
-    waiting, cause = {site.module: kept for site, kept in cuts.items()}, None
-    for owner in models_in(model) if cuts else ():
-        if inside := {path: waiting[module] for path, module in owner.named_modules() if module in waiting}:
-            try:
-                gated, smaller = _head_outputs(owner, inside, gate=True), _head_outputs(owner, inside, gate=False)
-            except Exception as error:
-                cause = error
-                continue
-            for path, wanted in gated.items():
-                tolerance = max(1e-3, 16 * torch.finfo(wanted.dtype).eps) * wanted.float().norm()
-                if wanted.shape == smaller[path].shape and (wanted - smaller[path]).float().norm() <= tolerance:
-                    del waiting[owner.get_submodule(path)]
-    if waiting:
-        raise ValueError(
-            f"cannot remove heads from {type(model).__name__}: {type(next(iter(waiting))).__name__} is not of a family "
-            "that headwise knows, and a trial pass did not show that cutting its heads equals gating them. gate_heads "
-            "can still switch them off"
-        ) from cause
-
-
-def _head_outputs(model: "PreTrainedModel", cuts: dict[str, Sequence[int]], *, gate: bool) -> dict[str, Tensor]:
-    """What the kept heads of each of these modules give in a copy of the model, with the others gated or cut."""
-    twin, seen = frozen_copy(model), {}
-
-    def watch(site: Site, columns: list[int], _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        seen[site.path] = args[0][..., columns]
-        return torch.zeros_like(args[0]).index_copy(-1, args[0].new_tensor(columns, dtype=torch.int64), seen[site.path])
-
-    for site in attention_sites(twin):
-        if (kept := cuts.get(site.path)) is not None:
-            if not gate:
-                cut(site, kept)
-            columns = features(kept if gate else range(len(kept)), site.size)
-            site.output.module.register_forward_pre_hook(partial(watch, site, columns))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):  # both passes draw the same numbers
-        twin(**trial_inputs(twin))
-    return seen

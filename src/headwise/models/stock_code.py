@@ -20,7 +20,9 @@ _SHAPE_HELPERS = "torch.nn.modules.utils"  # a convolution's. A factory makes th
 class StockCode:
     """Follows methods to what they call in their class, in torch.nn.functional and in another library's file."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, own_code: bool = False) -> None:
+        """With `own_code`, a method of the user's own class is followed as a library's is."""
+        self._own_code = own_code
         self.replaced: str | None = None  # the first thing that was not its library's own
         self._found: dict[tuple[Any, str], object] = {}
         self._own_methods: dict[type, set[str]] = {}
@@ -52,7 +54,8 @@ class StockCode:
     def _follow_method(self, kind: type, name: str) -> None:
         if not self._is_new(kind, name) or (home := class_defining(kind, name)) is nn.Module:
             return
-        if (function := stock_method(home, name)) is None:
+        is_own = self._own_code and not is_library_class(home)
+        if not isinstance(function := vars(home)[name] if is_own else stock_method(home, name), FunctionType):
             self.replaced = self.replaced or f"{home.__name__}.{name}"
             return
         self._follow_calls(function, kind)
@@ -107,6 +110,10 @@ def stock_method(home: type, name: str) -> FunctionType | None:
 
 def has_stock_method(kind: type, name: str) -> bool:
     return stock_method(class_defining(kind, name), name) is not None
+
+
+def is_library_class(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _LIBRARIES
 
 
 def is_library_function(function: object) -> bool:
