@@ -7,6 +7,7 @@ from torch import nn
 
 from headwise.acceleration.matrices import ROUNDED
 from headwise.compression.deployment import check_precision, stored_bytes
+from headwise.compression.inspection import listed
 from headwise.compression.job import job_for
 from headwise.compression.options import Options
 from headwise.compression.report import Change, CompressionReport, Point, Sublayer
@@ -76,12 +77,19 @@ def compress(
         curve = [Point(each.weights, timer.speedup(each).median, quality) for each, quality in search.curve.items()]
         engine, whole = timer.seconds["stock"] / timer.seconds["float32"], timer.speedup(search.whole).median
         rounding = precision if precision in ROUNDED else "int8"
-        weights, stored = _layer_weights(job.structure), stored_bytes(model)
+        fixed, stored = sum(search.unrecognised.values()), stored_bytes(model)
+        weights = fixed + _layer_weights(job.structure)
+        if fixed:
+            job.notes.append(
+                f"{fixed / weights:.1%} of the layers' weights were not recognised as heads or feed-forward units that "
+                f"can be cut, and stay whole: {listed(search.unrecognised)}."
+            )
         with job.committed() as fields:
             return CompressionReport(
-                weights=Change(weights, _layer_weights(job.smaller)),
+                weights=Change(weights, fixed + _layer_weights(job.smaller)),
                 disk_bytes=Change(stored, stored_bytes(model)),
                 sublayers=_sublayers(job.structure, job.result.subnetwork),
+                unrecognised=list(search.unrecognised),
                 precision=precision,
                 in_float32=search.deployment.spared_in("float32"),
                 in_int8=search.deployment.spared_in("int8"),

@@ -11,16 +11,15 @@ from torch import nn
 from headwise.checkpoints.loading import tokenizer_of_output
 from headwise.compression.calibration import evaluation_batches, identities_of, joined, split, spread
 from headwise.compression.deployment import Deployment
+from headwise.compression.inspection import inspected
 from headwise.compression.options import Options
 from headwise.compression.report import Change
 from headwise.compression.search import Search
 from headwise.compression.speed import Timer
-from headwise.models.adapters.stock import check_stock
 from headwise.models.configs import unshare_configs
 from headwise.models.edits import Edit
 from headwise.models.heads import structure_of
 from headwise.models.quantized import restore_floats
-from headwise.models.removal import check_cuttable, check_removable
 from headwise.running.inputs import AnyBatch, checked_batches, main_input
 from headwise.running.judge import Judge
 from headwise.running.predictions import Predictor
@@ -41,15 +40,10 @@ class Job:
     """A finished search. It worked on copies, so the user's model is whole until `committed`."""
 
     def __init__(self, model: nn.Module, batches: Iterable[AnyBatch], options: Options) -> None:
-        self.structure = structure = structure_of(model)
-        if options.keep != 1:
-            check_removable(structure)
-            check_cuttable(structure, [] if options.heads_only else structure.feed_forwards)
-        if options.portable:
-            check_stock(structure)
+        self.structure, self._findings, source, batches = inspected(model, batches, options)
         evaluation = evaluation_batches(options.eval_batches)
         timed = None if options.timing_batch is None else next(checked_batches([options.timing_batch]), None)
-        original = Predictor(model, options.output)
+        original = Predictor(source, options.output)
         restore_floats(original.model.parameters())  # every pass would expand them
         ranks = Ranks(options.group, original.device)
         progress = Progress(options.progress and ranks.is_first)
@@ -75,7 +69,7 @@ class Job:
                 raise ValueError(each.label_mismatch)
 
         calibration = data.fitted if options.precision == "int4" else spread(data.fitted)
-        deployment = Deployment(structure.model, options.precision, calibration, options.saved_dtype)
+        deployment = Deployment(source, options.precision, calibration, options.saved_dtype)
         timer = Timer(original, timed or data.typical, deployment, ranks)
         self.search = search = Search(original, data, options, deployment, timer, judge, progress)
         self.result = result = search.run()
@@ -115,7 +109,7 @@ class Job:
         with Edit(lasting=True) as edit:
             unshare_configs(edit, model)
             self.search.deployment.apply(self.structure, result.subnetwork, result.model, edit.write)
-            self.smaller = structure_of(model)
+            self.smaller = structure_of(model, self._findings)
             yield {
                 "heads": Change(heads, sum(site.count for site in self.smaller.sites)),
                 "parameters": Change(parameters, parameter_count(model)),

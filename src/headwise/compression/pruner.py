@@ -14,6 +14,7 @@ from headwise.compression.repair import RepairBatch, Target, repair
 from headwise.compression.subnetworks import Orders, Step, Subnetwork, cheapest_first
 from headwise.compression.tracing import Trace, token_weights, trace
 from headwise.models.copies import frozen_copy
+from headwise.models.following.findings import Expert
 from headwise.models.heads import structure_of
 from headwise.models.structure import Structure, UnitGroup
 from headwise.running.answers import Reference, answers_of, mean_harm
@@ -53,8 +54,8 @@ class Pruner:
 
         def traces(batches: Sequence[Batch], validates: bool) -> Iterator[Traces]:
             for batch, seen in self._traces(original, batches):
-                if repairs:
-                    targets = {at: Target.of(each) for at, each in seen.items()}
+                if repairs:  # an expert may get other tokens once the model is cut, so it has no target
+                    targets = {at: Target.of(each) for at, each in seen.items() if not isinstance(groups[at], Expert)}
                     self.batches.append(RepairBatch(batch, targets, validates))
                 yield seen
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headwise.acceleration.gptq import add_gram, mirrored
 from headwise.compression.projection import Projection
-from headwise.compression.tracing import Replay, Trace, streams, token_weights
+from headwise.compression.tracing import Replay, Trace, stream_of, token_weights
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor
 from headwise.running.ranks import Ranks
@@ -44,7 +44,8 @@ def repair(
 ) -> None:
     """Each projection sees the earlier ones already repaired, and so also corrects what they left wrong."""
     order = ranks.agree(list(dict.fromkeys(at for batch in batches for at in batch.targets)))
-    replay = Replay(pruned, [projection.group for projection in projections])
+    groups = [projection.group for projection in projections]
+    replay = Replay(pruned, groups)
     for at in progress.track(order, "repairing: sublayer"):
         projection = projections[at]
         width, features = projection.original.shape
@@ -55,7 +56,7 @@ def repair(
                 continue
             weights, wanted = (part.to(grams) for part in targets[at])
             with replay.before(projection.group, number):
-                inputs, stream = streams(pruned, batch, [projection.group], len(weights))[projection.group]
+                inputs, stream = stream_of(pruned, batch, projection.group, groups, len(weights))
             read = weights != 0
             scale = weights[read, None].sqrt()
             z = projection.features(inputs[read]).mul_(scale)

@@ -120,9 +120,10 @@ class PruningReport(Report):
 
 @dataclass(frozen=True, kw_only=True)
 class CompressionReport(Report):
-    weights: Change[int]  # in the attention and feed-forward matrices
+    weights: Change[int]  # in the layers' matrices, the unrecognised ones too
     disk_bytes: Change[int]  # of the tensors in a checkpoint
     sublayers: list[Sublayer]
+    unrecognised: Sequence[str] = ()  # the layers' matrices that could not be cut. Older pickles lack this
     precision: str
     in_float32: list[str]  # the weights that int8 harmed too much
     in_int8: Sequence[str] = ()  # those that int4 harmed too much. Older pickles lack this

@@ -10,11 +10,13 @@ from headwise.acceleration.storage import quantized_weights
 from headwise.compression.calibration import Split, spread
 from headwise.compression.deployment import Deployment
 from headwise.compression.distillation import distilled
+from headwise.compression.inspection import listed
 from headwise.compression.options import Options
 from headwise.compression.pruner import Pruner
 from headwise.compression.sensitivity import most_harmed
 from headwise.compression.speed import Timer
 from headwise.compression.subnetworks import Subnetwork, portable_subnetworks, uneven_subnetworks, unit_weights
+from headwise.models.following.findings import findings_of, unrecognised_weights
 from headwise.running.judge import Judge, Verdict
 from headwise.running.predictions import Predictor
 from headwise.support.progress import Progress
@@ -58,6 +60,7 @@ class Search:
         self.whole = Subnetwork(dropped=frozenset() if options.portable else None)
         self.curve: dict[Subnetwork, float] = {}  # the held-out quality of each that was tried
         self.notes: list[str] = []
+        self.unrecognised = unrecognised_weights(original.structure, findings_of(original.model))
 
     def run(self) -> Candidate:
         options, failed = self.options, None
@@ -102,7 +105,8 @@ class Search:
         fewest = 0 if options.heads_only and options.keep else 1
         # Ranking a feed-forward layer's thousands of units takes too long to be done more than once.
         steps = self.pruner.steps(prices, down_to=(options.keep or _LAST_ROUND) if options.heads_only else 1)
-        return [self.whole, *uneven_subnetworks(self.groups, steps, prices, fewest_heads=fewest)]
+        fixed = sum(self.unrecognised.values())
+        return [self.whole, *uneven_subnetworks(self.groups, steps, prices, fewest_heads=fewest, fixed=fixed)]
 
     def _of_size(self, keep: float) -> Subnetwork:
         if keep == 1:
@@ -113,6 +117,7 @@ class Search:
         if found is None:
             least = math.ceil(1000 * min(each.weights for each in self.subnetworks)) / 1000
             why = "the stock config can state no smaller model" if self.options.portable else "one head must stay"
+            why += f", and so must {listed(self.unrecognised)}, which were not recognised" if self.unrecognised else ""
             raise ValueError(f"keeping {keep:g} of the weights is out of reach: the nearest is {least:g}, as {why}")
         return found
 

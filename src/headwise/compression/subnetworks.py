@@ -61,11 +61,11 @@ def cheapest_first(orders: Orders, prices: Sequence[float]) -> Iterator[Step]:
 
 
 def uneven_subnetworks(
-    groups: Sequence[UnitGroup], steps: Sequence[Step], prices: Sequence[float], *, fewest_heads: int
+    groups: Sequence[UnitGroup], steps: Sequence[Step], prices: Sequence[float], *, fewest_heads: int, fixed: int = 0
 ) -> list[Subnetwork]:
-    """The subnetwork after each of the steps."""
+    """The subnetwork after each of the steps. The layers hold `fixed` weights beside those of these sublayers."""
     sizes = [_sizes(group, [removal for own, removal in steps if own == at]) for at, group in enumerate(groups)]
-    weights = whole = sum(each[0] for each in sizes)
+    weights = whole = fixed + sum(each[0] for each in sizes)
     cost = full = sum(price * group.count for price, group in zip(prices, groups, strict=True))
     heads, taken = sum(group.count for group in groups if isinstance(group, Site)), [0] * len(groups)
     found = [Subnetwork()]

@@ -9,6 +9,7 @@ from headwise.models.adapters import torch as torch_adapter
 from headwise.models.adapters import transformers as transformers_adapter
 from headwise.models.adapters.base_models import with_embeddings
 from headwise.models.adapters.layouts import BlockLayout, Location, norm_at, read_block
+from headwise.models.following.findings import Findings, findings_of, with_findings
 from headwise.models.names import Head
 from headwise.models.structure import Block, Site, Stack, Structure
 
@@ -53,7 +54,8 @@ def removed_heads(sites: Sequence[Site]) -> list[Head]:
     return [head for site, head in every if head not in site.heads]
 
 
-def structure_of(model: nn.Module) -> Structure:
+def structure_of(model: nn.Module, findings: Findings | None = None) -> Structure:
+    """The adapters describe it. `findings`, or else any that are noted on it, add what they do not know."""
     model = unwrapped(model)
     modules = dict(model.named_modules())
     paths = [path for path, module in modules.items() if _is_attention(module)]
@@ -73,7 +75,7 @@ def structure_of(model: nn.Module) -> Structure:
     stacks = tuple(_stacks(found, modules))
     groups = [group for stack in stacks for block in stack.blocks for group in block.sublayers]
     sites = {group.path: group for group in groups if isinstance(group, Site)}
-    return Structure(model, stacks, tuple(sites[path] for path in paths))
+    return with_findings(Structure(model, stacks, tuple(sites[path] for path in paths)), findings or findings_of(model))
 
 
 def _adapter(attention: nn.Module) -> ModuleType:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from headwise.data.batching import IGNORED, Batch
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
+from headwise.models.made_up import main_output
 from headwise.running.inputs import fingerprints, main_input
 from headwise.running.runner import Runner
 
@@ -158,17 +159,15 @@ class Predictor(Runner):
             states = self._unprompted(named["last_hidden_state"], batch)
             has_class_token = "pixel_values" in batch and math.isqrt(states.shape[1]) ** 2 != states.shape[1]
             return states, self.output or ("first" if has_class_token else "mean")
-        parts = (
-            result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else [result]
-        )
-        values = next(
-            (part for part in parts if isinstance(part, Tensor) and part.is_floating_point() and part.ndim), None
-        )
-        if values is None:
+        if (values := main_output(result)) is None:
             raise TypeError(f"the model must return a float tensor with a row an example, got {type(result).__name__}")
         classes = isinstance(batch.get("labels"), Tensor) and not batch["labels"].is_floating_point()
         axes = values.ndim - (examples > 1 or len(values) == 1)  # of one example's output
-        chooses = axes > 0 and values.shape[-1] > 1 and (axes == 1 or classes or self.is_language_model)
+        chooses = (
+            axes > 0
+            and values.shape[-1] > 1
+            and (axes == 1 or classes or self.is_language_model or self.vocabulary is not None)
+        )
         return values, self.output or ("logits" if chooses else "values")
 
     def _unprompted(self, values: Tensor, batch: Batch) -> Tensor:
@@ -200,6 +199,8 @@ class Predictor(Runner):
             if tokens is None:
                 return None
             labels = nn.functional.pad(tokens.masked_fill(~real, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+        if self.predicts_next and kind == "logits":
+            return self._next_tokens(batch, real)
         if labels is None:
             return None
         labels = torch.as_tensor(labels, device=values.device)
@@ -217,6 +218,20 @@ class Predictor(Runner):
                 f"{tuple(labels.shape)} {labels.dtype}" + (f" with {wrong[0].item()}" if len(wrong) else "") + cure
             )
         return labels.reshape(real.shape).long()
+
+    def _next_tokens(self, batch: Batch, real: Tensor) -> Tensor:
+        """For a language model of the user's own. Its labels may be the next tokens already, or the ids again."""
+        assert self.vocabulary is not None
+        ids: Tensor = batch[self.vocabulary.entry]
+        labels: Tensor = batch.get("labels", ids)
+        ids, labels = (ids, labels) if self.batch_first else (ids.T, labels.T)
+        is_real = (labels >= 0) & real
+        if self.vocabulary.padding is not None:
+            is_real &= labels != self.vocabulary.padding
+        targets = labels.long().where(is_real, IGNORED)
+        if not torch.equal(labels[is_real].long(), ids[is_real].long()):
+            return targets
+        return nn.functional.pad(targets[:, 1:], (0, 1), value=IGNORED)
 
 
 def _pool(states: Tensor, real: Tensor, how: Output) -> Tensor:

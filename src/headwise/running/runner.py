@@ -16,6 +16,7 @@ from headwise.models.adapters.sentence import is_pipeline, network_of, run_pipel
 from headwise.models.adapters.tokens import decoder_start, prompt_length
 from headwise.models.adapters.writing import GREEDY, encoded, generated, longest_output
 from headwise.models.copies import private_copy
+from headwise.models.following.findings import Findings, findings_of
 from headwise.models.heads import structure_of, unwrapped
 from headwise.models.names import Head
 from headwise.models.structure import Site, Structure
@@ -52,9 +53,13 @@ class Runner:
         self.has_decoder = self.is_transformers and getattr(self.config, "is_encoder_decoder", False)
         self.writes = self.has_decoder and self.task in ("seq2seq", "speech-seq2seq")
         self.gives_text = self.writes or self.task == "ctc"
-        self.is_language_model = self.writes or self.task in ("causal-lm", "masked-lm")
+        findings = findings_of(self.model) or Findings()
+        self.vocabulary, self._takes_targets = findings.vocabulary, findings.takes_targets
+        self.predicts_next = self.vocabulary is not None and self.vocabulary.predicts_next
+        self.is_language_model = self.writes or self.predicts_next or self.task in ("causal-lm", "masked-lm")
         self.is_decoder = self.task == "causal-lm" or all(site.causal for site in every)  # whatever its task head
         self.batch_first = all(getattr(site.module, "batch_first", True) for site in every[:1])
+        self.batch_first = self.batch_first if self.vocabulary is None else self.vocabulary.batch_first
         self.prompt_length = prompt_length(self.model)
         # Offloaded weights are on the meta device, and their hooks fetch the inputs from any real one.
         weights = list(self.model.parameters())
@@ -125,6 +130,7 @@ class Runner:
         """
         batch = {name: value for name, value in batch.items() if name != SOURCES}
         if FIRST_ARGUMENT in batch:
+            batch = with_targets(batch) if self._takes_targets else batch
             return partial(model, *(value for name, value in batch.items() if name.isdigit()))
         unwanted = set(LABELS) if self.is_transformers and not with_labels else set(LABELS) - self._parameters.keys()
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
@@ -184,6 +190,11 @@ class Runner:
         if mask.ndim != 2 or not (mask.long().diff() > 0).any():  # no token follows padding
             return {}
         return {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]}  # as `generate` does
+
+
+def with_targets(batch: Batch) -> Batch:
+    """The ids again as a second argument. They only make a loss, which is not read."""
+    return batch | {"1": batch[FIRST_ARGUMENT].contiguous()}
 
 
 def _usable(value: object, device: torch.device) -> object:

@@ -21,6 +21,7 @@ from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Treebank, read_treebank
 from headwise.models.adapters.sentence import is_pipeline, network_of
 from headwise.models.adapters.tokens import longest_input, token_embedding
+from headwise.models.made_up import required_arguments
 from headwise.models.names import Heads, choose_heads
 from headwise.running.inputs import AnyBatch, by_position, checked_batches, is_batch
 from headwise.running.runner import Runner, measuring
@@ -193,6 +194,11 @@ def _prober(runner: Runner, tokenizer: "Tokenizer | None", max_length: int, has_
         raise ValueError(
             f"{type(model).__name__} does not read text: in Python, give find_roles a list of batches of its keyword "
             "arguments"
+        )
+    if not hasattr(network_of(model), "main_input_name") and len(needed := required_arguments(model)) > 1:
+        raise ValueError(
+            f"{type(model).__name__} needs more than token ids, so find_roles cannot make its inputs: give it batches, "
+            f"as in find_roles(model, [{{{', '.join(f'{name!r}: ...' for name in needed)}}}])"
         )
     if has_texts or tokenizer is not None:
         tokenizer = check_tokenizer(model, tokenizer)
