@@ -187,7 +187,10 @@ def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastP
     """Outermost first."""
     blocks = structure.blocks if structure else []
     feed_forwards = {
-        group.module: block.module for block in blocks for group in block.sublayers if getattr(group, "alone", False)
+        group.module: block.module if block.described else group.module
+        for block in blocks
+        for group in block.sublayers
+        if getattr(group, "alone", False)
     }
     for module in own_modules(model):
         if isinstance(module, nn.MultiheadAttention):

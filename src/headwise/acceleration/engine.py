@@ -26,6 +26,7 @@ class Engine:
     """Building it, or calling it, raises Unsupported where only the module's own code gives the right answer."""
 
     path: ClassVar[str | None] = None  # as `explain_model` names it. None for one that computes nothing itself
+    reads_own_code = False  # it finds out for itself what the user's own classes compute
     keeps_inner_paths = False  # the modules inside get fast paths too, for the calls that it cannot serve
 
     def __init__(self, module: nn.Module, materials: Materials) -> None:

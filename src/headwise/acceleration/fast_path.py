@@ -12,13 +12,20 @@ import torch
 from torch import nn
 
 from headwise.acceleration.engine import Engine, Materials
+from headwise.acceleration.exporting import check_not_lost_in_export
 from headwise.acceleration.fused import FusedStack
 from headwise.acceleration.generate import generate_of
 from headwise.acceleration.guard import GRADIENTS, HOOKED, TRAINING, Guard, context_obstacle
 from headwise.acceleration.language_model import FusedLanguageModel
 from headwise.acceleration.packing import Packer, Unsupported, check_weights
 from headwise.acceleration.padding import LanguageModelHead, PoolingPipeline, PoolingTaskHead
-from headwise.acceleration.projections import PackedFeedForward, PackedInputs, PackedLinear, RoundedEmbedding
+from headwise.acceleration.projections import (
+    PackedFeedForward,
+    PackedInputs,
+    PackedLinear,
+    PackedOwnFeedForward,
+    RoundedEmbedding,
+)
 from headwise.backends.cpu import core
 from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
 from headwise.models.adapters.sentence import gives_pooled_output, is_pipeline, wanting_pooled_output
@@ -45,7 +52,7 @@ class _State:
 class FastPath:
     """An attribute of `module`. A copy or a pickle says only where it stands, and builds its engine when it is called.
 
-    A feed-forward module needs the `block` that holds it.
+    A feed-forward module needs the `block` that holds it. One that the user wrote is its own.
     """
 
     is_fast_path = True  # so that a copy made for measuring leaves it out
@@ -66,6 +73,7 @@ class FastPath:
             else:
                 self.fallback_reason = None
                 return result
+        check_not_lost_in_export(self.module)
         return self.original(*args, **kwargs)
 
     def original(self, *args: object, **kwargs: object) -> Any:
@@ -77,7 +85,7 @@ class FastPath:
         if is_pipeline(module):
             return PoolingPipeline
         if self.block is not None:
-            return PackedFeedForward
+            return PackedOwnFeedForward if self.block is module else PackedFeedForward
         if is_fusable(module):
             return FusedStack
         if is_language_model(module):
@@ -123,7 +131,8 @@ class FastPath:
         state = self._state
         if state is None or not state.guard.holds():
             kind = self.kind
-            state = self._state = _State(kind, Guard(self.module, self.method, kind.inner_modules(self.module)))
+            guard = Guard(self.module, self.method, kind.inner_modules(self.module), own_code=kind.reads_own_code)
+            state = self._state = _State(kind, guard)
         return state
 
     def _built(self, state: _State, structure: Structure | None) -> Engine:

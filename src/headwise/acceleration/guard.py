@@ -29,7 +29,7 @@ class Guard:
     It follows their attributes, classes, code and configs, and where their weights lie.
     """
 
-    def __init__(self, module: nn.Module, method: str, inner: Sequence[nn.Module]) -> None:
+    def __init__(self, module: nn.Module, method: str, inner: Sequence[nn.Module], *, own_code: bool = False) -> None:
         self._modules, self._inner = (module, *inner), inner
         self.weights = [weight for each in self._modules for weight in _weights_of(each)]
         buffers = [buffer for each in self._modules for buffer in each.buffers(recurse=False)]
@@ -38,7 +38,7 @@ class Guard:
         self._values = WeightGuard([])
         # Rotary frequencies and the like are so small that they are hashed at each check.
         self._constants = [each for each in buffers if each.ndim < 2 and is_packable(each)]
-        self._code = StockCode()
+        self._code = StockCode(own_code=own_code)
         self._code.follow(module, method)
         for each in inner:
             self._code.follow(each, "forward", "__call__")

@@ -11,6 +11,7 @@ from headwise.acceleration.packing import Unsupported
 from headwise.models.adapters.sentence import is_saved_whole
 from headwise.models.adapters.torch import input_projections
 from headwise.models.adapters.transformers import models_in
+from headwise.models.following.lone import lone_feed_forwards
 from headwise.models.heads import structure_of
 from headwise.models.linear import Linear
 from headwise.models.stock_code import classes_built_by
@@ -22,7 +23,7 @@ _INERT = (nn.Dropout, nn.Identity)  # in eval mode
 def structure_if_known(model: nn.Module) -> Structure | None:
     """`patch` takes some models whose heads cannot be found. Their projections are packed one by one."""
     try:
-        return structure_of(model)
+        return structure_of(model, None if models_in(model) else lone_feed_forwards(model))
     except ValueError:
         return None
 

@@ -16,7 +16,10 @@ from headwise.acceleration.parts import check_accounted_for, modules_of
 from headwise.acceleration.stacks import feed_forward_spec
 from headwise.backends.cpu import packed
 from headwise.models.adapters.torch import input_projections
+from headwise.models.following.findings import feed_forward_of
+from headwise.models.following.lone import lone_pair
 from headwise.models.linear import Linear
+from headwise.models.structure import FeedForward
 
 RowWise = Callable[[Tensor], Tensor]
 
@@ -51,8 +54,23 @@ class PackedFeedForward(PackedLinear):
         if not groups:
             raise Unsupported("it is no longer laid out as its family is")
         check_accounted_for(module, modules_of(groups[0]))
-        run = packed.FeedForward(feed_forward_spec(groups[0], materials.packer))
-        self._run = partial(_by_rows, run, groups[0].inputs["up"].dtype, groups[0].output.dtype)
+        self._pack(groups[0], materials)
+
+    def _pack(self, group: FeedForward, materials: Materials) -> None:
+        run = packed.FeedForward(feed_forward_spec(group, materials.packer))
+        self._run = partial(_by_rows, run, group.inputs["up"].dtype, group.output.dtype)
+
+
+class PackedOwnFeedForward(PackedFeedForward):
+    """For such a module that the user wrote."""
+
+    reads_own_code = True
+    keeps_inner_paths = True
+
+    def __init__(self, module: nn.Module, materials: Materials) -> None:
+        if (pair := lone_pair(module)) is None:
+            raise Unsupported("it is no longer just its projections and an activation")
+        self._pack(feed_forward_of(module, pair), materials)
 
 
 class PackedInputs(Engine):

@@ -11,6 +11,7 @@ from headwise.backends.cpu.packed import GROUP
 from headwise.models.adapters.tokens import token_embedding
 from headwise.models.adapters.transformers import models_in
 from headwise.models.linear import Linear, Rows
+from headwise.models.own_code import weights_read_directly
 from headwise.models.structure import Site, Structure
 
 _NARROW = 16  # outside the blocks, a projection with fewer inputs or outputs, such as a classifier, is not rounded
@@ -34,8 +35,8 @@ def chosen_weights(model: nn.Module, structure: Structure | None, called: Collec
     in_blocks = {linear.base for group in groups for linear in (*group.inputs.values(), group.output)}
     tokens = {id(table.weight) for inner in models_in(model) if (table := token_embedding(inner)) is not None}
     large = _LARGE_SHARE * sum(weight.numel() for weight in model.parameters())
-    chosen = set()
-    for module in own_modules(model):
+    chosen, past_rounding = set(), weights_read_directly(model)
+    for module in (each for each in own_modules(model) if each not in past_rounding):
         for linear in linears_of(module):
             if min(linear.weight.shape) >= (1 if module in in_blocks else _NARROW):
                 chosen.add((module, linear.weights.name))
