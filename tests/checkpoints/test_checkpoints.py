@@ -275,17 +275,10 @@ def test_load_runs_no_code_from_the_folder(saved):
 
 
 def test_save_refuses_what_would_not_load(tmp_path):
-    class Mine(transformers.BertModel):
-        pass
-
     changed = tiny_model("bert")
     changed.classifier = nn.Linear(32, 5)
-    for model, error, message in [
-        (hw.MultiHeadAttention(8, 2), TypeError, "state_dict"),
-        (Mine(changed.config), TypeError, "got Mine"),
-        (changed, ValueError, "classifier.bias"),
-    ]:
-        with pytest.raises(error, match=message):
+    for model, message in [(hw.MultiHeadAttention(8, 2, device="meta"), "no values"), (changed, "classifier.bias")]:
+        with pytest.raises(ValueError, match=message):
             hw.save(model, tmp_path / "model")
     assert not list(tmp_path.iterdir())
 
@@ -347,6 +340,6 @@ def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
 
 
 def test_a_refused_model_leaves_no_folders(tmp_path):
-    with pytest.raises(TypeError, match="state_dict"):
-        hw.save(hw.MultiHeadAttention(8, 2), tmp_path / "runs" / "first")
+    with pytest.raises(ValueError, match="no attention layers"):
+        hw.save(nn.Linear(8, 2), tmp_path / "runs" / "first")
     assert not list(tmp_path.iterdir())

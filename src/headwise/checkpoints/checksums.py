@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from zlib_ng.zlib_ng import crc32
+
 from headwise.checkpoints.sources import read_json
 from headwise.models.manifest import Manifest
-from headwise.support.extras import require
 
 INDEX_FILE = "model.safetensors.index.json"
 
@@ -100,7 +101,8 @@ def _read_header(source: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _description(layout: dict[str, Any], manifest: Manifest) -> bytes:
     """The kept heads count too: other heads in equal number would fit the shapes, and give wrong answers."""
-    return json.dumps([manifest.kept_heads, layout], sort_keys=True, separators=(",", ":")).encode()
+    own = [] if manifest.module is None else [manifest.module, manifest.widths, manifest.acceleration]
+    return json.dumps([manifest.kept_heads, layout, *own], sort_keys=True, separators=(",", ":")).encode()
 
 
 def _tensor_sums(source: BinaryIO, layout: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -118,7 +120,7 @@ def _blocks(source: BinaryIO, size: int) -> Iterator[bytes]:
 
 def _crc(blocks: Iterable[Any]) -> str:
     """zlib-ng's CRC-32 is zlib's, but keeps up with memory."""
-    crc32, crc = require("zlib_ng.zlib_ng", "transformers").crc32, 0
+    crc = 0
     for block in blocks:
         crc = crc32(block, crc)
     return f"{crc:08x}"

@@ -13,6 +13,7 @@ from headwise.acceleration.accelerate import PRECISIONS, accelerate
 from headwise.acceleration.matrices import ROUNDED, holders_of
 from headwise.acceleration.storage import settings_of
 from headwise.backends.cpu import core
+from headwise.checkpoints.modules import fill_module
 from headwise.checkpoints.networks import (
     DTYPES,
     Device,
@@ -24,11 +25,20 @@ from headwise.checkpoints.networks import (
 )
 from headwise.checkpoints.pipeline_files import described_kind
 from headwise.checkpoints.pipelines import load_pipeline
-from headwise.checkpoints.sources import check_reachable, checked_source, explaining_failure, file_of, read_json
+from headwise.checkpoints.sources import (
+    check_reachable,
+    checked_source,
+    explaining_failure,
+    file_of,
+    module_manifest,
+    read_json,
+)
 from headwise.data.batches import tokenizer_in
 from headwise.models.adapters.sentence import KINDS, is_saved_whole, network_of
 from headwise.models.adapters.tokens import reads_text
 from headwise.models.adapters.transformers import models_in
+from headwise.models.edits import Edit
+from headwise.models.heads import unwrapped
 from headwise.models.mapped import unwritten
 from headwise.models.quantized import is_quantized
 from headwise.models.tasks import SPEECH_TASKS, task_of
@@ -37,7 +47,6 @@ from headwise.support.extras import require
 from headwise.support.files import PathLike
 
 if TYPE_CHECKING:
-    from sentence_transformers import CrossEncoder, SentenceTransformer
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
     from transformers.feature_extraction_sequence_utils import SequenceFeatureExtractor
     from transformers.image_processing_utils import BaseImageProcessor
@@ -63,27 +72,38 @@ class _Source(NamedTuple):
 def load(
     folder: PathLike,
     *,
+    into: nn.Module | None = None,
     precision: str | None = None,
     batches: Iterable[AnyBatch] | None = None,
-    device: Device = "cpu",
+    device: Device | None = None,
     dtype: Dtype | None = None,
     library: Library | None = None,
-) -> "PreTrainedModel | SentenceTransformer | CrossEncoder":
+    strict: bool = True,
+) -> Any:
     """The model in `folder` (or under that name on the hub), in its saved class, patched and in eval mode.
 
     A rounded model comes back accelerated. It also opens ordinary checkpoints, and those that transformers 4 pruned. It
     runs no code from the folder.
 
     Args:
+        into: for a folder that holds a module of your own, one that is built as that first was. It is given the saved
+            shapes and weights, and returned in eval mode. If this raises, it is as it was.
+        device: by default the CPU, or where `into` lies.
         precision: accelerates the model as `accelerate` does with `keep_float=False`. "int8" and "int4" round each
             weight as it is read. A folder that is already rounded takes only its own precision, and no `batches`.
         batches: typical inputs, which make rounding more exact.
         library: "sentence-transformers" gives the whole pipeline that the folder describes, and "transformers" the
             model inside it. The default is the pipeline only if `save` was given one.
+        strict: False takes an `into` that computes something else with the weights than the saved module did.
     """
     if library is not None and library not in get_args(Library):
         raise ValueError(f'library must be "transformers", "sentence-transformers" or None; got {library!r}')
-    _check_precision(precision, batches, device, dtype)
+    _check_precision(precision, batches, "cpu" if device is None else device, dtype)
+    if into is not None:
+        with core.safe_to_fork_afterwards(), Edit(lasting=True) as edit:
+            _load_into(edit, unwrapped(into), folder, precision, batches, device, dtype, strict)
+        return into
+    device = "cpu" if device is None else device
     name, kind, config = _look_at(folder)
     entry = config.get("headwise")
     is_whole = (library or (isinstance(entry, dict) and entry.get("library"))) == PIPELINES
@@ -93,11 +113,7 @@ def load(
             return opened(dtype)
         model = opened(None if precision in ROUNDED else dtype)  # in its stored dtype, no weight is read yet
         if (stored := (settings_of(model) or {}).get("precision")) in ROUNDED:
-            if stored != precision or batches is not None:
-                raise ValueError(
-                    f"{name} is already rounded to {stored}, and its float weights are gone. Leave out precision and "
-                    "batches, or load the model that it was made from"
-                )
+            _check_rounded_once(name, stored, precision, batches)
             return model if dtype is None else opened(dtype)
         with unwritten(model):
             accelerate(model, precision=precision, batches=batches, keep_float=False)
@@ -164,6 +180,41 @@ def narrowest_dtype(model: "PreTrainedModel") -> torch.dtype:
     return min(model.dtype, stored, key=lambda dtype: dtype.itemsize)
 
 
+def _load_into(
+    edit: Edit,
+    model: nn.Module,
+    folder: PathLike,
+    precision: str | None,
+    batches: Iterable[AnyBatch] | None,
+    device: Device | None,
+    dtype: Dtype | None,
+    strict: bool,
+) -> None:
+    path, wanted = Path(folder).expanduser(), parse_dtype(dtype)
+    if not (path / "config.json").is_file():
+        raise FileNotFoundError(f"cannot load {folder}: there is no folder with a config.json there")
+    if (manifest := module_manifest(path)) is None:
+        raise ValueError(f"cannot load {folder} into a module: save did not write it from one of yours. Leave out into")
+    if manifest.acceleration is not None and precision is not None:
+        _check_rounded_once(str(folder), manifest.acceleration["precision"], precision, batches)
+    fill_module(edit, model, path, manifest, None if device is None else parse_device(device), strict=strict)
+    if manifest.acceleration is None and precision is not None:
+        accelerate(model, precision=precision, batches=batches, keep_float=False)
+    if isinstance(wanted, torch.dtype):
+        _convert(model, wanted)
+        for buffer in (each for each in model.buffers() if each.is_floating_point()):  # as `model.to` does
+            edit.if_undone(setattr, buffer, "data", buffer.data)
+            buffer.data = buffer.data.to(wanted)
+
+
+def _check_rounded_once(name: str, stored: object, precision: str, batches: object) -> None:
+    if stored != precision or batches is not None:
+        raise ValueError(
+            f"{name} is already rounded to {stored}, and its float weights are gone. Leave out precision and "
+            "batches, or load the model that it was made from"
+        )
+
+
 def _check_precision(precision: str | None, batches: object, device: Device, dtype: Dtype | None) -> None:
     if precision is not None and precision not in PRECISIONS:
         raise ValueError(f'precision must be "float32", "int8", "int4" or None; got {precision!r}')
@@ -189,6 +240,11 @@ def _convert(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _look_at(source: PathLike) -> _Source:
+    if (manifest := module_manifest(source)) is not None and manifest.module is not None:
+        raise ValueError(
+            f"{source} holds the weights of a {manifest.module.get('class')!s:.80}, and no code. In Python, build one "
+            "and pass it, as in headwise.load(folder, into=model)"
+        )
     require("transformers", "transformers")
     name = checked_source(source)
     with explaining_failure(name):

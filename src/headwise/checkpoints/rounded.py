@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from headwise.acceleration import storage
 from headwise.acceleration.accelerate import obstacle_of
@@ -116,6 +116,13 @@ def accelerate_as_saved(loaded: Loaded) -> None:
         for name, _ in model.named_parameters(remove_duplicate=False)
     }
     keys = {name: key for name, key in found.items() if key is not None and name not in renewed}
+    give_integers(model, settings, file, keys, str(model.name_or_path))
+
+
+def give_integers(
+    model: nn.Module, settings: Mapping[str, object], file: RoundedFile, keys: Mapping[str, str], source: str
+) -> None:
+    """`keys` has, for each parameter's name, its name in the file."""
     if (obstacle := obstacle_of(model)) is None:
         # A weight is in memory twice while it is packed, so the largest comes while there is least else.
         names = sorted(keys, key=lambda name: -math.prod(file.shapes[keys[name]]))
@@ -126,6 +133,6 @@ def accelerate_as_saved(loaded: Loaded) -> None:
             weight.data = file.expanded(key).to(weight.device, weight.dtype)
     patch(model)
     warnings.warn(
-        f"{model.name_or_path} runs on its rounded weights but not in {settings['precision']}, as {obstacle}",
-        stacklevel=4,
+        f"{source} runs on its rounded weights but not in {settings['precision']}, as {obstacle}",
+        stacklevel=5,
     )

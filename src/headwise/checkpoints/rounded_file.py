@@ -1,4 +1,4 @@
-"""The weights file of formats 2 and 3. A rounded weight is stored as a plain matrix, and packed for each processor.
+"""The weights file of formats 2 to 4. A rounded weight is stored as a plain matrix, and packed for each processor.
 
 Its tensors are named NAME:weight, NAME:scale and NAME:input_scale. NAME:turned and NAME:transposed are only marks.
 """
@@ -47,11 +47,12 @@ class RoundedFile:
         return {name: self._read(name).clone() for name in self._parts if name not in self.shapes}
 
     def quantized(self, name: str) -> Quantized:
-        weight, scale, input_scale = (self._read(f"{name}:{part}") for part in ("weight", "scale", "input_scale"))
+        pieces = {part: self._read(f"{name}:{part}") for part in self._parts[name]}
+        weight, scale, input_scale = pieces["weight"], pieces["scale"], pieces["input_scale"]
         lowest, highest = input_scale.aminmax()
         if not 0 < float(lowest) <= float(highest) < torch.inf:
             raise ValueError(f"{self._name} is damaged: the input scales of {name} must be positive and finite")
-        return Quantized(weight, scale, input_scale.clone(), "turned" in self._parts[name])
+        return Quantized(weight, scale, input_scale.clone(), "turned" in pieces)
 
     def expanded(self, name: str) -> Tensor:
         """As float32, in the shape of the parameter."""

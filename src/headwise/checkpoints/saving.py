@@ -1,7 +1,8 @@
-"""Save a transformers model or a pipeline, pruned or not."""
+"""Save a transformers model, a pipeline or a module of the user's own, pruned or not."""
 
 import copy
 import json
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from headwise.backends.cpu import core
 from headwise.checkpoints.checksums import add_checksums, float_weight_files
 from headwise.checkpoints.listing import finish_draft
 from headwise.checkpoints.loading import PIPELINES, Processor, load_processor
+from headwise.checkpoints.modules import check_storable, write_module
 from headwise.checkpoints.networks import quiet_transformers
 from headwise.checkpoints.pipeline_files import copy_pipeline, open_encoder_alone
 from headwise.checkpoints.rounded import write_rounded
@@ -26,9 +28,8 @@ from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.edits import set_for_good
 from headwise.models.heads import attention_sites, structure_of, unwrapped
-from headwise.models.manifest import NEWEST_FORMAT, layer_name, manifest_entry, read_manifest
+from headwise.models.manifest import ROUNDED_FORMAT, layer_name, manifest_entry, read_manifest
 from headwise.models.saved_code import CODE_ENTRIES, update_config, write_code
-from headwise.support.extras import require
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
 if TYPE_CHECKING:
@@ -36,17 +37,25 @@ if TYPE_CHECKING:
 
 
 def save(model: nn.Module, folder: PathLike, *, tokenizer: "Processor | None" = None) -> None:
-    """Write a transformers model, or a pipeline of sentence-transformers, to `folder`.
+    """Write a transformers model, a pipeline of sentence-transformers, or a module of your own to `folder`.
 
     The folder must be new, empty or an earlier checkpoint of headwise's, whose own files are replaced. `tokenizer`,
     which may be a processor, defaults to the one in the place that the model came from. A rounded model is stored as
-    its integers. If this raises, the folder is as it was.
+    its integers. No code of yours is stored. If this raises, the folder is as it was.
     """
     model = unwrapped(model)
-    check_savable(model)  # before any folder is made
+    is_own = not (_native_class(model) or is_saved_whole(model) or hasattr(model, "peft_config"))
+    (check_storable if is_own else check_savable)(model)  # before any folder is made
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer or processor, got {type(tokenizer).__name__}")
     Path(folder).expanduser().parent.mkdir(parents=True, exist_ok=True)
-    with checkpoint_folder(folder) as draft:
-        write_checkpoint(model, draft, tokenizer)
+    with checkpoint_folder(folder) as draft, _explaining_full_disk():
+        if is_own:
+            write_module(model, draft)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft)
+        else:
+            write_checkpoint(model, draft, tokenizer)
         if is_saved_whole(model):
             update_config(draft, headwise=read_json(draft / "config.json")["headwise"] | {"library": PIPELINES})
 
@@ -70,16 +79,13 @@ def checkpoint_folder(folder: PathLike, inputs: Iterable[PathLike] = ()) -> Iter
 
 def check_savable(model: nn.Module) -> dict[str, object]:
     """Raise unless `load` could rebuild this model from its class and its config. Returns the config's new entry."""
-    transformers = require("transformers", "transformers")
     model = _sole_network(model)
     name = type(model).__name__
     if hasattr(model, "peft_config"):
         raise TypeError(f"cannot save {name} with its adapters: call merge_and_unload() first")
-    native = getattr(transformers, name, None) if isinstance(model, transformers.PreTrainedModel) else None
-    if native is None or not isinstance(model, native):
+    if (native := _native_class(model)) is None:
         raise TypeError(
-            f"save takes a model of one of transformers' own classes, got {name}. Save its state_dict, and reload it "
-            "by remove_heads on a fresh model and then load_state_dict"
+            f"save takes a pipeline around one of transformers' own classes, got {name}. Save that model by itself"
         )
     structure = structure_of(model)
     with torch.device("meta"), quiet_transformers():
@@ -106,31 +112,24 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
     entry = check_savable(whole)
     if rounded := quantized_weights(model):
         settings = {name: (settings_of(model) or {}).get(name) for name in ("precision", "skip_padding")}
-        entry |= {"format": NEWEST_FORMAT, "acceleration": settings}
+        entry |= {"format": ROUNDED_FORMAT, "acceleration": settings}
     manifest = read_manifest(entry)
     if tokenizer is None:
         tokenizer = _original_processor(whole)
-    elif not hasattr(tokenizer, "save_pretrained"):
-        raise TypeError(f"tokenizer must be a transformers tokenizer or processor, got {type(tokenizer).__name__}")
     elif whole is not model and hasattr(tokenizer, "model_max_length"):  # a pipeline keeps its length limit there
         tokenizer = copy.copy(tokenizer)
         tokenizer.model_max_length = whole.max_seq_length
-    try:
-        with quiet_transformers():
-            if whole is model:
-                copy_pipeline(model, draft)
-            else:
-                _write_around_network(whole, draft)
-            if rounded:
-                write_rounded(model, rounded, manifest, draft)
-            else:
-                model.save_pretrained(draft)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-    except Exception as error:
-        if "os error" not in str(error):  # how safetensors and tokenizers, which are in Rust, report a full disk
-            raise
-        raise OSError(f"cannot write the checkpoint: {error}") from error
+    with quiet_transformers(), _explaining_full_disk():
+        if whole is model:
+            copy_pipeline(model, draft)
+        else:
+            _write_around_network(whole, draft)
+        if rounded:
+            write_rounded(model, rounded, manifest, draft)
+        else:
+            model.save_pretrained(draft)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
     for file in [draft / manifest.weights_file] if rounded else float_weight_files(draft):
         add_checksums(file, manifest)
     update_config(draft, headwise=entry, **dict.fromkeys(CODE_ENTRIES))
@@ -138,6 +137,23 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
         write_code(draft, model.config)
         if reads_encoder_alone(model.config):
             open_encoder_alone(draft)
+
+
+def _native_class(model: nn.Module) -> Any:
+    """The class of transformers that rebuilds it from its config, if there is one."""
+    native = getattr(sys.modules["transformers"], type(model).__name__, None) if model in models_in(model) else None
+    return native if isinstance(native, type) and isinstance(model, native) else None
+
+
+@contextmanager
+def _explaining_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # This is how safetensors and tokenizers, which are in Rust, report it.
+        if isinstance(error, OSError) or "os error" not in str(error):
+            raise
+        raise OSError(f"cannot write the checkpoint: {error}") from error
 
 
 def _sole_network(pipeline: Any) -> Any:

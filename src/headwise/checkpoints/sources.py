@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headwise.checkpoints.limits import check_counts
-from headwise.models.manifest import read_manifest
+from headwise.models.manifest import Manifest, read_manifest
 from headwise.support.extras import require
 from headwise.support.files import PathLike
 
@@ -79,6 +79,15 @@ def read_config(name: str) -> "PreTrainedConfig":
         if isinstance(error.__cause__, LocalEntryNotFoundError):
             raise ConnectionError(_NO_HUB) from error
         raise
+
+
+def module_manifest(folder: PathLike) -> Manifest | None:
+    """None unless the folder holds a module of the user's own."""
+    file = Path(folder).expanduser() / "config.json"
+    with explaining_failure(str(folder)):
+        entry = read_json(file).get("headwise") if file.is_file() else None
+        manifest = None if entry is None else read_manifest(entry)
+    return None if manifest is None or manifest.module is None else manifest
 
 
 def read_json(file: Path, kind: type = dict) -> Any:

@@ -1,13 +1,16 @@
 """The "headwise" entry in a checkpoint's config: the format version, and what each pruned layer kept."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headwise.models.structure import Structure, UnitGroup
 
-NEWEST_FORMAT = 3  # for rounded models. Float ones take format 1, or 2 if they have lost feed-forward units
+ROUNDED_FORMAT = 3  # float models take format 1, or 2 if they have lost feed-forward units
+MODULE_FORMAT = 4  # for a module of the user's own
+NEWEST_FORMAT = MODULE_FORMAT
 # Not the usual name, so that no other tool takes the integers for weights.
 ROUNDED_FILES = {"int8": "model-int8.safetensors", "int4": "model-int4.safetensors"}
+_MODULE_PARTS = ("attention", "stock_shapes", "tied", "dtypes", "outputs")
 
 
 class Manifest(NamedTuple):
@@ -15,12 +18,12 @@ class Manifest(NamedTuple):
     added_biases: list[str]  # layers whose output projection has a bias, where the family has none
     acceleration: dict[str, object] | None = None  # of a rounded model: the arguments that `accelerate` had
     widths: Mapping[str, int] = {}  # by layer name, the feed-forward units left; other layers are whole
+    module: Mapping[str, Any] | None = None  # of a module of the user's own
 
     @property
     def weights_file(self) -> str:
-        """Of a rounded model."""
-        assert self.acceleration is not None
-        return ROUNDED_FILES[str(self.acceleration["precision"])]
+        """Unless transformers wrote it, perhaps in shards."""
+        return "model.safetensors" if self.acceleration is None else ROUNDED_FILES[str(self.acceleration["precision"])]
 
 
 def layer_name(group: UnitGroup) -> str:
@@ -56,7 +59,12 @@ def read_manifest(entry: object) -> Manifest:
     if not isinstance(widths, dict) or not is_index_list(list(widths.values())):
         raise ValueError('config.json is damaged: "widths" must give each pruned layer its number of units')
     precisions = ("int8",) if version == 2 else tuple(ROUNDED_FILES)
-    if (settings is not None or not widths or version > 2) and (
+    module = entry.get("module") if version == MODULE_FORMAT else None
+    if version == MODULE_FORMAT and not (
+        isinstance(module, dict) and all(isinstance(module.get(part), dict) for part in _MODULE_PARTS)
+    ):
+        raise ValueError(f'config.json is damaged: "module" must give {", ".join(_MODULE_PARTS)}')
+    if (settings is not None or version == ROUNDED_FORMAT or not (widths or module)) and (
         not isinstance(settings, dict)
         or settings.get("precision") not in precisions
         or not isinstance(settings.get("skip_padding", ""), bool | None)
@@ -65,7 +73,7 @@ def read_manifest(entry: object) -> Manifest:
             f'config.json is damaged: "acceleration" must give "precision" ({" or ".join(precisions)}), '
             'and "skip_padding"'
         )
-    return Manifest(kept, biases, settings, widths)
+    return Manifest(kept, biases, settings, widths, module)
 
 
 def is_index_list(value: object) -> bool:
