@@ -50,8 +50,8 @@ def search_beams(request: Request) -> Any:
     while True:
         if all_logits is not None:
             all_logits += (torch.from_numpy(logits.copy()),)
-        for block in [logits] if len(rows) == len(ids) else [logits[text * width :][:width] for text in texts]:
-            normalize(block)
+        for part in _parts(texts, len(search.totals)):
+            normalize(logits[part.start * width : part.stop * width])
         scores = sampler.process(ids, logits, rows, is_private=True)
         if all_scores is not None:
             all_scores += (tensor_of(scores).clone(),)
@@ -187,9 +187,10 @@ def _highest_by_folds(scores: Floats, totals: Floats, texts: list[int], count: i
     columns = max(count, math.ceil(vocabulary / _FOLDS))
     folds, rest = divmod(vocabulary, columns)
     peaks = np.zeros((len(scores), width, columns), np.float32)
-    for text in texts:
-        scores[text, :, : folds * columns].reshape(width, folds, columns).max(1, out=peaks[text])
-        np.maximum(peaks[text, :, :rest], scores[text, :, folds * columns :], out=peaks[text, :, :rest])
+    folded = scores[:, :, : folds * columns].reshape(len(scores), width, folds, columns)
+    for part in _parts(texts, len(scores)):
+        torch.amax(torch.from_numpy(folded[part]), 2, out=torch.from_numpy(peaks[part]))  # on all threads
+    np.maximum(peaks[:, :, :rest], scores[:, :, folds * columns :], out=peaks[:, :, :rest])
     peaks += totals[:, :, None]
     beams, starts = np.divmod(_highest(peaks.reshape(len(scores), -1), count)[1][:, :, None], columns)
     each, tokens = np.arange(len(scores))[:, None], starts + np.arange(0, vocabulary, columns)
@@ -207,6 +208,11 @@ def _highest(values: Floats, count: int) -> tuple[Floats, Ids]:
     """Along the last axis, and their places. It is torch that decides among equals, as in stock."""
     found, places = torch.from_numpy(values).topk(count)
     return found.numpy(), places.numpy()
+
+
+def _parts(texts: list[int], count: int) -> list[slice]:
+    """These of so many texts, in one piece if they are all."""
+    return [slice(0, count)] if len(texts) == count else [slice(text, text + 1) for text in texts]
 
 
 def _rows_of(texts: list[int], each: int) -> list[int]:
