@@ -9,7 +9,7 @@ Combine masks with `&` and `|`. Query i stands at key position p = i + offset, a
 from numbers import Integral
 
 from headwise.masks.kinds import Both, Dense, Documents, Either, KeyLengths, Mask, Padding, QueryLengths, Window
-from headwise.masks.shapes import Numbers, element_kind, is_integer
+from headwise.masks.shapes import Array, Numbers, element_kind, is_integer
 
 __all__ = ["Mask", "allow", "block", "causal", "documents", "lengths", "padding", "window"]
 
@@ -54,12 +54,12 @@ def documents(ids: Numbers) -> Mask:
 
 def allow(t: Numbers) -> Mask:
     """The pairs where `t` is True. It is [Q, K], or has the scores' full rank with 1s to broadcast."""
-    return Dense(_held(t, "allow", "booleans (pass numbers to add as score_bias)", ("bool",)), False)
+    return Dense(_flags(t, "allow"), False)
 
 
 def block(t: Numbers) -> Mask:
     """The pairs where `t` is False. It is [Q, K], or has the scores' full rank with 1s to broadcast."""
-    return Dense(_held(t, "block", "booleans (pass numbers to add as score_bias)", ("bool",)), True)
+    return Dense(_flags(t, "block"), True)
 
 
 def _reach(value: object, name: str) -> int | None:
@@ -78,6 +78,23 @@ def _counts(value: object, name: str) -> object:
     if value < 0:
         raise ValueError(f"{name} must not be negative; got {value}")
     return min(int(value), _FARTHEST) if isinstance(value, Integral) else value
+
+
+def _flags(value: object, name: str) -> object:
+    cure = "pass numbers to add as score_bias"
+    if element_kind(value) in ("int", "float") and _is_zeros_and_ones(value):  # as a bias they would hide nothing
+        cure = "convert zeros and ones with .bool(), or with != 0"
+    return _held(value, name, f"booleans ({cure})", ("bool",))
+
+
+def _is_zeros_and_ones(value: Array) -> bool:
+    if isinstance(value, (list, tuple, range)):
+        return all(map(_is_zeros_and_ones, value))
+    fits = (value == 0) | (value == 1)
+    try:
+        return bool(fits if isinstance(fits, bool) else fits.all())
+    except (RuntimeError, ValueError):  # a trace has no values, and this advice is the harmless one
+        return True
 
 
 def _held(value: object, name: str, expected: str, kinds: tuple[str, ...]) -> object:

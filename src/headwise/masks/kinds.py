@@ -198,7 +198,8 @@ def check_mask(mask: object) -> Mask:
     if not isinstance(mask, Mask):
         raise TypeError(
             f"expected a mask from headwise.masks; got {type(mask).__name__}. Wrap booleans in masks.allow "
-            "(True is seen) or masks.block (True is hidden), and pass numbers to add as score_bias"
+            "(True is seen) or masks.block (True is hidden), after .bool() for zeros and ones. Pass other numbers, "
+            "which are to be added, as score_bias"
         )
     return mask
 
