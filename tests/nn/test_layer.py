@@ -245,3 +245,47 @@ def test_bad_calls(arguments, error, words):
 def test_additive_scoring_refuses_a_score_bias():
     with pytest.raises(ValueError, match="score_bias"):
         hw.MultiHeadAttention(8, 2, scoring="additive")(torch.ones(3, 8), score_bias=torch.ones(3, 3))
+
+
+@pytest.mark.parametrize("kind", [masks.allow, masks.block])
+def test_zeros_and_ones_are_not_sent_to_score_bias(kind):
+    seen = torch.ones(3, 3).tril()
+    for flags in (seen, seen.long(), seen.numpy(), seen.tolist(), seen.to("meta")):
+        with pytest.raises(TypeError, match=r"\.bool\(\)") as caught:
+            kind(flags)
+        assert "score_bias" not in str(caught.value)
+    with pytest.raises(TypeError, match="as score_bias"):
+        kind(seen.log())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", range(20))
+def test_self_attention_in_inference_matches_the_formula(seed):
+    rng = random.Random(seed)
+    draws = {"num_kv_heads": 2, "value_head_dim": 5, "bias": False, "scale": 0.7, "softcap": 0.5, "gated": True}
+    draws |= {"alibi": [0.5, 0.2, 0.1, 0.0], "dropout": 0.5}
+    layer = hw.MultiHeadAttention(12, 4, **{name: v for name, v in draws.items() if rng.random() < 0.3}).eval()
+    x = torch.randn(rng.choice((1, 7)), rng.choice((0, 1, 3)), 12).transpose(0, 1)
+    visible = torch.ones(x.shape[1], x.shape[1]).tril().bool()
+    assert_close(layer(x, mask=masks.causal()), layer_by_hand(layer, x, visible=visible)[0])
+    for wrong, message in ((x[..., :5], "last axis of 12"), (torch.ones(1, 2, 12).double(), "layer's dtype")):
+        with pytest.raises((ValueError, TypeError), match=message):
+            layer(wrong)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("route", ["hook", "global hook", "forward", "class"])
+def test_a_changed_projection_is_called_in_inference(route, monkeypatch, request):
+    layer, x = hw.MultiHeadAttention(8, 2).eval(), torch.randn(1, 3, 8)
+
+    def silence(module, _, output):
+        return output * (module is not layer.v_proj)
+
+    if route == "forward":
+        layer.v_proj.forward = torch.zeros_like
+    elif route == "class":
+        monkeypatch.setattr(nn.Linear, "forward", lambda own, x: silence(own, x, x @ own.weight.T + own.bias))
+    else:
+        add = layer.v_proj.register_forward_hook if route == "hook" else nn.modules.module.register_module_forward_hook
+        request.addfinalizer(add(silence).remove)
+    assert_close(layer(x), layer.out_proj.bias.expand(1, 3, 8))

@@ -78,3 +78,10 @@ def test_they_add_parameters_only_when_asked_for():
         hw.MultiHeadAttention(8, 2, qk_norm=True)
     with pytest.raises(TypeError, match="True or False"):
         hw.MultiHeadAttention(8, 2, gated="sigmoid")
+
+
+def test_a_norm_may_be_replaced_by_one_with_no_weight():
+    layer, x = hw.MultiHeadAttention(8, 2, qk_norm="rms"), torch.randn(2, 3, 8)
+    expected = layer_by_hand(layer, x)[0]
+    layer.q_norm = nn.RMSNorm(4, 1e-6, elementwise_affine=False)
+    assert_close(layer(x), expected)

@@ -13,7 +13,7 @@ from headwise.masks import Mask, shapes
 from headwise.masks.kinds import Documents, Window, leaves
 from headwise.masks.layer_settings import NORM_EPS, LayerSettings, check_inputs_agree, check_slopes
 from headwise.masks.shapes import Numbers, Offset, Selection
-from headwise.nn import sliding
+from headwise.nn import plain_pass, sliding
 from headwise.nn.cache import KVCache
 from headwise.nn.observers import Pass, is_observed, report
 from headwise.nn.projections import check_tokens, in_projections, merge_heads, not_scriptable, project, split_heads
@@ -149,6 +149,10 @@ class MultiHeadAttention(nn.Module, LayerSettings):
                 is at j, and query i at i + offset. Tokens that extend a cache follow its last one.
             cache: holds the keys and values of earlier calls, and takes those of this one.
         """
+        is_plain = score_bias is offset is positions is cache is None and type(self) is MultiHeadAttention
+        is_plain = is_plain and (key is None or key is query) and (value is None or value is query)
+        if is_plain and (output := plain_pass.attend(self, query, mask)) is not None:
+            return output
         heads = self.head_outputs(
             query, key, value, mask=mask, score_bias=score_bias, offset=offset, positions=positions, cache=cache
         )
@@ -260,7 +264,8 @@ class MultiHeadAttention(nn.Module, LayerSettings):
 
     def _normed(self, norm: nn.Module, heads: Tensor) -> Tensor:
         """Under autocast the heads are narrower than the norm's weight, and must stay like the values."""
-        return norm(heads.to(getattr(norm, "weight", heads).dtype)).to(heads.dtype)
+        weight = getattr(norm, "weight", None)
+        return norm(heads if weight is None else heads.to(weight.dtype)).to(heads.dtype)
 
     def _gates(self, query: Tensor) -> Tensor:
         gates = self._heads(self.gate_proj, query, "query", self.query_dim, self.num_heads, self.value_head_dim)
