@@ -36,6 +36,18 @@ def test_four_axes_are_a_batch_when_the_tokens_are():
     assert_shows(found[1]["0.2"], weights[1, 2])
 
 
+@pytest.mark.parametrize("keys", [4, 6])
+@pytest.mark.parametrize("framework", ["torch", "mlx.core"])
+def test_what_a_layer_gives_is_a_batch_unless_the_tokens_are_one_text(framework, keys):
+    weights = random_weights(2, 5, 4, keys)
+    array = pytest.importorskip(framework).asarray(weights)
+    assert_shows(contents(hw.view(array))[1]["0.4"], weights[1, 4])
+    assert "2 samples" in hw.view(array).notes[0] and "2 layers" in hw.view(weights).notes[0]
+    for layers in (hw.view(array, list("abcdef"[:keys]), query_tokens=list("abcd")), hw.view(list(array))):
+        assert_shows(contents(layers)[0]["1.4"], weights[1, 4])
+        assert not layers.notes
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("framework", ["torch", "mlx.core"])
 def test_other_frameworks(framework, dtype):

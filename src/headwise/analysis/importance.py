@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import length_hint
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from headwise.analysis.scoring import Method, check_losses, choose_method, mean_scores, needs_labels
 from headwise.checkpoints.loading import tokenizer_of_output
 from headwise.data.batching import IGNORED, Batch
 from headwise.models.edits import Edit
@@ -24,7 +25,6 @@ from headwise.running.runner import measuring
 from headwise.running.texts import CHRF, WER
 from headwise.support.progress import Progress
 
-Method = Literal["sensitivity", "gradient", "ablation"]
 Loss = Callable[[Any, Any], Tensor]  # of the model's output and the batch
 
 
@@ -55,11 +55,7 @@ def score_heads(
     """
     if metric is not None and (loss is not None or method not in (None, "ablation")):
         raise ValueError('a metric is measured by switching each head off: use it with no loss, and method="ablation"')
-    method = method or ("sensitivity" if loss is None else "gradient")
-    if method not in get_args(Method):
-        raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}")
-    if loss is not None and method == "sensitivity":
-        raise ValueError('the "sensitivity" method uses no loss: leave it out, or choose "gradient" or "ablation"')
+    method = choose_method(method, has_loss=loss is not None)
     score = {"sensitivity": _sensitivity, "gradient": _gradient, "ablation": _ablation}[method]
 
     with measuring():
@@ -82,13 +78,7 @@ def score_heads(
                 sums[:-1] += scores.cpu().double().sum(0)
                 sums[-1] += len(scores)
         sums = ranks.total(sums)
-    if not sums[-1]:
-        raise ValueError(
-            "there are no examples to score: batches is empty, is an iterator that was used up, or every label is -100"
-        )
-    if not sums.isfinite().all():
-        raise ValueError("the scores are not finite: look for NaN in the batches or the loss, and try float32")
-    return dict(zip(heads, (sums[:-1] / sums[-1]).tolist(), strict=True))
+    return mean_scores(heads, sums[:-1].tolist(), sums[-1].item())
 
 
 def _equally_weighted(predictor: Predictor, batch: Batch, loss: Loss | None) -> list[Batch]:
@@ -169,17 +159,12 @@ def _losses(predictor: Predictor, batch: Batch, loss: Loss | None) -> tuple[Tens
     if loss is None:
         prediction = predictor(batch)
         if prediction.targets is None:
-            raise ValueError(
-                'the "gradient" method needs labels that fit the model\'s output, or a loss: give them, or use the '
-                'label-free method, "sensitivity"'
-            )
+            raise needs_labels()
         losses, labelled = prediction.label_losses(), prediction.labelled
         return prediction.per_example(losses, labelled), prediction.per_example(labelled.to(losses)) > 0
     result, examples = predictor.call(batch, with_labels=True)
     losses = loss(result, as_given(batch))
-    if not isinstance(losses, Tensor) or losses.shape not in ((), (examples,)):
-        got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
-        raise ValueError(f"loss must return a tensor of {examples} losses, one an example, or their mean; got {got}")
+    check_losses(losses, Tensor, examples)
     return losses.expand(examples), losses.new_ones(examples, dtype=torch.bool)
 
 

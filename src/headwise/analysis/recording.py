@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +17,10 @@ from headwise.models.gates import intercept
 from headwise.models.heads import removed_heads, structure_of
 from headwise.models.names import Head, HeadLike, Heads, choose_heads
 from headwise.models.patching import patch_with
+from headwise.models.requests import What, check_what
 from headwise.models.structure import Site
 from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel
 from headwise.nn.observers import Pass
-
-What = Literal["weights", "scores", "outputs"]
 
 
 class Maps(Mapping[Head, Tensor]):
@@ -71,8 +69,7 @@ def record(
     for each sequence returned, and after a pipeline's `encode` or `predict` one for each input, in the order
     given. With `local`, only the calling thread's passes are kept.
     """
-    if what not in get_args(What):
-        raise ValueError(f"what must be one of {', '.join(get_args(What))}; got {what!r}")
+    check_what(what)
     with Edit(local=local) as edit:
         patch_with(edit, model)
         keep_padded_length(edit, model)

@@ -1,5 +1,6 @@
 """The settings of `MultiHeadAttention` and the checks on its inputs, shared by every framework."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ class LayerSettings:
 
     alibi: Any
     score_weight: Any
+    kv_index: tuple[int, ...] | None  # each head's key-value head, where removal has left groups of unequal size
     qk_norm: str | None = None  # these two defaults serve pickles that lack them
     gated = False
 
@@ -60,6 +62,20 @@ class LayerSettings:
     def _set_dropout(self, dropout: float, output_dropout: float) -> None:
         self.dropout = check_probability(dropout, "dropout")
         self.output_dropout = check_probability(output_dropout, "output_dropout")
+
+    def _kv_heads_of(self, kept: Sequence[int]) -> list[int]:
+        """The key-value head of each of these heads."""
+        index = getattr(self, "kv_index", None)
+        return [index[at] if index else at // (self.num_heads // self.num_kv_heads) for at in kept]
+
+    def _keep_heads(self, kept: Sequence[int]) -> None:
+        """Count only the heads at these positions. The caller cuts the arrays."""
+        groups = self._kv_heads_of(kept)
+        used = sorted(set(groups))
+        if isinstance(self.alibi, tuple):
+            self.alibi = tuple(self.alibi[at] for at in kept)
+        self.num_heads, self.num_kv_heads = len(kept), len(used)
+        self.kv_index = tuple(map(used.index, groups)) if len(set(Counter(groups).values())) > 1 else None
 
     def _score_options(self, score_bias: Numbers | None, offset: Offset) -> dict[str, Any]:
         """The keywords for `attention` or `additive_attention`, and for `attention_weights`."""

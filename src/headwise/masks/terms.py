@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from types import ModuleType
 
 from headwise.masks.kinds import Both, Dense, Either, KeyLengths, Mask, Padding, QueryLengths, ScoreIndices, Window
 from headwise.masks.shapes import Array, is_integer
@@ -53,6 +54,18 @@ def unpadded_keys(terms: list[Mask], at: ScoreIndices) -> Array | None:
     """[B or 1, 1, K, 1]: False at the keys that `lengths` or `padding` hides from every query, if one does."""
     padding = joined([term for term in terms if isinstance(term, KeyLengths | Padding)])
     return None if padding is None else booleans(padding, at).any(2)[..., None]
+
+
+def unpadded_tokens(mask: Mask, length: int, arrays: ModuleType) -> Array | None:
+    """Booleans [B, length], False on padding, if an unbound mask says. `arrays` is torch or NumPy."""
+    if isinstance(mask, Both):
+        left = unpadded_tokens(mask.left, length, arrays)
+        return unpadded_tokens(mask.right, length, arrays) if left is None else left
+    if isinstance(mask, Padding):
+        return arrays.asarray(mask.keep) != 0
+    if isinstance(mask, KeyLengths | QueryLengths) and (counts := arrays.asarray(mask.counts)).ndim == 1:
+        return arrays.arange(length, device=counts.device) < counts[:, None]
+    return None
 
 
 def varies_by_query(mask: Mask) -> bool:

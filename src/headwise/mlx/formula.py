@@ -33,7 +33,7 @@ def dropped(array: mx.array, share: float) -> mx.array:
 
 def weights(call: Call, heads: mx.array | None = None, rows: mx.array | None = None) -> tuple[mx.array, mx.array]:
     """The weights of the given heads and rows, in the type that sums run in, and which of those rows see no key."""
-    scores = _scores(call, heads, rows)
+    scores = masked_scores(call, heads, rows)
     empty = (scores == -math.inf).all(-1, keepdims=True)
     if call.sink_logits is not None:
         sinks = mx.broadcast_to(_select(call.sink_logits, 0, heads)[:, None, None], (*scores.shape[:3], 1))
@@ -70,7 +70,7 @@ def bias(call: Call, at: ScoreIndices, heads: mx.array | None = None, rows: mx.a
     return -penalty if added is None else added - penalty
 
 
-def _scores(call: Call, heads: mx.array | None, rows: mx.array | None) -> mx.array:
+def masked_scores(call: Call, heads: mx.array | None, rows: mx.array | None) -> mx.array:
     dtype = sum_dtype(call.q.dtype)
     q = _select(_select(call.q, 1, heads), 2, rows).astype(dtype)
     k = _for_query_heads(call.k, call, heads).astype(dtype)

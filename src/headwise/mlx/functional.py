@@ -1,5 +1,7 @@
 """Attention as functions of MLX arrays. Shapes, arguments and rules are those of `headwise.functional`."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from headwise.masks import Mask
@@ -69,6 +71,14 @@ def attention_weights(
     call = check_call(q, k, k, mask, offset, scale, softcap, score_bias, alibi, sink_logits, score_weight=w)
     shares, _ = formula.weights(call, _indices(heads, "heads", q.shape[-3]), _indices(rows, "rows", q.shape[-2]))
     return call.unflatten(shares.astype(q.dtype))
+
+
+def attention_scores(
+    q: mx.array, k: mx.array, mask: Mask | None, *, heads: Selection = None, w: mx.array | None = None, **options: Any
+) -> mx.array:
+    """What `attention_weights` normalises, [..., H, Q, K]. It takes the same `options`."""
+    call = check_call(q, k, k, mask, score_weight=w, **options)
+    return call.unflatten(formula.masked_scores(call, _indices(heads, "heads", q.shape[-3]), None))
 
 
 def _indices(chosen: Selection, name: str, count: int) -> mx.array | None:

@@ -7,7 +7,7 @@ from mlx import nn
 
 from headwise.masks import Mask, layer_settings
 from headwise.masks.shapes import Numbers, Offset, Selection
-from headwise.mlx import functional
+from headwise.mlx import functional, taps
 from headwise.mlx.formula import dropped
 
 
@@ -71,7 +71,11 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
     ) -> mx.array:
         """The output, [..., Q, dim]. `key` defaults to `query`, and `value` to `key`."""
         heads = self.head_outputs(query, key, value, mask=mask, score_bias=score_bias, offset=offset)
-        output = self.out_proj(heads.swapaxes(-3, -2).flatten(-2, -1))
+        merged = heads.swapaxes(-3, -2).flatten(-2, -1)
+        if merged.size:
+            output = self.out_proj(merged)
+        else:  # as when every head was removed: MLX multiplies an empty array only if it has two axes
+            output = self.out_proj(merged.flatten(0, -2)).reshape(*merged.shape[:-1], self.dim)
         return dropped(output, self.output_dropout) if self.training else output
 
     def head_outputs(
@@ -88,16 +92,17 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
         key = query if key is None else key
         value = key if value is None else value
         q, k = self._queries_and_keys(query, key)
-        v = _heads(self.v_proj, value, "value", self.value_dim, self.num_kv_heads)
+        v = self._for_query_heads(_heads(self.v_proj, value, "value", self.value_dim, self.value_head_dim))
         layer_settings.check_inputs_agree(query.shape, key.shape, value.shape)
         attend: Callable[..., mx.array] = (
             functional.attention if self.scoring == "dot" else functional.additive_attention
         )
         dropout = self.dropout if self.training else 0.0
-        heads = attend(q, k, v, mask=mask, dropout=dropout, **self._score_options(score_bias, offset))
+        options = self._score_options(score_bias, offset)
+        heads = attend(q, k, v, mask=mask, dropout=dropout, **options)
         if self.gated:
-            heads = heads * mx.sigmoid(_heads(self.gate_proj, query, "query", self.query_dim, self.num_heads))
-        return heads
+            heads = heads * mx.sigmoid(_heads(self.gate_proj, query, "query", self.query_dim, self.value_head_dim))
+        return taps.tapped(self, taps.Pass(q, k, mask, options), heads)
 
     def attention_weights(
         self,
@@ -119,15 +124,20 @@ class MultiHeadAttention(nn.Module, layer_settings.LayerSettings):
         return f"dim={self.dim}, num_heads={self.num_heads}, head_dim={self.head_dim}, scoring={self.scoring!r}"
 
     def _queries_and_keys(self, query: mx.array, key: mx.array) -> tuple[mx.array, mx.array]:
-        q = _heads(self.q_proj, query, "query", self.query_dim, self.num_heads)
-        k = _heads(self.k_proj, key, "key", self.key_dim, self.num_kv_heads)
-        return (q, k) if self.qk_norm is None else (self.q_norm(q), self.k_norm(k))
+        q = _heads(self.q_proj, query, "query", self.query_dim, self.head_dim)
+        k = _heads(self.k_proj, key, "key", self.key_dim, self.head_dim)
+        if self.qk_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return q, self._for_query_heads(k)
+
+    def _for_query_heads(self, array: mx.array) -> mx.array:
+        return mx.take(array, mx.array(self["kv_index"]), -3) if "kv_index" in self else array
 
 
-def _heads(projection: nn.Module, x: mx.array, name: str, width: int, heads: int) -> mx.array:
+def _heads(projection: nn.Module, x: mx.array, name: str, width: int, head_dim: int) -> mx.array:
     if not isinstance(x, mx.array):
         raise layer_settings.not_an_array(x, name, "an mlx.core.array")
     if x.ndim < 2 or x.shape[-1] != width:
         raise ValueError(f"expected {name} with a length axis and a last axis of {width}; got {list(x.shape)}")
     projected = projection(x)
-    return mx.unflatten(projected, -1, (heads, projected.shape[-1] // heads)).swapaxes(-3, -2)
+    return projected.reshape(*x.shape[:-1], projected.shape[-1] // head_dim, head_dim).swapaxes(-3, -2)

@@ -1,11 +1,9 @@
 """Read, scale or replace what each head hands to the output projection."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Real
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +11,12 @@ from torch import Tensor, nn
 from headwise.models.cursor import Cursor, is_generating, notice_generation
 from headwise.models.edits import Edit
 from headwise.models.heads import structure_of
-from headwise.models.names import Head, HeadLike, choose_heads
+from headwise.models.names import Head, HeadLike
 from headwise.models.patching import patch_with
+from headwise.models.requests import by_head, gates_by_head, misfit_gate, told
 from headwise.models.structure import Site, Structure
 from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel, lend_forward
 
-Value = TypeVar("Value")
 Replacement = float | Tensor | Callable[[Tensor], Tensor]
 Change = Callable[[Tensor, int], Tensor]  # of one head's output [B, ..., Q, Dv] and the place of its first query
 
@@ -31,15 +29,8 @@ def gate_heads(model: nn.Module, gates: Mapping[HeadLike, float | Tensor], *, lo
     a position. In generation, Q counts from the start of the sequence, and later positions are not gated. With `local`,
     only the calling thread's passes are gated.
     """
-    if not isinstance(gates, Mapping):
-        raise TypeError(f'gates must map heads to numbers, as in {{"5.3": 0.0}}, got {type(gates).__name__}')
     structure = structure_of(model)
-    chosen = _by_head(structure, gates)
-    for head, gate in chosen.items():
-        if not (isinstance(gate, Real) or (isinstance(gate, Tensor) and (gate.numel() == 1 or gate.ndim <= 2))):
-            raise TypeError(f"the gate of head {head} must be one number, or a tensor [B] or [B, Q]; got {_told(gate)}")
-        if isinstance(gate, Real) and not math.isfinite(gate):
-            raise ValueError(f"the gate of head {head} must be finite, got {gate}")
+    chosen = gates_by_head(structure.heads, gates, Tensor)
     shapes = [(*gate.shape, 1, 1, 1)[:3] for gate in chosen.values() if isinstance(gate, Tensor)]
     with Edit(local=local) as edit:
         _change_heads(edit, structure, {head: partial(_gated, head, gate) for head, gate in chosen.items()}, shapes)
@@ -57,10 +48,10 @@ def replace_heads(model: nn.Module, values: Mapping[HeadLike, Replacement], *, l
     if not isinstance(values, Mapping):
         raise TypeError(f'values must map heads to tensors, as in {{"5.3": mean}}, got {type(values).__name__}')
     structure = structure_of(model)
-    chosen = _by_head(structure, values)
+    chosen = by_head(structure.heads, values)
     for head, value in chosen.items():
         if not (isinstance(value, Real | Tensor) or callable(value)):
-            raise TypeError(f"the value of head {head} must be a tensor, a number or a function; got {_told(value)}")
+            raise TypeError(f"the value of head {head} must be a tensor, a number or a function; got {told(value)}")
     shapes = [(1, 1, 1, *value.shape)[-3:] for value in chosen.values() if isinstance(value, Tensor)]
     changes = {head: partial(_replaced, head, value) for head, value in chosen.items()}
     with Edit(local=local) as edit:
@@ -79,11 +70,6 @@ def intercept(edit: Edit, site: Site, visit: Callable[[Tensor], Tensor | None]) 
     lend_forward(edit, site.module)
     # This must run before a sharded projection's own hook, which joins this rank's heads with the others'.
     edit.before(site.output.module, hook, prepend=True)
-
-
-def _by_head(structure: Structure, given: Mapping[HeadLike, Value]) -> dict[Head, Value]:
-    present = structure.heads
-    return {head: value for name, value in given.items() for head in choose_heads(present, [name])}
 
 
 def _change_heads(
@@ -114,24 +100,20 @@ def _gated(head: Head, gate: float | Tensor, output: Tensor, start: int) -> Tens
         return output * factor.reshape(())
     factor = factor.reshape(len(factor), *[1] * (output.ndim - 3), -1, 1)
     if (fitted := _fitted(factor, output, start, beyond=torch.ones_like(output))) is None:
-        samples, queries = len(output), output.shape[-2]
-        raise ValueError(
-            f"the gate of head {head} must be one number, [{samples}] or [{samples}, {queries}], as the pass has "
-            f"{samples} samples of {queries} positions; got {_told(gate)}"
-        )
+        raise misfit_gate(head, gate, len(output), output.shape[-2])
     return output * fitted
 
 
 def _replaced(head: Head, value: Replacement, output: Tensor, start: int) -> Tensor:
     given = value(output.clone()) if callable(value) else value  # a function may write into its argument
     if not isinstance(given, Real | Tensor):
-        raise TypeError(f"the function for head {head} must return a tensor; got {_told(given)}")
+        raise TypeError(f"the function for head {head} must return a tensor; got {told(given)}")
     tensor = torch.as_tensor(given, dtype=output.dtype, device=output.device)
     fitted = _broadcast(tensor, output) if callable(value) else _fitted(tensor, output, start, beyond=output)
     if fitted is None:
         raise ValueError(
             f"the value of head {head} must broadcast to its output, [B, Q, Dv] = {list(output.shape)}; "
-            f"got {_told(given)}"
+            f"got {told(given)}"
         )
     return fitted
 
@@ -151,7 +133,3 @@ def _broadcast(values: Tensor, output: Tensor) -> Tensor | None:
     pairs = zip(reversed(values.shape), reversed(output.shape), strict=False)
     fits = values.ndim <= output.ndim and all(given in (1, needed) for given, needed in pairs)
     return values.expand_as(output) if fits else None
-
-
-def _told(value: object) -> str:
-    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"

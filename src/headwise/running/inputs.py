@@ -1,7 +1,6 @@
 """What a batch says about its examples."""
 
 import hashlib
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from headwise import masks
 from headwise.data.batching import Batch
+from headwise.masks.terms import unpadded_tokens
+from headwise.running.probes import seed_of
 
 AnyBatch = Mapping[str, Any] | Tensor | Sequence[Tensor]
 
@@ -64,7 +65,7 @@ def main_input(batch: Mapping[str, Any]) -> Tensor:
 def real_positions(batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
     """Booleans [B, T], False on padding, from whichever of the batch's masks has that shape."""
     for name, value in sorted(batch.items(), key=lambda item: not item[0].startswith(DECODER)):
-        found = _from_mask(value, shape[-1]) if isinstance(value, masks.Mask) else None
+        found = unpadded_tokens(value, shape[-1], torch) if isinstance(value, masks.Mask) else None
         if isinstance(value, Tensor) and name.endswith("attention_mask"):
             found = value != 0
         elif isinstance(value, Tensor) and name.endswith("key_padding_mask"):
@@ -82,8 +83,7 @@ def source_positions(batch: Batch, shape: tuple[int, ...]) -> Tensor | None:
 def fingerprints(batch: Batch, examples: int, *, batch_first: bool) -> Tensor:
     """A number for each example that depends on its content alone: not on its place, its batch or its padding."""
     rows = _unpadded_rows(main_input(batch), batch, examples, batch_first)
-    # Zeros are skipped because they are the usual padding where there is no mask.
-    return torch.tensor([zlib.crc32(row[row != 0].float().numpy().tobytes()) for row in rows])
+    return torch.tensor([seed_of(row.float().numpy()) for row in rows])
 
 
 def identities(batch: Batch, examples: int, *, batch_first: bool) -> list[bytes]:
@@ -107,14 +107,3 @@ def _unpadded_rows(values: Tensor, batch: Batch, examples: int, batch_first: boo
         values = values.expand(examples, *values.shape)
     real = source_positions(batch, values.shape[:2])
     return list(values) if real is None else [row[keep] for row, keep in zip(values, real.cpu(), strict=True)]
-
-
-def _from_mask(mask: masks.Mask, length: int) -> Tensor | None:
-    if isinstance(mask, masks.Both):
-        left = _from_mask(mask.left, length)
-        return _from_mask(mask.right, length) if left is None else left
-    if isinstance(mask, masks.Padding):
-        return torch.as_tensor(mask.keep) != 0
-    if isinstance(mask, masks.KeyLengths | masks.QueryLengths) and (counts := torch.as_tensor(mask.counts)).ndim == 1:
-        return torch.arange(length, device=counts.device) < counts[:, None]
-    return None

@@ -15,3 +15,8 @@ def require(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(
             f'this needs {package}, which is not installed: pip install "headwise[{extra}]"', name=package
         ) from None
+
+
+def is_mlx_module(value: object) -> bool:
+    """Told without importing MLX."""
+    return any(kind.__module__.startswith("mlx.nn.") for kind in type(value).__mro__)

@@ -62,7 +62,7 @@ def _split_stack(stack: str, source: object, samples: int | None) -> dict[Head, 
         raise ValueError("these are the pieces of each step of generate: run it inside headwise.record to join them")
     else:
         array = _as_array(source)
-        has_layers = array.ndim >= 5 or (array.ndim == 4 and samples in (None, 1))
+        has_layers = array.ndim >= 5 or (array.ndim == 4 and _starts_with_layers(array, samples))
         layers = [array[number] for number in range(array.shape[0])] if has_layers else [array]
     maps: dict[Head, Array] = {}
     for number, layer in enumerate(layers):
@@ -70,6 +70,21 @@ def _split_stack(stack: str, source: object, samples: int | None) -> dict[Head, 
             layer = _of_rank(layer, 4, "a layer")
             maps |= {Head(stack, number, index): layer[:, index] for index in range(layer.shape[1])}
     return maps
+
+
+def _starts_with_layers(array: object, samples: int | None) -> bool:
+    """Of four axes. Where no tokens say, a torch or MLX array is a batch, as every attention function gives."""
+    return isinstance(array, np.ndarray) if samples is None else samples == 1
+
+
+def guessed_axes(source: object, samples: int | None) -> list[str]:
+    """A note for the page, if nothing told what the first of four axes counts."""
+    shape: tuple[int, ...] = getattr(source, "shape", ())
+    if samples is not None or len(shape) != 4 or shape[0] == 1:
+        return []
+    if _starts_with_layers(source, None):
+        return [f"first axis read as {shape[0]} layers: for samples, view [weights]"]
+    return [f"first axis read as {shape[0]} samples: for layers, view list(weights)"]
 
 
 def _as_array(source: object) -> Array:

@@ -12,8 +12,9 @@ import numpy as np
 
 from headwise.analysis.roles.result import Roles
 from headwise.models.names import Head, Heads, is_vision_stack, stack_kind
+from headwise.support.extras import is_mlx_module
 from headwise.support.files import PathLike, atomic_file
-from headwise.viewer.arrays import Array, split_heads
+from headwise.viewer.arrays import Array, guessed_axes, split_heads
 from headwise.viewer.axes import Query, Sequences, read_images, read_tokens, sequences_of
 from headwise.viewer.figures import draw_figure
 from headwise.viewer.page import render_frame, render_page
@@ -130,7 +131,8 @@ def view(
     Args:
         source: a model, or its hub name or folder. Or weights: the maps of `record`, a transformers output or its
             `attentions`, or a NumPy, torch or MLX array [K], [Q, K], [H, Q, K], [L, H, Q, K] or [L, B, H, Q, K].
-            Four axes are [B, H, Q, K] where `inputs`, `tokens` or `image` has an entry for each sample.
+            Four axes are [B, H, Q, K] where `inputs`, `tokens` or `image` has an entry for each sample, and for a torch
+            or MLX array with none of those. Differences of weights get a signed scale.
         inputs: for a model: a text, a PIL image, the path of an image or a sound, a list of any of those, a dict of
             keyword arguments, a tensor or a tuple of arguments. For weights: the tokens, or the tokenizer's output,
             whose padding is then left out.
@@ -154,6 +156,11 @@ def view(
         from headwise.checkpoints.loading import load_served
 
         source = load_served(source, dtype="float32")
+
+    if is_mlx_module(source):
+        from headwise.viewer.mlx import run_module
+
+        source, inputs, title = run_module(source, inputs), None, title or type(source).__name__
 
     maps: Mapping[Head, Array]
     if hasattr(source, "register_forward_hook"):  # a torch module
@@ -189,7 +196,8 @@ def view(
             raise ValueError("the tokens are given twice: pass query_tokens= for those of the queries")
         elif inputs is not None:
             tokens = cast("Tokens", inputs)
-        every = split_heads(source, samples=_named(keys, queries, tokens, None, image)[0].samples())
+        count = _named(keys, queries, tokens, None, image)[0].samples()
+        every, notes = split_heads(source, samples=count), guessed_axes(source, count)
         if any(stack_kind(head.stack) in ("encoder", "cross") for head in every):
             queries = queries or Sequences()
         if len({is_vision_stack(head.stack) for head in every}) > 1:

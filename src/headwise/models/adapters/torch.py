@@ -1,6 +1,5 @@
 """Describe torch's attention and Transformer layers, and our own layer, and keep them working once they are cut."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -87,13 +86,9 @@ def _head_norm(module: nn.Module) -> Norm:
 def _after_ours_cut(site: Site, kept: Sequence[int]) -> None:
     layer: Any = site.module
     keep_along(layer, "score_weight", kept)
-    if isinstance(layer.alibi, tuple):
-        layer.alibi = tuple(layer.alibi[position] for position in kept)
-    else:
+    if not isinstance(layer.alibi, tuple):
         keep_along(layer, "alibi", kept)
-    kv_kept, kv_index = site.regroup(kept)
-    layer.num_heads, layer.num_kv_heads = len(kept), len(kv_kept)
-    layer.kv_index = kv_index if len(set(Counter(kv_index).values())) > 1 else None
+    layer._keep_heads(kept)
 
 
 def _after_torchs_cut(site: Site, kept: Sequence[int]) -> None:
