@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -35,16 +36,21 @@ def draw_figure(
     matplotlib = require("matplotlib", "matplotlib")
     require("matplotlib.figure", "matplotlib")
     # One scale for all heads. As on the page, the square root keeps small weights visible.
-    peak = max(float(np.nanmax(shown.weights(), initial=0)) for shown in maps) or 1.0
-    colours = matplotlib.colormaps["Blues"].with_extremes(bad="#e628a0")
-    scale = matplotlib.cm.ScalarMappable(matplotlib.colors.PowerNorm(0.5, 0, peak), colours)
+    peak = max(float(np.nanmax(np.abs(shown.weights()), initial=0)) for shown in maps) or 1.0
+    colours = matplotlib.colormaps["RdBu" if scene.is_signed else "Blues"].with_extremes(bad="#e628a0")
+    if scene.is_signed:
+        norm = matplotlib.colors.FuncNorm((partial(_signed_power, 0.5), partial(_signed_power, 2)), -peak, peak)
+    else:
+        norm = matplotlib.colors.PowerNorm(0.5, 0, peak)
+    scale = matplotlib.cm.ScalarMappable(norm, colours)
     if query != 0 and not any(shown.keys.picture for shown in maps):
         raise ValueError("query chooses where an image is seen from, and this view has none: see View.weights")
     if len(maps) <= _MOST_LARGE and not (removed and is_whole):
         figure = _large(scene, maps, scale, query)
     else:
         figure = _tiled(scene, maps, removed, scale, query, is_ranked)
-    bars = {} if all(shown.keys.picture for shown in maps) else {"attention weight": scale}
+    name = "change in attention weight" if scene.is_signed else "attention weight"
+    bars = {} if all(shown.keys.picture for shown in maps) else {name: scale}
     if scene.scores is not None and any(scene.score_of(shown) is not None for shown in maps):
         bars[scene.scores.label] = score_scale(scene.scores)
     panels = list(figure.axes)
@@ -56,6 +62,10 @@ def draw_figure(
         bar.ax.tick_params(labelsize=7, length=2)
         bar.outline.set_visible(False)
     return figure
+
+
+def _signed_power(power: float, values: np.ndarray) -> np.ndarray:
+    return np.sign(values) * np.abs(values) ** power
 
 
 def _large(scene: Scene, maps: list[Map], scale: "ScalarMappable", query: Query) -> "Figure":
@@ -192,7 +202,11 @@ def _draw(
         position = shown.queries.position(query)
         patches = np.nan_to_num(weights[position, picture.first :]).reshape(picture.rows, picture.columns)
         veil = np.zeros((*patches.shape, 4))
-        veil[..., 3] = 0.92 * (1 - np.sqrt(patches / (patches.max() or 1)))
+        shades = np.sqrt(np.abs(patches) / (np.abs(patches).max() or 1))
+        veil[..., 3] = 0.92 * (1 - shades)
+        if scale.norm.vmin:  # a signed scale: what changed is tinted too
+            veil[..., :3] = scale.cmap(0.5 + 0.4 * np.sign(patches))[..., :3] * shades[..., None]
+            veil[..., 3] += 0.5 * shades
         panel.imshow(picture.pixels, extent=extent)
         panel.imshow(veil, extent=extent, interpolation="none")
         if shown.queries is shown.keys and position >= picture.first:
@@ -201,9 +215,11 @@ def _draw(
             down = np.interp(row + np.array([0, 0, 1, 1]), (0, picture.rows), (extent[3], extent[2]))
             panel.fill(across, down, fill=False, edgecolor="#ff8a3d", linewidth=1)
         return
-    # Downsample by the maximum, so that a line one weight wide stays visible.
+    # Downsample by the largest in size, so that a line one weight wide stays visible.
     for axis, length in enumerate(weights.shape):
-        weights = np.maximum.reduceat(weights, np.arange(0, length, math.ceil(length / (_DOTS * inches))), axis=axis)
+        starts = np.arange(0, length, math.ceil(length / (_DOTS * inches)))
+        low, high = (extreme.reduceat(weights, starts, axis=axis) for extreme in (np.minimum, np.maximum))
+        weights = np.where(-low > high, low, high)
     panel.imshow(weights, extent=extent, cmap=scale.cmap, norm=cast("Normalize", scale.norm), interpolation="none")
 
 

@@ -13,7 +13,7 @@ from headwise.models.names import Head
 from headwise.support.terminal import printable
 from headwise.viewer.axes import Axis
 from headwise.viewer.patterns import Role
-from headwise.viewer.scene import DIGITS, NOT_A_NUMBER, Map, Scene
+from headwise.viewer.scene import DIGITS, NEGATIVE, NOT_A_NUMBER, Map, Scene
 from headwise.viewer.scores import Scores
 
 _SCRIPTS = ("data", "paint", "address", "grid", "plot", "heatmap", "lines", "overlay", "snapshot", "main")
@@ -55,6 +55,7 @@ def _describe(scene: Scene) -> dict[str, object]:
         "scores": scene.scores and _describe_scores(scene.scores),
         "digits": DIGITS,
         "notANumber": NOT_A_NUMBER,
+        "signBit": NEGATIVE if scene.is_signed else 0,
         "meanings": {name: role.meaning for shown in maps for name, role in scene.roles_of(shown).items()},
         "roles": {str(head): _describe_roles(roles) for head, roles in scene.roles.items()},
         "axes": [_describe_axis(axis) for axis in axes],

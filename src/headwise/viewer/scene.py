@@ -16,6 +16,7 @@ from headwise.viewer.scores import Scores
 MOST_WEIGHTS = 50_000_000
 DIGITS = 4  # of each weight, after the point
 NOT_A_NUMBER = 0xFFFF
+NEGATIVE = 0x8000  # the bit of a step's sign
 MEAN = -1  # as the index of a head: the mean over its layer
 _ROUNDING = 0.01  # how far past 1 a half-precision weight can land
 
@@ -25,14 +26,15 @@ class Map:
     """One head on one sample."""
 
     head: Head
-    steps: np.ndarray  # [Q, K] weights, in whole steps of the last digit
+    steps: np.ndarray  # [Q, K] weights, as a sign and whole steps of the last digit
     queries: Axis
     keys: Axis
     measures: dict[str, float]
     patterns: dict[str, Role]
 
     def weights(self) -> np.ndarray:
-        return np.where(self.steps == NOT_A_NUMBER, np.nan, self.steps / np.float32(10**DIGITS))
+        sizes = (self.steps & (NEGATIVE - 1)) / np.float32(10**DIGITS)
+        return np.where(self.steps == NOT_A_NUMBER, np.nan, np.where(self.steps & NEGATIVE, -sizes, sizes))
 
 
 @dataclass
@@ -45,6 +47,11 @@ class Scene:
     scores: Scores | None = None
     removed: Sequence[Head] = ()
     predictions: Sequence[str] = ()  # one a sample
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether the maps are differences of weights. Those have no measures."""
+        return not self.samples[0][0].measures
 
     def roles_of(self, shown: Map) -> dict[str, Role]:
         return self.roles.get(shown.head, shown.patterns)
@@ -118,6 +125,7 @@ def build_samples(
         side.check(sizes[side], found)
 
     arrays = {head: to_numpy(weights) for head, weights in maps.items()}
+    is_signed = any(np.fmin.reduce(array, axis=None) < 0 for array in arrays.values())
     samples: list[list[Map]] = []
     for sample in range(counts[-1]):
         rows = {head: array[sample % len(array)] for head, array in arrays.items()}
@@ -133,7 +141,7 @@ def build_samples(
             down, across = axes[queries, rows[head].shape[0]], axes[keys, rows[head].shape[1]]
             if queries.is_decoder_input and stack_kind(head.stack) == "cross" and len(down.slots):
                 down = predicting(down)
-            samples[-1].append(_map(head, rows[head], down, across, keys.keep is None))
+            samples[-1].append(_map(head, rows[head], down, across, keys.keep is None, is_signed))
     return samples
 
 
@@ -147,7 +155,7 @@ def _sides_of(
     return sides.get(stack_kind(stack), (source, source))
 
 
-def _map(head: Head, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_inferred: bool) -> Map:
+def _map(head: Head, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_inferred: bool, is_signed: bool) -> Map:
     if not (len(queries.slots) and len(keys.slots)):
         raise ValueError("a sample is all padding: leave it out")
     if (len(queries.slots), len(keys.slots)) != weights.shape:
@@ -157,17 +165,21 @@ def _map(head: Head, weights: np.ndarray, queries: Axis, keys: Axis, padding_is_
                 f"{weights.shape[1]} positions: give a token for each, special tokens included"
             )
         weights = weights[np.ix_(queries.slots, keys.slots)]
-    return Map(head, _steps(weights, head), queries, keys, *measure(weights, keys if queries is keys else None))
+    steps = _steps(weights, head)
+    measures, patterns = ({}, {}) if is_signed else measure(weights, keys if queries is keys else None)
+    return Map(head, steps, queries, keys, measures, patterns)
 
 
 def _steps(weights: np.ndarray, head: Head) -> np.ndarray:
     low, high = np.fmin.reduce(weights, axis=None), np.fmax.reduce(weights, axis=None)
-    if low < 0 or high > 1 + _ROUNDING:
+    if low < -1 - _ROUNDING or high > 1 + _ROUNDING:
         raise ValueError(
-            f"attention weights lie between 0 and 1, but head {head} runs from {low:.3g} to {high:.3g}: "
-            "apply the softmax, and turn dropout off"
+            f"attention weights lie between 0 and 1, and their differences between -1 and 1, but head {head} runs "
+            f"from {low:.3g} to {high:.3g}: apply the softmax, and turn dropout off"
         )
     steps = np.multiply(weights, 10**DIGITS, dtype=np.float64)
     np.rint(steps, out=steps)
+    if low < 0:
+        steps = np.where(steps < 0, NEGATIVE - steps, steps)
     steps[np.isnan(steps)] = NOT_A_NUMBER
     return steps.astype(np.uint16)

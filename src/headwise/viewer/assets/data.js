@@ -41,6 +41,11 @@ async function inflate(text) {
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
+// A difference of weights has a sign, which its steps hold in one bit.
+const isNegative = (step) => (step & data.signBit) > 0 && step !== data.notANumber;
+const sizeOf = (step) => (isNegative(step) ? step - data.signBit : step);
+const numberOf = (step) => (step === data.notANumber ? NaN : isNegative(step) ? -sizeOf(step) : step);
+
 async function stepsOf(map) {
   const planes = await inflate(map.packed.textContent);
   const steps = new Uint16Array(planes.length / 2);
@@ -50,8 +55,11 @@ async function stepsOf(map) {
 
 async function meanSteps(maps) {
   const sums = new Float32Array(maps[0].rows * maps[0].columns);
-  for (const map of maps) (await stepsOf(map)).forEach((step, i) => (sums[i] += step === data.notANumber ? NaN : step));
-  return Uint16Array.from(sums, (sum) => (Number.isNaN(sum) ? data.notANumber : Math.round(sum / maps.length)));
+  for (const map of maps) (await stepsOf(map)).forEach((step, i) => (sums[i] += numberOf(step)));
+  return Uint16Array.from(sums, (sum) => {
+    const mean = Math.round(sum / maps.length);
+    return Number.isNaN(mean) ? data.notANumber : mean < 0 ? data.signBit - mean : mean;
+  });
 }
 
 const layerName = ({ stack, layer }) => (stack ? `${stack}.${layer}` : `${layer}`);
@@ -67,13 +75,15 @@ function layerMeans(maps) {
 // Maps stay compressed until they are drawn: a long input costs memory for one head, not for all.
 async function unpack(map) {
   const steps = await (map.members ? meanSteps(map.members) : stepsOf(map));
+  const sizes = data.signBit ? steps.map(sizeOf) : steps;
   const { notANumber } = data;
   let peak = 1;
-  for (let i = 0; i < steps.length; i++) if (steps[i] > peak && steps[i] !== notANumber) peak = steps[i];
-  return { ...map, steps, peak, at: (row, column) => steps[row * map.columns + column] };
+  for (let i = 0; i < steps.length; i++) if (sizes[i] > peak && sizes[i] !== notANumber) peak = sizes[i];
+  return { ...map, steps, sizes, peak, at: (row, column) => steps[row * map.columns + column] };
 }
 
-const weightText = (step) => (step === data.notANumber ? "NaN" : (step / ONE).toFixed(data.digits));
+const weightText = (step) => (numberOf(step) / ONE).toFixed(data.digits);
+const lowestText = (map) => (data.signBit ? weightText(data.signBit + map.peak) : "0");
 const scoreText = (score) => (score == null ? "none" : score.toFixed(2));
 
 // Scores come in any size. All get the digits that the largest needs.

@@ -60,6 +60,7 @@ class HeatMap extends Plot {
     this.query = map.keys.picture ? query : null;
     if (map.keys.picture && this.pinned && this.pinned[0] !== query)
       this.cursor = this.pinned = [query, this.pinned[1]];
+    $("lowest").textContent = lowestText(map);
     $("peak").textContent = weightText(map.peak);
     paintRamp($("ramp"));
     ["height", "width"].forEach((side, axis) => {

@@ -54,7 +54,7 @@ class Lines {
     return this.axes[1 - side].tokens
       .map((_, other) => ({ other, step: side ? this.map.at(other, index) : this.map.at(index, other) }))
       .filter(({ step }) => step > 0)
-      .sort((a, b) => b.step - a.step);
+      .sort((a, b) => sizeOf(b.step) - sizeOf(a.step));
   }
 
   highlight(chosen) {
@@ -66,7 +66,7 @@ class Lines {
       item.classList.add("chosen");
       for (const { other, step } of this.partners().slice(0, 200)) {
         this.tinted.push(this.lists[1 - chosen.side].children[other]);
-        this.tinted.at(-1).style.setProperty("--weight", Math.min(step / this.map.peak, 1));
+        this.tinted.at(-1).style.setProperty("--weight", Math.min(sizeOf(step) / this.map.peak, 1));
       }
     }
     this.draw();
@@ -135,21 +135,21 @@ function linesFrom(map, first, stop) {
   const lines = [];
   for (let query = first; query < stop; query++) {
     for (let key = 0; key < map.columns; key++) {
-      if (map.at(query, key) > map.peak / 100) lines.push([query, key, map.at(query, key)]);
+      if (sizeOf(map.at(query, key)) > map.peak / 100) lines.push([query, key, map.at(query, key)]);
     }
   }
-  return lines.sort((a, b) => b[2] - a[2]);
+  return lines.sort((a, b) => sizeOf(b[2]) - sizeOf(a[2]));
 }
 
 // Tokens stand `row` pixels apart. A lower `contrast` shows more of the weak lines.
 function paintLines(pen, map, lines, left, right, row, contrast) {
   pen.save();
-  pen.strokeStyle = theme.line;
   pen.lineCap = "round";
   for (const [query, key, step] of lines.slice(0, MOST_LINES)) {
     if (step === data.notANumber) continue;
-    pen.globalAlpha = (step / map.peak) ** contrast;
-    pen.lineWidth = 0.8 + (1.4 * step) / map.peak;
+    pen.strokeStyle = isNegative(step) ? theme.negative : theme.line;
+    pen.globalAlpha = (sizeOf(step) / map.peak) ** contrast;
+    pen.lineWidth = 0.8 + (1.4 * sizeOf(step)) / map.peak;
     pen.beginPath();
     pen.moveTo(left, (query + 0.5) * row);
     pen.lineTo(right, (key + 0.5) * row);

@@ -11,13 +11,20 @@ function loadPicture(picture) {
   return picture.loading;
 }
 
+// A difference is tinted too, blue or red by its sign.
+function veilOf(step, strength) {
+  if (!data.signBit) return [8, 10, 24, 235 * (1 - strength)];
+  const tint = isNegative(step) ? [178, 24, 43] : [33, 102, 172];
+  return [...tint.map((value) => value * strength), 235 - 107 * strength];
+}
+
 function paintOverlay(pen, map, query, ...box) {
   const { canvas, rows, columns, first } = map.keys.picture;
   const steps = map.steps.subarray(query * map.columns + first, (query + 1) * map.columns);
-  const peak = steps.reduce((most, step) => Math.max(most, step), 1);
+  const peak = steps.reduce((most, step) => Math.max(most, sizeOf(step)), 1);
   const veil = new ImageData(columns, rows);
   steps.forEach((step, patch) => {
-    veil.data.set(step === data.notANumber ? NAN_COLOUR : [8, 10, 24, 235 * (1 - shade(step, peak))], 4 * patch);
+    veil.data.set(step === data.notANumber ? NAN_COLOUR : veilOf(step, shade(step, peak)), 4 * patch);
   });
   const layer = Object.assign(document.createElement("canvas"), { width: columns, height: rows });
   layer.getContext("2d").putImageData(veil, 0, 0);
@@ -45,7 +52,7 @@ function paintFittedOverlay(pen, map, query, boxWidth, boxHeight) {
 // The query's weight on the class token and its like, which the picture cannot show.
 function offImageText(map, query) {
   const off = map.steps.subarray(query * map.columns, query * map.columns + map.keys.picture.first);
-  const share = Math.round((100 * off.reduce((sum, step) => sum + step, 0)) / ONE);
+  const share = Math.round((100 * off.reduce((sum, step) => sum + numberOf(step), 0)) / ONE);
   return off.length && share <= 100 ? `, ${share}% on [CLS]${off.length > 1 ? " etc" : ""}` : "";
 }
 

@@ -3,21 +3,28 @@
 const theme = {
   read() {
     const style = getComputedStyle(document.body);
-    for (const name of ["page", "rule", "ink", "soft", "accent", "line"])
+    for (const name of ["page", "rule", "ink", "soft", "accent", "line", "negative"])
       this[name] = style.getPropertyValue(`--${name}`);
     this.font = style.fontFamily;
-    const stops = style
-      .getPropertyValue("--ramp")
-      .match(/\w{6}/g)
-      .map((hex) => hex.match(/../g).map((pair) => parseInt(pair, 16)));
-    this.ramp = Array.from({ length: 256 }, (_, level) => {
-      const at = (level / 256) * (stops.length - 1);
-      const [from, to] = stops.slice(Math.floor(at));
-      return [...from.map((value, channel) => value + (to[channel] - value) * (at % 1)), 255];
-    });
-    this.pixels = new Uint32Array(Uint8Array.from([...this.ramp, NAN_COLOUR].flat()).buffer);
+    const ramps = ["--ramp", "--negative-ramp"].flatMap((name) => rampOf(style.getPropertyValue(name)));
+    this.pixels = new Uint32Array(Uint8Array.from([...ramps, NAN_COLOUR].flat()).buffer);
+  },
+
+  pixel(step, peak) {
+    return this.pixels[step === data.notANumber ? 512 : 256 * isNegative(step) + Math.round(255 * shade(step, peak))];
   },
 };
+
+// 256 colours, through those that `text` lists.
+function rampOf(text) {
+  const stops = text.match(/\w{6}/g).map((hex) => hex.match(/../g).map((pair) => parseInt(pair, 16)));
+  return Array.from({ length: 256 }, (_, level) => {
+    const at = (level / 256) * (stops.length - 1);
+    const [from, to] = stops.slice(Math.floor(at));
+    return [...from.map((value, channel) => value + (to[channel] - value) * (at % 1)), 255];
+  });
+}
+
 const NAN_COLOUR = [230, 40, 160, 255];
 
 // Blue for a positive score and red for a negative one, with ink that can be read on it.
@@ -28,35 +35,36 @@ function scoreColours(score) {
 }
 
 // The square root keeps small weights visible beside a sink that takes nearly everything.
-const shade = (step, peak) => Math.sqrt(step / peak);
+const shade = (step, peak) => Math.sqrt(sizeOf(step) / peak);
 
 // Paint `rows` by `columns` weights from (top, left) on, `merge` of them a pixel each way. A pixel shows its
 // largest weight, so that a line one weight wide survives at any size.
 function paintWeights(canvas, map, top, left, rows, columns, merge) {
   const [height, width] = [Math.ceil(rows / merge[0]), Math.ceil(columns / merge[1])];
-  const { steps } = map;
-  const largest = new Uint16Array(height * width);
+  const { steps, sizes } = map;
+  const [largest, shown] = [new Uint16Array(height * width), new Uint16Array(height * width)];
   const pixelOf = Uint32Array.from({ length: columns }, (_, column) => column / merge[1]);
   for (let row = 0; row < rows; row++) {
     const [from, to] = [(top + row) * map.columns + left, Math.floor(row / merge[0]) * width];
     for (let column = 0; column < columns; column++) {
-      const step = steps[from + column];
-      if (step > largest[to + pixelOf[column]]) largest[to + pixelOf[column]] = step;
+      const pixel = to + pixelOf[column];
+      if (sizes[from + column] <= largest[pixel]) continue;
+      largest[pixel] = sizes[from + column];
+      shown[pixel] = steps[from + column];
     }
   }
   const image = new ImageData(width, height);
   const pixels = new Uint32Array(image.data.buffer);
-  for (let i = 0; i < largest.length; i++) {
-    pixels[i] = theme.pixels[largest[i] === data.notANumber ? 256 : Math.round(255 * shade(largest[i], map.peak))];
-  }
+  for (let i = 0; i < shown.length; i++) pixels[i] = theme.pixel(shown[i], map.peak);
   Object.assign(canvas, { width, height }).getContext("2d").putImageData(image, 0, 0);
 }
 
-// The colours of the weights from 0 to the largest, a pixel high.
+// The colours of the weights from the lowest to the largest, a pixel high.
 function paintRamp(canvas) {
-  const colours = Array.from({ length: 64 }, (_, at) => theme.ramp[Math.round(255 * shade(at, 63))]);
+  const stepAt = (at) => (!data.signBit ? at : at < 32 ? data.signBit + 63 - 2 * at : 2 * at - 63);
+  const colours = Uint32Array.from({ length: 64 }, (_, at) => theme.pixel(stepAt(at), 63));
   Object.assign(canvas, { width: 64, height: 1 });
-  canvas.getContext("2d").putImageData(new ImageData(Uint8ClampedArray.from(colours.flat()), 64), 0, 0);
+  canvas.getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(colours.buffer), 64), 0, 0);
   return canvas;
 }
 

@@ -47,9 +47,10 @@ function saveSnapshot(map, query) {
   }
   pen.font = `12px ${theme.font}`;
   pen.fillStyle = theme.soft;
-  pen.fillText("0", 0, line);
-  pen.drawImage(paintRamp(element("canvas")), 14, line - 4, 80, 8);
-  pen.fillText(`${weightText(map.peak)}     Rows are queries and columns are keys.`, 100, line);
+  const left = Math.ceil(pen.measureText(lowestText(map)).width) + 7;
+  pen.fillText(lowestText(map), 0, line);
+  pen.drawImage(paintRamp(element("canvas")), left, line - 4, 80, 8);
+  pen.fillText(`${weightText(map.peak)}     Rows are queries and columns are keys.`, left + 86, line);
   pen.translate(0, 2 * line);
   for (const view of views) {
     pen.save();
