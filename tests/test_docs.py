@@ -13,6 +13,7 @@ from tests import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN_LAYER = ROOT / "docs" / "own-layer.md"  # which is quick, and has a test of its own
 
 
 def examples(page, language="python"):
@@ -20,7 +21,9 @@ def examples(page, language="python"):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != OWN_LAYER], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if page.name == "serve-search.md":  # a guide whose Python opens what its commands wrote
@@ -31,6 +34,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
     script.write_text("\n".join(examples(page)))
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
+
+
+def test_the_guide_for_a_layer_of_ones_own_runs_and_its_models_learn(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("mlx.core")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples(OWN_LAYER)), {"__name__": __name__})
+    printed = re.findall(r"(\d) heads, ([\d.]+)% right", capsys.readouterr().out)
+    assert [heads for heads, _ in printed] == list("844844")
+    assert all(float(printed[row][1]) > 95 for row in (0, 2, 3, 5))
+    assert len(list(tmp_path.glob("*.html"))) == 2
 
 
 def prose_of(page):
