@@ -122,6 +122,8 @@ def with_lively_weights(model):
     """Stock initialisation gives near-uniform attention and zero biases, which would hide most mistakes."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
+            if name in (getattr(model, "_keys_to_ignore_on_save", None) or ()):  # Marian's sinusoids
+                continue
             if parameter.ndim == 2:
                 parameter.normal_(std=1.0 if "relative_attention_bias" in name else 0.2)
             elif name.endswith("bias"):
