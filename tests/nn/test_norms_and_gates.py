@@ -70,6 +70,22 @@ def test_a_pruned_layer_still_follows_the_formula(layer, shrink):
     assert_close(layer(x), layer_by_hand(whole, x)[0], 1e-2)
 
 
+def test_a_pruned_layer_is_saved_and_loaded(layer, tmp_path):
+    x, fresh = torch.randn(2, 6, 32), copy.deepcopy(layer)
+    fresh.reset_parameters()
+    hw.save(hw.remove_heads(layer, "0.1"), tmp_path / "layer")
+    assert_close(hw.load(tmp_path / "layer", into=fresh)(x), layer(x))
+
+
+def test_tracing_credits_the_head_that_carries_a_change(layer):
+    with torch.no_grad():
+        layer.out_proj.weight[:, layer.value_head_dim :] = 0
+    clean, corrupt = torch.randn(2, 1, 6, 32)
+    effects = hw.trace_heads(layer, clean, corrupt, metric=lambda output: output.sum((1, 2)))
+    whole = (layer(clean) - layer(corrupt)).sum().item()
+    assert list(effects.values()) == pytest.approx([whole, 0, 0, 0], abs=1e-4)
+
+
 def test_they_add_parameters_only_when_asked_for():
     plain, full = hw.MultiHeadAttention(8, 2), hw.MultiHeadAttention(8, 2, qk_norm="rms", gated=True)
     added = {name: list(p.shape) for name, p in full.state_dict().items() if name not in plain.state_dict()}

@@ -181,7 +181,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
             return self._jagged_heads(query, query if key is None else key, value, mask, offset)
         q = self._queries(query)
         contents = None if cache is None else cache._recall(self, key, value)
-        counts_queries = False
+        appended = None
         if contents is None:
             key = query if key is None else key
             value = key if value is None else value
@@ -192,7 +192,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
             q, k = self._placed(q, k, offset, positions, cache)
             if cache is not None:
                 contents = cache._extended(k, v, query, key, value, positions)
-                counts_queries = not contents.memory and (key is query or k.shape[-2] == q.shape[-2])
+                appended = None if contents.memory else k.shape[-2]
                 if cache.window is not None:
                     sliding.check_step(q, k, offset, cache._first + cache._count)
                     (mask, score_bias), offset = sliding.narrowed(cache, q, mask, score_bias), None
@@ -209,7 +209,7 @@ class MultiHeadAttention(nn.Module, LayerSettings):
         heads = self._attend(q, k, v, mask=mask, **options)
         if is_observed(self):
             seen = Pass(q, k, mask, options, False)
-            report(self, seen if cache is None else cache._placed(seen, counts_queries))
+            report(self, seen if cache is None else cache._placed(seen, appended == q.shape[-2]))
         if self.gated:
             heads = heads * self._gates(query)
         if cache is not None and contents is not None:
