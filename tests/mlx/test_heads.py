@@ -188,6 +188,13 @@ def test_a_module_is_viewed_as_in_torch():
         hw.view(ours)
 
 
+@pytest.mark.parametrize("name", ["list_heads", "score_heads", "remove_heads", "prune", "compress", "accelerate"])
+def test_torchs_functions_name_those_for_mlx(name):
+    layer, options = hw.mlx.MultiHeadAttention(8, 2), {"keep": 0.5} if name in ("prune", "compress") else {}
+    with pytest.raises(TypeError, match=r"headwise\.mlx\.score_heads"):
+        getattr(hw, name)(layer, *[[mx.ones((1, 3, 8))]] * (name not in ("list_heads", "accelerate")), **options)
+
+
 def test_mistakes_are_named():
     (theirs, ours), x = pair(pooled=True), mx.ones((2, 3, 16))
     for call, message in (

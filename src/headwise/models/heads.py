@@ -11,7 +11,9 @@ from headwise.models.adapters.base_models import with_embeddings
 from headwise.models.adapters.layouts import BlockLayout, Location, norm_at, read_block
 from headwise.models.following.findings import Findings, findings_of, with_findings
 from headwise.models.names import Head
+from headwise.models.naming import is_named_cross, layer_list, stack_names
 from headwise.models.structure import Block, Site, Stack, Structure
+from headwise.support.extras import is_mlx_module
 
 
 def is_known_attention(module: nn.Module) -> bool:
@@ -20,6 +22,11 @@ def is_known_attention(module: nn.Module) -> bool:
 
 def unwrapped(model: object) -> nn.Module:
     """`model`, or the module inside torch.compile's or a data-parallel wrapper, which would hide its class."""
+    if is_mlx_module(model):
+        raise TypeError(
+            "this function is for torch, and got an MLX module. Use headwise.mlx.list_heads, headwise.mlx.record, "
+            "headwise.mlx.gate_heads, headwise.mlx.score_heads or headwise.mlx.remove_heads"
+        )
     if not isinstance(model, nn.Module):
         cure = ": pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise TypeError(f"expected a torch.nn.Module, such as a transformers model; got {type(model).__name__}{cure}")
@@ -64,7 +71,7 @@ def structure_of(model: nn.Module, findings: Findings | None = None) -> Structur
             f"found no attention layers in {type(model).__name__}: it must be a transformers model, or hold "
             "headwise.MultiHeadAttention or torch.nn.MultiheadAttention"
         )
-    names = dict(zip(paths, _stack_names(paths, modules), strict=True))
+    names = dict(zip(paths, stack_names(paths, [_is_cross(path, modules) for path in paths]), strict=True))
     layers: dict[str, int] = {}
     for stack in set(names.values()):
         layers |= _layer_numbers([path for path in paths if names[path] == stack], modules)
@@ -128,28 +135,9 @@ def _block_of(site: Site, modules: dict[str, nn.Module]) -> tuple[str, BlockLayo
     return ".".join(parts[: numbered + 1]), None
 
 
-def _stack_names(paths: list[str], modules: dict[str, nn.Module]) -> list[str]:
-    """A stack is the self or the cross attention of one list of layers."""
-    keys = [(_layer_list(path), _is_cross(path, modules)) for path in paths]
-    stacks = list(dict.fromkeys(keys))
-    if len(stacks) == 1:
-        return [""] * len(paths)
-    names = {}
-    for place, cross in stacks:
-        side = next((part for part in place if part in ("encoder", "decoder")), "")
-        names[place, cross] = "cross" if cross else "decoder" if (place, True) in stacks else side
-    if "" in names.values() or len(set(names.values())) < len(stacks):
-        places = {place for place, _ in stacks}
-        for place, cross in stacks:
-            # Unnumbered layers go by the path of the first.
-            prefix = _shortest_prefix(place, places) or (paths[keys.index((place, cross))],)
-            names[place, cross] = ".".join((*prefix, "cross") if cross and place else prefix)
-    return [names[key] for key in keys]
-
-
 def _layer_numbers(paths: list[str], modules: dict[str, nn.Module]) -> dict[str, int]:
     """A transformers model numbers its own layers, those with no attention too. Any other's go by their order."""
-    if within := _layer_list(paths[0]):
+    if within := layer_list(paths[0]):
         own = [path.split(".")[len(within)] for path in paths if path != ".".join(within)]
         is_numbered = len(set(own)) == len(paths) and all(map(str.isdigit, own))
         if is_numbered and transformers_adapter.family_of(modules[".".join(within[:-1])]) != "other":
@@ -157,25 +145,8 @@ def _layer_numbers(paths: list[str], modules: dict[str, nn.Module]) -> dict[str,
     return {path: number for number, path in enumerate(paths)}
 
 
-def _layer_list(path: str) -> tuple[str, ...]:
-    """The path of the numbered list that holds this module. Unnumbered layers share a list."""
-    parts = path.split(".")
-    for depth, part in enumerate(parts):
-        if part.isdigit() and depth:
-            return tuple(parts[:depth])
-    return tuple(part for part in parts[:1] if part in ("encoder", "decoder"))
-
-
 def _is_cross(path: str, modules: dict[str, nn.Module]) -> bool:
     parent, _, name = path.rpartition(".")
     if (cross := torch_adapter.cross_attention_name(modules[parent])) is not None:
         return name == cross
-    within_layer = path.split(".")[len(_layer_list(path)) :]
-    return transformers_adapter.is_named_cross(within_layer[-2:])
-
-
-def _shortest_prefix(place: tuple[str, ...], places: set[tuple[str, ...]]) -> tuple[str, ...]:
-    for length in range(1, len(place)):
-        if not any(other[:length] == place[:length] for other in places - {place}):
-            return place[:length]
-    return place
+    return is_named_cross(path)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal, get_args
 
 import torch
@@ -13,13 +12,13 @@ from headwise.data.batching import IGNORED, Batch
 from headwise.models.edits import Edit
 from headwise.models.gates import intercept
 from headwise.models.made_up import main_output
+from headwise.running import probes
 from headwise.running.inputs import fingerprints, main_input
 from headwise.running.runner import Runner
 
 Output = Literal["logits", "values", "mean", "first", "last"]
 Kind = Literal["logits", "values", "embedding"]
 
-_NOISE_WINDOWS = 65_521  # a prime, so that stepping through them repeats late
 _IMPOSSIBLE = -1e4  # a logit that softmax takes to 0, and that can still be subtracted
 
 
@@ -69,21 +68,12 @@ class Prediction:
         """
         owners = self.real.nonzero()[:, 0]
         places = (self.real.cumsum(1) - 1)[self.real]
-        starts = (self.seeds.to(owners.device)[owners] + 7919 * places) % _NOISE_WINDOWS
+        starts = probes.window_starts(self.seeds.to(owners.device)[owners], places)
         width = self.rows.shape[1]
-        noise = _noise(width).to(self.rows).unfold(0, width, 1)[starts]
+        noise = torch.from_numpy(probes.noise_for(width)).to(self.rows).unfold(0, width, 1)[starts]
         if self.kind != "logits":
-            return nn.functional.normalize(noise, dim=-1) * width**0.5
-        chances = (self.rows.detach() / temperature).softmax(-1)
-        noise *= chances.sqrt()
-        noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1)
-        # The likeliest class's entry, and 1 - p, would be lost to rounding when the model is sure of it.
-        top, place = chances.max(-1, keepdim=True)
-        noise.scatter_(1, place, 0.0)
-        noise.scatter_(1, place, -noise.sum(-1, keepdim=True))
-        rest = chances.scatter_(1, place, 0.0).sum(-1, keepdim=True)
-        length = (rest * (1 + top) - chances.square_().sum(-1, keepdim=True)).clamp(min=0).sqrt()
-        return noise.mul_(length / noise.norm(dim=-1, keepdim=True).clamp(min=1e-30))
+            return probes.for_values(noise)
+        return probes.for_logits(noise, (self.rows.detach() / temperature).softmax(-1))
 
 
 class Predictor(Runner):
@@ -238,14 +228,3 @@ def _pool(states: Tensor, real: Tensor, how: Output) -> Tensor:
     counts = real.cumsum(1)
     chosen = real if how == "mean" else real & (counts == (1 if how == "first" else counts[:, -1:]))
     return states.where(chosen[..., None], 0.0).sum(1, keepdim=True) / chosen.sum(1).clamp(min=1)[:, None, None]
-
-
-@cache
-def _noise_table(size: int) -> Tensor:
-    return torch.randn(size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-
-
-def _noise(width: int) -> Tensor:
-    """Overlapping windows of one table cost far less than drawing a vocabulary's worth of numbers a token."""
-    # Whole blocks, because torch draws the end of a tensor differently and padding must not change the start.
-    return _noise_table(_NOISE_WINDOWS + (width // 4096 + 2) * 4096)

@@ -31,7 +31,6 @@ _HARMLESS_PARTS = {"q_norm", "k_norm", "q_layernorm", "k_layernorm", "relative_a
 _HEAD_SIZES = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size")
 _SUBCLASSES = "headwise.models.adapters.own_attention"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
-_CROSS = re.compile(r"cross|encdec|encoder_attn|src_attn|xattn", re.IGNORECASE)
 
 
 def family_of(module: nn.Module) -> str:
@@ -118,10 +117,6 @@ def is_attention(module: nn.Module) -> bool:
 def is_named_attention(module: nn.Module) -> bool:
     """Whether transformers calls it attention, whatever it computes."""
     return type(module).__module__.startswith("transformers") and type(module).__name__.endswith("Attention")
-
-
-def is_named_cross(path: Sequence[str]) -> bool:
-    return any(map(_CROSS.search, path))
 
 
 def unsupported_option(attention: nn.Module) -> str | None:
