@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise.acceleration.chunks import chunks_of
+from headwise.acceleration.chunks import chunks_of, freeing_chunks_of
 from headwise.acceleration.convolutions import Convolutions
 from headwise.acceleration.engine import REFUSALS, SETTINGS, Engine, Materials
 from headwise.acceleration.guard import GRADIENTS
@@ -23,6 +23,7 @@ from headwise.models.adapters.model_layouts import Reads
 from headwise.models.adapters.obstacles import obstacle_to_fusing
 from headwise.models.adapters.rotary import Angles, reads_length
 from headwise.models.quantized import is_quantized
+from headwise.models.short_heads import shortening_of
 
 
 class FusedStack(Engine):
@@ -60,6 +61,8 @@ class FusedStack(Engine):
         if self.model.has_cache:
             from headwise.generation import cache  # which needs transformers
 
+            shortenings = filter(None, (shortening_of(site.module) for site in stack.sites))
+            self._short_window = min((each.window for each in shortenings), default=None)
             self._forked, self._extending = cache.forked, cache.extending
             self.new_cache = partial(cache.forked, cache.empty_cache(module.config, crosses=layout.crosses))
             self._cache_specs = lru_cache(1)(self._stack.cache_specs)
@@ -171,6 +174,9 @@ class FusedStack(Engine):
             return self._run_chunk(inputs, range(length), slots, padding_until, fields)
         # Logits come from the last chunk alone, and so their slots can be cropped even under a window.
         chunks = list(chunks_of(texts, length, 0 if fields["output_layer"] is None else len(slots)))
+        if self._short_window is not None and (len(chunks) > 1 or not inputs.past):
+            is_read = slots.start or fields["output_layer"] is not None
+            chunks = list(freeing_chunks_of(texts, length, len(slots) if is_read else 0, self._short_window))
         is_long = len(chunks) > 1
         own = inputs.cache if self._sources is None else inputs.cache.self_attention_cache
         with self._extending(own, self._cache_specs(texts), self.dtype, in_chunks=is_long) as fields["cache"]:

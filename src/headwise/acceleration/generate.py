@@ -125,6 +125,9 @@ class _GenerateProxy:
             inputs["cache"] = self._steps.new_cache()  # stock's takes a millisecond, reading the config
         else:
             self._model._prepare_cache_for_generation(config, inputs, *args)
+            if config.is_assistant:  # its guesses get cropped. transformers tells only sliding layers, not short heads
+                for layer in getattr(inputs.get("cache"), "layers", ()):
+                    layer.record_past = True
 
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
         from headwise.generation.loop import decode  # which needs transformers

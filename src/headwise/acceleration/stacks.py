@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from headwise.acceleration.packing import Packer, Unsupported
 from headwise.backends.cpu import specs
+from headwise.models.short_heads import short_heads_of, shortening_of
 from headwise.models.stock_code import is_library_function
 from headwise.models.structure import Embeddings, FeedForward, Norm, Site, Stack, UnitGroup
 
@@ -79,6 +80,8 @@ def _attention_spec(site: Site, stack: Stack, packer: Packer) -> specs.Attention
     if site.cross:
         return spec._replace(source=packer.projection(site.inputs["k"], site.inputs["v"]))
     spec = spec._replace(causal=site.causal or stack.causal, window=site.window)
+    if (shortening := shortening_of(site.module)) and (kv_heads := tuple(sorted({*short_heads_of(site).values()}))):
+        spec = spec._replace(short_heads=specs.ShortHeads(kv_heads, shortening.first, shortening.window))
     if site.rotation is not None:
         return spec._replace(positions="rotary", rotation=stack.rotations.index(site.rotation))
     if stack.embeddings is not None and stack.embeddings.relative_bias is not None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from headwise.models.mapped import done_reading, is_unwritten
+from headwise.models.quantized import is_quantized
 
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -18,6 +19,8 @@ def widen(model: nn.Module) -> None:
         tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
         for table in tables:
             for name, tensor in table.items():
+                if is_quantized(tensor) and tensor.dtype in _NARROW:
+                    table[name] = tensor.twin(requires_grad=False, dtype=torch.float32)
                 if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout != torch.strided:
                     continue
                 if tensor.dtype in _NARROW or (tensor.dtype == torch.float32 and is_unwritten(tensor)):

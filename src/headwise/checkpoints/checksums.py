@@ -102,7 +102,8 @@ def _read_header(source: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
 def _description(layout: dict[str, Any], manifest: Manifest) -> bytes:
     """The kept heads count too: other heads in equal number would fit the shapes, and give wrong answers."""
     own = [] if manifest.module is None else [manifest.module, manifest.widths, manifest.acceleration]
-    return json.dumps([manifest.kept_heads, layout, *own], sort_keys=True, separators=(",", ":")).encode()
+    short = [manifest.short_heads] if manifest.short_heads else []
+    return json.dumps([manifest.kept_heads, layout, *own, *short], sort_keys=True, separators=(",", ":")).encode()
 
 
 def _tensor_sums(source: BinaryIO, layout: dict[str, Any]) -> Iterator[tuple[str, str]]:

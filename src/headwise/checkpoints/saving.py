@@ -28,7 +28,7 @@ from headwise.models.adapters.transformers import models_in
 from headwise.models.copies import frozen_copy
 from headwise.models.edits import set_for_good
 from headwise.models.heads import attention_sites, structure_of, unwrapped
-from headwise.models.manifest import ROUNDED_FORMAT, layer_name, manifest_entry, read_manifest
+from headwise.models.manifest import ROUNDED_FORMAT, in_format, layer_name, manifest_entry, read_manifest
 from headwise.models.saved_code import CODE_ENTRIES, update_config, write_code
 from headwise.support.files import PathLike, atomic_folder, check_output_folder
 
@@ -112,7 +112,7 @@ def write_checkpoint(whole: Any, draft: Path, tokenizer: "Processor | None" = No
     entry = check_savable(whole)
     if rounded := quantized_weights(model):
         settings = {name: (settings_of(model) or {}).get(name) for name in ("precision", "skip_padding")}
-        entry |= {"format": ROUNDED_FORMAT, "acceleration": settings}
+        entry = in_format(entry, ROUNDED_FORMAT) | {"acceleration": settings}
     manifest = read_manifest(entry)
     if tokenizer is None:
         tokenizer = _original_processor(whole)

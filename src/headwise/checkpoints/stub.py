@@ -7,8 +7,11 @@ from headwise.checkpoints.rounded import accelerate_as_saved, from_any_format
 from headwise.models.cutting import cut
 from headwise.models.heads import structure_of
 from headwise.models.manifest import Manifest, is_index_list, layer_name, read_manifest
+from headwise.models.patching import patch
 from headwise.models.removal import check_cuttable, note_removal
 from headwise.models.saved_code import NOTICE
+from headwise.models.short_heads import shortening_of
+from headwise.models.shortening import shorten_layers
 from headwise.models.structure import Site, Structure
 from headwise.support.files import PathLike
 
@@ -49,6 +52,8 @@ class PrunedModel:
         if info["missing_keys"] and (missing := _in_layers(model, info["missing_keys"])):
             raise ValueError(f"{source} is damaged, or is not a {cls.__name__}: it lacks the weight {missing[0]}")
         accelerate_as_saved(loaded)
+        if loaded.settings is None and any(map(shortening_of, model.modules())):
+            patch(model)
         return (model, info) if output_loading_info else model
 
 
@@ -58,7 +63,7 @@ def cut_to_config(model: "PreTrainedModel") -> None:
     if not hasattr(config, "headwise") and not getattr(config, "pruned_heads", None):
         return
     manifest = read_manifest(config.headwise) if hasattr(config, "headwise") else None
-    if manifest is not None and not (manifest.kept_heads or manifest.added_biases or manifest.widths):
+    if manifest and not (manifest.kept_heads or manifest.added_biases or manifest.widths or manifest.short_heads):
         config.headwise = {"format": 1, "kept_heads": {}, "added_biases": []}  # `save_pretrained` writes floats
         return
     structure = structure_of(model)
@@ -80,6 +85,7 @@ def cut_to_config(model: "PreTrainedModel") -> None:
             site.output.write(site.output.weight, site.output.weight.new_zeros(len(site.output.weight)))
     vars(config).pop("pruned_heads", None)
     note_removal(model, manifest.added_biases)
+    shorten_layers(model, manifest.short_heads)
 
 
 def _in_layers(model: "PreTrainedModel", names: Iterable[str]) -> list[str]:

@@ -6,7 +6,8 @@ else that reads or writes its keys moves it back into tensors, and from then on 
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from headwise.backends.cpu import packed, specs
+
+# On a layer whose tensors have zeros for what its short heads dropped: those heads, and the fewest slots to crop it to.
+_DROPPED = "dropped_by_short_heads"
 
 
 class PagedCache(DynamicCache):
@@ -28,9 +32,22 @@ class PagedCache(DynamicCache):
         return sum(map(_bytes, self.layers))
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Windows go first, as only they can refuse."""
+        """Short heads are asked first, and windows go next, as only those can refuse."""
+        slots = self.get_seq_length() + int(tokens_to_remove)
+        if any(0 < slots < vars(layer)[_DROPPED][1] for layer in self.layers if _DROPPED in vars(layer)):
+            raise ValueError(f"cannot crop to {slots} tokens: the next would see keys that a short head has dropped")
+        short = (layer for layer in self.layers if isinstance(layer, PagedLayer) and layer.pages.spec.short_heads)
+        for layer in islice(short, 1):
+            copy.copy(layer).crop(tokens_to_remove)
         for layer in sorted(self.layers, key=attrgetter("is_sliding"), reverse=True):
             layer.crop(tokens_to_remove)
+            if slots <= 0:
+                vars(layer).pop(_DROPPED, None)
+
+    def reset(self) -> None:
+        super().reset()
+        for layer in self.layers:
+            vars(layer).pop(_DROPPED, None)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -106,6 +123,8 @@ class PagedLayer(DynamicLayer):
             state["cumulative_length"] = pages.slots
             if pages.spec.window is not None or not state["record_past"]:
                 count = min(count, state["sliding_window"] - 1)
+        if pages.spec.short_heads and (fewest := max(_fewest_slots(pages), state.get(_DROPPED, (None, 0))[1])):
+            state[_DROPPED] = tuple(pages.spec.short_heads), fewest
         keys, values = pages.read(count, dtype)
         if not pages.spec.kv_heads:  # an emptied layer runs one placeholder head
             keys, values = (keys.new_zeros(len(keys), 1, *keys.shape[2:]) for _ in range(2))
@@ -233,10 +252,14 @@ def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
         raise ValueError("its cache has another window than its attention")
     if spec.window is not None and state.get("record_past", True):  # then stock keeps every key
         spec = spec._replace(window=None)
+    if (short_heads := spec.short_heads) and state.get("record_past"):
+        spec = spec._replace(short_heads=None)
     if "pages" in state:
         if state["pages"].spec == spec and state["dense_dtype"] is dtype:
             return layer
         state = layer._stock_state()
+    if _DROPPED in state and state[_DROPPED][0] != short_heads:  # no refusal, as no other path could do better
+        raise RuntimeError("this cache has dropped tokens for short heads that have changed since: start a new one")
 
     pages, first, keys, values = packed.Cache(spec), 0, state["keys"], state["values"]
     if layer.get_seq_length():
@@ -249,7 +272,19 @@ def _paged(layer: Any, spec: specs.CacheSpec, dtype: torch.dtype) -> PagedLayer:
             dropped = keys.new_zeros(()).expand(*keys.shape[:2], first, keys.shape[3])
             pages.append(dropped, dropped)
         pages.append(keys, values)
-    return _twin(layer, pages, dtype, first)
+    twin = _twin(layer, pages, dtype, first)
+    if _DROPPED in state:
+        vars(twin)[_DROPPED] = state[_DROPPED]
+    return twin
+
+
+def _fewest_slots(pages: packed.Cache) -> int:
+    """That it can be cropped to, a slot at a time."""
+    trial = pages.select(range(pages.spec.texts))
+    with suppress(ValueError):
+        while trial.slots:
+            trial.crop(trial.slots - 1)
+    return trial.slots
 
 
 def _twin(layer: Any, pages: packed.Cache, dtype: torch.dtype, first_slot: int) -> PagedLayer:

@@ -31,6 +31,7 @@ class ModelMask:
         self.first_key = first_key  # how many keys a sliding cache has dropped
         self.request = request
         self.weights_wanted = False
+        self.derived: dict[tuple[int, ...], Any] = {}  # what layers with short heads make of it, and share
         self._blind: Tensor | None = None
 
     @property
@@ -47,7 +48,7 @@ class ModelMask:
             batch, _, queries, keys = self.shape
             q, k = (torch.ones(batch, 1, length, 1, device=self.request["device"]) for length in (queries, keys))
             self._blind = attention(q, k, k, self.mask, offset=self.offset) == 0
-        return None if self._blind is None or (_has_values(self._blind) and not self._blind.any()) else self._blind
+        return None if self._blind is None or (has_values(self._blind) and not self._blind.any()) else self._blind
 
     def additive(self) -> Tensor:
         return stock.eager_mask(**self.request)
@@ -103,7 +104,7 @@ def make_mask(
     if isinstance(attention_mask, ModelMask):  # generation with a static cache prepares the mask, and feeds it back
         return attention_mask
     if isinstance(q_offset, Tensor):  # a static cache's counter, which its first layer is about to advance
-        q_offset = int(q_offset) if _has_values(q_offset) and q_offset.is_cpu else q_offset.clone()
+        q_offset = int(q_offset) if has_values(q_offset) and q_offset.is_cpu else q_offset.clone()
     request: dict[str, Any] = {
         "batch_size": batch_size,
         "q_length": q_length,
@@ -128,14 +129,14 @@ def make_mask(
             parts = []
         if (keep := stock.prepare_padding_mask(attention_mask, kv_length, kv_offset)) is not None:
             keep = keep[:, kv_offset : kv_offset + kv_length]
-            if not (_has_values(keep) and keep[:, :reach].all()):
+            if not (has_values(keep) and keep[:, :reach].all()):
                 parts.append(masks.padding(keep))
         if not parts and allow_is_bidirectional_skip:
             return None
     return ModelMask(reduce(operator.and_, parts) if parts else None, offset, kv_offset, request)
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
     return is_eager(tensor) and not tensor.is_meta and not is_transformed()
 
 

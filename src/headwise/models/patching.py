@@ -23,6 +23,7 @@ from headwise.models.configs import ATTENTION, config_tree, configs_in, override
 from headwise.models.edits import Change, Edit, changes, lasting_attribute, note, undo
 from headwise.models.heads import is_known_attention, unwrapped
 from headwise.models.quantized import restore_floats
+from headwise.models.short_heads import shortening_of
 from headwise.models.torch_layers import patch_torch_layers
 from headwise.models.writes import clear_flags
 
@@ -70,7 +71,7 @@ def patch_with(edit: Edit, model: nn.Module) -> None:
 
 
 def unpatch(model: Model) -> Model:
-    """Give `model` back the attention that it had before `patch`, in place."""
+    """Give `model` back the attention that it had before `patch`, in place. One with short heads stays patched."""
     _unpatch(model_in_pipeline(model))
     return model
 
@@ -91,6 +92,8 @@ def _unpatch(model: nn.Module) -> None:
         for holder, config in _every_config(model):
             if config._attn_implementation == NAME:
                 setattr(config, ATTENTION, "sdpa" if getattr(holder, "_supports_sdpa", False) else "eager")
+        if any(map(shortening_of, model.modules())):
+            patch_with(edit, model)
     restore_floats(model.parameters())
     clear_flags(model.parameters())
 

@@ -14,7 +14,7 @@ from headwise.models.heads import structure_of
 from headwise.models.made_up import Call, sandbox
 from headwise.models.manifest import manifest_entry
 from headwise.models.names import Head, Heads, choose_heads
-from headwise.models.saved_code import always_save_code
+from headwise.models.saved_code import always_save_code, stop_saving_code
 from headwise.models.structure import Site, Structure, UnitGroup
 from headwise.models.trial import check_heads_can_go
 
@@ -99,8 +99,11 @@ def note_removal(model: "PreTrainedModel", added_biases: Iterable[str]) -> None:
     model.config.headwise = entry = manifest_entry(smaller, added_biases)
     if entry["kept_heads"]:
         size_static_cache(model, smaller.sites)
-    if entry["kept_heads"] or "widths" in entry:
+    if entry["kept_heads"] or entry["format"] != 1:
         always_save_code(model)
+    elif not entry["added_biases"]:  # a stock model again, once its short heads are undone
+        del model.config.headwise
+        stop_saving_code(model)
 
 
 def _kept(site: Site, doomed: set[Head]) -> list[int]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from headwise.models.adapters.sentence import folder_being_saved, list_as_encoder_alone, reads_encoder_alone
 from headwise.models.adapters.transformers import models_in
-from headwise.models.edits import set_for_good
+from headwise.models.edits import delete_for_good, lasting_attribute, set_for_good
 from headwise.models.tasks import auto_classes
 from headwise.support.files import PathLike
 
@@ -101,6 +101,11 @@ def always_save_code(model: nn.Module) -> None:
     for owner in models_in(model):
         if owner.config is model.config:
             set_for_good(owner, "save_pretrained", partial(save_with_code, owner))  # a closure would not pickle
+
+
+def stop_saving_code(model: nn.Module) -> None:
+    if getattr(lasting_attribute(model, "save_pretrained"), "func", None) is save_with_code:
+        delete_for_good(model, "save_pretrained")
 
 
 def save_with_code(

@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from headwise.models.adapters.transformers import models_in
-from headwise.models.edits import delete_for_good, lasting_attribute, set_for_good
-from headwise.models.saved_code import save_with_code
+from headwise.models.edits import delete_for_good, set_for_good
+from headwise.models.saved_code import stop_saving_code
+from headwise.models.short_heads import short_heads_of
 from headwise.models.structure import Block, Stack, Structure
 
 # A config has some of these. BLOOM's and DINOv2's have none, so those can only lose layers.
@@ -27,6 +28,8 @@ def check_stock(structure: Structure) -> None:
         raise ValueError(f"portable needs one config to describe the model, and {name} is put together from several")
     if any(site.is_cut for site in structure.sites) or any(group.is_cut for group in structure.feed_forwards):
         raise ValueError(f"portable needs a model with its stock shapes, and this {name} is pruned: use the original")
+    if any(map(short_heads_of, structure.sites)):
+        raise ValueError(f"portable needs a model with a whole cache: undo this {name}'s prune_cache with keep=1")
 
 
 def states_width(structure: Structure) -> bool:
@@ -75,8 +78,7 @@ def restate(structure: Structure, dropped: Collection[Block]) -> None:
         delete_for_good(group.module, "kept_heads", "stock_heads", "units_were_cut")
     for owner in owners:
         delete_for_good(owner, "_get_static_cache_init_shape")
-        if getattr(lasting_attribute(owner, "save_pretrained"), "func", None) is save_with_code:
-            delete_for_good(owner, "save_pretrained")
+        stop_saving_code(owner)
     for stack in structure.stacks:
         kept = [number for number, block in enumerate(stack.blocks) if block not in dropped]
         if len(kept) < len(stack.blocks):
