@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from headwise.checkpoints.loading import load as load
     from headwise.checkpoints.saving import save as save
     from headwise.checkpoints.stub import PrunedModel as PrunedModel
+    from headwise.compression.caches.prune_cache import prune_cache as prune_cache
     from headwise.compression.compress import compress as compress
     from headwise.compression.prune import prune as prune
     from headwise.functional import additive_attention as additive_attention
@@ -61,6 +62,7 @@ _HOMES = {
     "load": "checkpoints.loading",
     "patch": "models.patching",
     "prune": "compression.prune",
+    "prune_cache": "compression.caches.prune_cache",
     "record": "analysis.recording",
     "remove_heads": "models.removal",
     "replace_heads": "models.gates",

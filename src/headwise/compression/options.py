@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 DEFAULT_TOKENS = 16_000
 COMPRESS_TOKENS = 24_000  # a feed-forward layer is wide, so a classifier or embedder needs more rows to fit it
+CACHE_WINDOW = 256  # the last tokens that a short head holds
+EVAL_TEXTS, EVAL_LENGTH = 8, 2048  # on which `prune_cache` judges
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,22 @@ class Options:
 def _check_count(name: str, value: object, *, least: int = 1) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least):
         raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
+
+
+def check_cache_share(share: float, name: str = "keep") -> None:
+    if isinstance(share, bool) or not isinstance(share, Real):
+        raise TypeError(f"{name} must be a number, got {type(share).__name__}")
+    if not 0 <= share <= 1:
+        raise ValueError(f"{name} must be a share of the key-value heads, from 0 to 1, such as 0.5; got {share}")
+
+
+def check_cache_options(keep: float, window: int, eval_texts: int, eval_length: int | None) -> None:
+    check_cache_share(keep)
+    if window is None or eval_texts is None:
+        raise TypeError("window and eval_texts must be whole numbers; got None")
+    _check_count("window", window)
+    _check_count("eval_texts", eval_texts, least=0)
+    _check_count("eval_length", eval_length)
 
 
 def check_target(

@@ -71,7 +71,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON."""
         names = [*(field.name for field in fields(self)), "speedup", "measure", "quality", "drop"]
-        return {name: _plain(getattr(self, name)) for name in names}
+        return {name: plain(getattr(self, name)) for name in names}
 
     def _panel(self, across: str) -> Any:
         """Empty Matplotlib axes for held-out quality."""
@@ -82,13 +82,13 @@ class Report:
         return panel
 
     def _text(self, sizes: list[Row], speed: str, *more: str) -> str:
-        timing = f"ms a pass of {' x '.join(map(str, self.timed_shape))}", *_cells(self.seconds, 1000), speed
+        timing = f"ms a pass of {' x '.join(map(str, self.timed_shape))}", *cells(self.seconds, 1000), speed
         rows = [("", "before", "after", ""), *sizes, timing]
         kind = " ".join(self.judged_on.split()[-2:])
         for figure in self.figures or [Figure(self.measure, *self.quality, self.drop)]:
             where = "" if figure.examples is None else f", on {figure.examples:,} {kind}"
             against = ", against the original's answers" if figure.against == "original" else ""
-            rows.append((figure.measure, *_cells(Change(figure.before, figure.after)), figure.change + where + against))
+            rows.append((figure.measure, *cells(Change(figure.before, figure.after)), figure.change + where + against))
         return "\n".join([aligned(rows, ["left", "right", "right", "left"]), *map(printable, [*more, *self.notes])])
 
 
@@ -112,9 +112,9 @@ class PruningReport(Report):
         return panel.figure
 
     def __str__(self) -> str:
-        sizes = [_count_row("heads", self.heads), _count_row("parameters", self.parameters)]
+        sizes = [count_row("heads", self.heads), count_row("parameters", self.parameters)]
         if self.kv_cache_bytes:
-            sizes.append(_count_row("KV cache, bytes a token", self.kv_cache_bytes))
+            sizes.append(count_row("KV cache, bytes a token", self.kv_cache_bytes))
         return self._text(sizes, f"{self.speedup:.2f} times the speed")
 
 
@@ -148,10 +148,10 @@ class CompressionReport(Report):
 
     def __str__(self) -> str:
         sizes = [
-            _count_row("weights in the layers", self.weights),
-            _count_row("heads", self.heads),
-            _count_row("parameters", self.parameters),
-            ("MB on disk", *_cells(self.disk_bytes, 1e-6), f"in {self.precision}"),
+            count_row("weights in the layers", self.weights),
+            count_row("heads", self.heads),
+            count_row("parameters", self.parameters),
+            ("MB on disk", *cells(self.disk_bytes, 1e-6), f"in {self.precision}"),
         ]
         gains = " x ".join(f"{gain:.2f} {name}" for name, gain in self.gains.items() if name != "int8" or gain != 1)
         left: dict[str, list[str]] = {}
@@ -162,19 +162,21 @@ class CompressionReport(Report):
         return self._text(sizes, f"{self.speedup:.2f} times stock = {gains}", *layers)
 
 
-def _count_row(name: str, change: Change[int]) -> Row:
+def count_row(name: str, change: Change[int]) -> Row:
     return name, f"{change.before:,}", f"{change.after:,}", f"{change.after / max(change.before, 1) - 1:+.0%}"
 
 
-def _cells(change: Change[float] | Change[int], scale: float = 1) -> tuple[str, str]:
+def cells(change: Change[float] | Change[int], scale: float = 1) -> tuple[str, str]:
     return f"{change.before * scale:,.2f}", f"{change.after * scale:,.2f}"
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     if isinstance(value, Figure):
         return value.to_dict()
     if isinstance(value, Head):
         return value.name
-    if isinstance(value, Change | Sublayer | Point):
-        return value._asdict()
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+    if hasattr(value, "_asdict"):
+        return plain(value._asdict())
+    if isinstance(value, dict):
+        return {str(key): plain(each) for key, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from headwise.data.batching import Batch
@@ -16,7 +17,7 @@ from headwise.running.answers import Answer, Reference, answers_of, mean_harm
 from headwise.running.figures import Figure
 from headwise.running.inputs import identities
 from headwise.running.labels import label_mismatch
-from headwise.running.measures import Measure, Measures
+from headwise.running.measures import Measure, Measures, Row
 from headwise.running.metrics import ERROR_RATES, Metric, check_metric, measure_named
 from headwise.running.predictions import Kind, Predictor
 from headwise.running.ranks import Ranks
@@ -90,7 +91,8 @@ class Judge:
         # Copies of an example err together, which multiplies the variance by Kish's design effect.
         effect = sum(count**2 for count in self._copies.values()) / max(self._copies.total(), 1)
         scales = [
-            _Scale(measures[name], originals, len(once[name].tallies(distinct)), effect) for name in wanted.values()
+            _Scale(measures[name], measures[name].tallies(originals), len(once[name].tallies(distinct)), effect)
+            for name in wanted.values()
         ]
         self._scales = [scale for scale in scales if scale.examples]
         self.needs_labels = self._function is None and scales[0].measure.has_labels
@@ -144,6 +146,13 @@ class Judge:
         return self.ranks.agree(float(value))
 
 
+def paired_figure(name: str, formula: formulas.Formula, before: Sequence[Row], after: Sequence[Row]) -> Figure:
+    """From rows (sum or part, count) that the caller has tallied against labels, one for each independent example."""
+    first, second = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (before, after))
+    counted = None if formula is formulas.mean else lambda rows: rows[:, 1].sum().item()
+    return _Scale(Measure(name, lambda _: iter(()), formula, True, counted), first, len(first), 1.0).compare(second)[0]
+
+
 def _repeats(answers: list[Answer], digests: list[bytes]) -> tuple[Counter[frozenset[bytes]], list[Answer]]:
     """How often each example comes, and the answers to the first copy of each. Rows that share a group are one."""
     copies: Counter[frozenset[bytes]] = Counter()
@@ -160,9 +169,8 @@ def _repeats(answers: list[Answer], digests: list[bytes]) -> tuple[Counter[froze
 class _Scale:
     """One measure, and the original's score on it. `examples` counts the distinct ones."""
 
-    def __init__(self, measure: Measure, originals: list[Answer], examples: int, design_effect: float) -> None:
+    def __init__(self, measure: Measure, tallies: Tensor, examples: int, design_effect: float) -> None:
         self.measure, self.is_loss = measure, measure.name == "perplexity"
-        tallies = measure.tallies(originals)
         self.examples = examples
         self.design_effect = design_effect if examples < len(tallies) else 1.0
         if self.examples:
