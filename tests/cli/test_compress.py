@@ -55,3 +55,29 @@ def test_a_full_disk_loses_nothing(saved, data, run, tmp_path, monkeypatch):
 def test_the_input_is_never_written_over(saved, data, run):
     before = contents(folder := saved())
     assert run("compress", folder, "--data", data, "--keep", 1, "-o", folder)[0] == 1 and contents(folder) == before
+
+
+def test_the_cache_is_pruned_last_and_saved(saved, data, run, tmp_path):
+    folder, out = saved("llama", max_position_embeddings=96), tmp_path / "out"
+    arguments = ["compress", folder, "--data", data, "--eval", data, "--keep", 1, "-o", out, "--cache-window", 8]
+    code, printed, log = run(*arguments, "--cache-keep", 0.5)
+    assert code == 0 and "facts in 8 texts" in printed and "MB of cache at 64 tokens" in printed, log
+    cache = json.loads((out / "compression.json").read_text())["cache"]
+    assert cache["kv_heads"] == {"before": 4, "after": 2} and "evaluation" in cache["judged_on"]
+    with hw.record(model := hw.load(out)) as maps:
+        model(torch.full((1, 40), 5))
+    assert [head for head in maps if maps[head][0, -1, 20] == 0] == cache["short_heads"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--cache-keep", 2], "--cache-keep must be"),
+        (["--cache-keep", 0.5, "--portable"], "stock checkpoint"),
+        (["--cache-window", 8], "give both"),
+        (["--cache-keep", 0.5], "decoder-only"),
+    ],
+)
+def test_a_cache_that_cannot_be_pruned_is_refused_before_any_work(saved, data, run, tmp_path, flags, message):
+    code, _, log = run("compress", saved(), "--data", data, "--keep", 1, "-o", tmp_path / "out", *flags)
+    assert code == 1 and message in log and "calibrating" not in log

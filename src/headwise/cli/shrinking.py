@@ -18,6 +18,7 @@ from headwise.running.metrics import check_metric
 from headwise.support.terminal import results
 
 if TYPE_CHECKING:
+    from headwise.compression.caches.report import CacheReport
     from headwise.compression.report import CompressionReport, PruningReport
 
 _EVAL_EXAMPLES, _EVAL_TOKENS, _EVAL_IMAGES = 2000, 8192, 1024
@@ -60,7 +61,13 @@ class Job:
     dtype: Dtype = "float32"
     json: Json = False
 
-    def run(self, shrink: Callable[..., "PruningReport | CompressionReport"], report_name: str, fitted: int) -> None:
+    def run(
+        self,
+        shrink: Callable[..., "PruningReport | CompressionReport"],
+        report_name: str,
+        fitted: int,
+        cache_step: Callable[..., Callable[[], "CacheReport"]] | None = None,
+    ) -> None:
         """`shrink` changes the model in place, and fits about `fitted` tokens unless --tokens is given."""
         from headwise.data.examples import read_examples
 
@@ -81,6 +88,7 @@ class Job:
         with processes(self.device) as ranks:
             network, tokenizer = load_pretrained(self.model, ranks.device, self.dtype)
             saving.check_savable(network)
+            prune_cache = cache_step and cache_step(network, tokenizer, examples, *eval_examples)
             amount = 3 * (self.tokens or fitted)  # others are held out or distilled on
             read = partial(task_batches, network, tokenizer, max_length=self.max_length)
             images = max(_IMAGES, _IMAGES * (self.tokens or 0) // fitted)
@@ -106,7 +114,10 @@ class Job:
         if not is_first_process():
             return
 
-        result = {"model": self.model, **report.to_dict()}
+        result, text = {"model": self.model, **report.to_dict()}, str(report)
+        if prune_cache is not None:
+            cache = prune_cache()
+            result["cache"], text = cache.to_dict(), f"{text}\n\nThen, with that model's cache pruned:\n{cache}"
         figures, plot = f"{report_name}.json", f"{report_name}.png"
         can_draw = find_spec("matplotlib") is not None
         with saving.checkpoint_folder(self.output, [self.model, *files]) as draft:
@@ -117,7 +128,7 @@ class Job:
         if self.json:
             print_json(result)
         else:
-            results.print(str(report), soft_wrap=True)
+            results.print(text, soft_wrap=True)
         missing = f'; for {plot} too, pip install "headwise[matplotlib]"'
         tell([f"saved the model in {self.output}, with {figures}" + (f" and {plot}" if can_draw else missing)])
 
