@@ -149,3 +149,16 @@ def test_a_layers_mean_and_one_querys_weights():
         shown = contents(hw.view(row, list("abcde")))[0]["0.0"]
         assert_shows(shown, weights[0, 0, :1])
         assert shown["keys"]["tokens"] == list("abcde")
+
+
+@pytest.mark.parametrize("source", ["model", "maps"])
+def test_the_heads_that_keep_their_whole_cache_are_marked(source):
+    model, batch = tiny_model("llama"), tiny_inputs("llama")
+    assert described(hw.view(model, batch))["wholeCache"] == []
+    hw.prune_cache(model, keep=0.25, scores={head: head == "1.4" for head in hw.list_heads(model)}, eval_texts=0)
+    with hw.record(model) as maps:
+        model(**batch)
+    view = hw.view(maps if source == "maps" else model, batch)
+    assert described(view)["wholeCache"] == ["1.3", "1.4", "1.5"]
+    assert texts_in(view.figure()).count("whole\ncache") == 3
+    assert ["whole cache" in panel.get_title() for panel in view.figure(["0.4", "1.4"]).axes[:2]] == [False, True]

@@ -212,3 +212,13 @@ def test_144_heads_at_512_tokens(show):
     assert 5 < later[0] - first[0] < 40 and 5 < later[1] - first[1] < 40
     for query, key, text in (first, later):
         assert text == f"{weights[7, query, key]:.4f}"
+
+
+def test_a_dot_marks_each_head_with_a_whole_cache(show):
+    model = tiny_model("gpt2")
+    hw.prune_cache(model, keep=0.25, scores={head: head.index for head in hw.list_heads(model)}, eval_texts=0)
+    page = show(hw.view(model, tiny_inputs("gpt2")))
+    dotted = "tiles => tiles.filter(tile => getComputedStyle(tile, '::after').width == '7px').map(t => t.dataset.head)"
+    assert page.eval_on_selector_all(".head", dotted) == ["0.3", "1.3"]
+    choose(page, "1.3")
+    assert "2 with a whole cache" in texts(page, "#summary")[0] and "whole cache" in texts(page, "#roles")[0]

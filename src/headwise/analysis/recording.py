@@ -18,6 +18,7 @@ from headwise.models.heads import removed_heads, structure_of
 from headwise.models.names import Head, HeadLike, Heads, choose_heads
 from headwise.models.patching import patch_with
 from headwise.models.requests import What, check_what
+from headwise.models.short_heads import whole_cache_heads
 from headwise.models.structure import Site
 from headwise.models.torch_layers import keep_padded_length, leave_fused_kernel
 from headwise.nn.observers import Pass
@@ -27,9 +28,10 @@ class Maps(Mapping[Head, Tensor]):
     """Each recorded head that has run, and its weights, scores or outputs. A name serves as a key too."""
 
     _removed: Sequence[Head] = ()  # the viewer marks these
+    _whole_cache: Sequence[Head] = ()  # and these
 
-    def __init__(self, places: dict[Head, tuple[History, int]], removed: list[Head]) -> None:
-        self._places, self._removed = places, removed
+    def __init__(self, places: dict[Head, tuple[History, int]], removed: list[Head], whole_cache: list[Head]) -> None:
+        self._places, self._removed, self._whole_cache = places, removed, whole_cache
 
     def __getitem__(self, head: HeadLike) -> Tensor:
         if not isinstance(head, Head | str):
@@ -85,7 +87,8 @@ def record(
                 places.update({site.heads[column]: (history, kept) for kept, column in enumerate(columns)})
         follow_generation(edit, model, histories)
         follow_batches(edit, model, list(histories.values()))
-        yield Maps({head: places[head] for head in chosen}, removed_heads(sites) if heads is None else [])
+        removed = removed_heads(sites) if heads is None else []
+        yield Maps({head: places[head] for head in chosen}, removed, whole_cache_heads(sites))
 
 
 @contextmanager

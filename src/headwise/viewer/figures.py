@@ -131,6 +131,8 @@ def _tiled(
                 panel.text(left + 0.5, top + 0.5, "removed", ha="center", va="center", fontsize=6, color="0.25")
                 continue
             _draw(panel, shown, scale, (left, left + 1, top + 1, top), _TILE, query)
+            if head in scene.whole_cache:  # a decoder's map is blank in this corner
+                panel.text(left + 0.95, top + 0.05, "whole\ncache", ha="right", va="top", fontsize=5, color="#d9480f")
             for number, line in enumerate(captions[head]):
                 style = {"color": "0.25", **fonts.style, **({} if number else _badge(scene, shown))}
                 panel.text(
@@ -161,6 +163,7 @@ def _title(scene: Scene, shown: Map) -> str:
         return f"Layer {str(shown.head).rpartition('.')[0]}: mean of its heads"
     score = scene.score_of(shown)
     facts = [f"{scene.scores.label} {score:.3g}"] if scene.scores and score is not None else []
+    facts += ["whole cache"] * (shown.head in scene.whole_cache)
     return ", ".join([f"Head {shown.head}", *facts, *_labels(scene, shown)[:2]]).replace(", ", ": ", 1)
 
 

@@ -52,6 +52,7 @@ def _describe(scene: Scene) -> dict[str, object]:
         "notes": scene.notes,
         "predictions": list(map(printable, scene.predictions)),
         "removed": [_describe_head(head) for head in scene.removed],
+        "wholeCache": list(map(str, scene.whole_cache)),
         "scores": scene.scores and _describe_scores(scene.scores),
         "digits": DIGITS,
         "notANumber": NOT_A_NUMBER,

@@ -19,6 +19,7 @@ from headwise.data.batching import Batch
 from headwise.models.adapters.sentence import network_of
 from headwise.models.heads import removed_heads
 from headwise.models.names import Head, Heads, is_vision_stack, stack_kind
+from headwise.models.short_heads import whole_cache_heads
 from headwise.models.structure import Site
 from headwise.nn.observers import Pass
 from headwise.running.inputs import main_input
@@ -42,6 +43,7 @@ class Recording(NamedTuple):
     notes: list[str]
     predictions: list[str]
     removed: list[Head]  # of those asked for
+    whole_cache: list[Head]  # if others are short
 
 
 @measuring()
@@ -115,7 +117,8 @@ def run_model(
             reader.notes.append(f"roles come from this input alone, as find_roles stopped: {error}")
     source = watch.fitted(source, is_decoder=False)
     removed = removed_among(every, removed_heads(runner.structure.sites), heads)
-    return Recording(maps, source, decoder, vision if has_towers else None, roles, reader.notes, predictions, removed)
+    marked = removed, whole_cache_heads(runner.sites)
+    return Recording(maps, source, decoder, vision if has_towers else None, roles, reader.notes, predictions, *marked)
 
 
 def _saved_processor(model: nn.Module, is_needed: bool) -> Processor | None:

@@ -47,6 +47,7 @@ class Scene:
     scores: Scores | None = None
     removed: Sequence[Head] = ()
     predictions: Sequence[str] = ()  # one a sample
+    whole_cache: Sequence[Head] = ()  # the heads that have one, in a model where others are short
 
     @property
     def is_signed(self) -> bool:

@@ -167,7 +167,7 @@ def view(
         from headwise.models.adapters.sentence import network_of
         from headwise.viewer.running import run_model
 
-        maps, keys, queries, vision, found, notes, predictions, removed = run_model(
+        maps, keys, queries, vision, found, notes, predictions, removed, whole_cache = run_model(
             cast("nn.Module", source),
             image if inputs is None else inputs,
             tokenizer=tokenizer,
@@ -204,12 +204,13 @@ def view(
             vision = vision or Sequences()
         maps = {head: every[head] for head in shown_heads(list(every), heads)}
         removed = removed_among(list(every), getattr(source, "_removed", ()), heads)
+        whole_cache = getattr(source, "_whole_cache", [])
     if vision is not None and image is not None:
         vision, image = Sequences(images=read_images(image)), None
     keys, queries = _named(keys, queries, tokens, query_tokens, image)
     samples = build_samples(maps, keys, queries, vision)
     shown_scores = None if scores is None else read_scores(scores, score_label, maps.keys())
-    return View(Scene(samples, title or "Attention", labelled, notes, shown_scores, removed, predictions))
+    return View(Scene(samples, title or "Attention", labelled, notes, shown_scores, removed, predictions, whole_cache))
 
 
 def _named(

@@ -60,11 +60,20 @@ def test_each_detector_finds_its_planted_head(found, index, role):
     assert others <= ({"0.7"} if role == "topical" else set())
 
 
+def test_only_a_head_that_copies_from_far_back_is_a_retrieval_head():
+    def nearby(q, k, i, j):
+        return RULES["induction"](q, k, i, j) & (i - j < 100)
+
+    roles = hw.find_roles(Planted([RULES["induction"], nearby]), passages(2), tokenizer=TOKENIZER)
+    assert roles.labels["0.0"][:2] == ["induction", "retrieval"] and roles.heads["0.0"]["retrieval"] > 0.999
+    assert roles.labels["0.1"][0] == "induction" and "retrieval" not in roles.labels["0.1"]
+
+
 @pytest.mark.parametrize("mask", [None, masks.causal(), masks.window(3, 3)], ids=repr)
 def test_an_even_model_scores_its_baselines_and_has_no_labels(parsed, mask):
     roles = hw.find_roles(Planted([even], mask), tokenizer=TOKENIZER, treebank=parsed, limit=4)
     assert roles.labels == {"0.0": []}
-    assert len(roles.heads["0.0"]) == 15
+    assert len(roles.heads["0.0"]) == 16
     for role, score in roles.heads["0.0"].items():
         assert ":" in role or score == pytest.approx(roles.baselines["0.0"][role], rel=1e-5)
 
@@ -73,7 +82,7 @@ def test_a_head_that_goes_by_distance_is_neither_semantic_nor_topical():
     rules = [lambda q, k, i, j: -0.02 * (i - j).abs(), lambda q, k, i, j: j == i - 2, lambda q, k, i, j: j == i - 33]
     roles = hw.find_roles(Planted(rules), passages(32), tokenizer=TOKENIZER)
     for head, labels in roles.labels.items():
-        assert not {"semantic", "topical", "induction", "duplicate"} & set(labels)
+        assert not {"semantic", "topical", "induction", "retrieval", "duplicate"} & set(labels)
         for role in ("semantic", "topical"):
             assert roles.heads[head][role] == pytest.approx(roles.baselines[head][role], rel=0.005)
 

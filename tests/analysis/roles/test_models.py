@@ -100,7 +100,7 @@ def test_torchs_own_layers_and_the_model_is_left_as_it_was():
     model[0].eval()
     state = torch.get_rng_state()
     roles = hw.find_roles(model)
-    assert set(roles.heads["0.1"]) == POSITIONAL | {"duplicate", "induction"}
+    assert set(roles.heads["0.1"]) == POSITIONAL | {"duplicate", "induction", "retrieval"}
     assert roles == hw.find_roles(model)
     assert (model[0].training, layer.training, type(layer.self_attn)) == (False, True, nn.MultiheadAttention)
     assert torch.equal(state, torch.get_rng_state())

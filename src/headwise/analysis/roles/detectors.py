@@ -74,6 +74,9 @@ COPYING = (
     Detector("duplicate", "attends to an earlier copy of its token", _in_first_copy(0)),
     Detector("induction", "attends to the token after an earlier copy of its token", _in_first_copy(1)),
 )
+RETRIEVAL = Detector(
+    "retrieval", "attends to the token after a copy of its token that lies far back", _in_first_copy(1)
+)
 SEMANTIC = Detector(
     "semantic", "attends to other words of similar meaning (a proxy)", _similar, _other_content, margin=0.03, ratio=2.0
 )
@@ -90,7 +93,10 @@ TOPICAL = Detector(
 RESTING = ("first", "delimiter")
 
 DESCRIPTIONS = {
-    **{detector.name: detector.description for detector in (*POSITIONAL, DELIMITER, *COPYING, SEMANTIC, TOPICAL)},
+    **{
+        detector.name: detector.description
+        for detector in (*POSITIONAL, DELIMITER, *COPYING, RETRIEVAL, SEMANTIC, TOPICAL)
+    },
     "local": "attends at short range",
     "distant": "attends at long range",
 }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 
-from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, SEMANTIC, TOPICAL
+from headwise.analysis.roles.detectors import COPYING, DELIMITER, POSITIONAL, RETRIEVAL, SEMANTIC, TOPICAL
 from headwise.analysis.roles.probes import Prober, Row
 from headwise.analysis.roles.result import Roles
 from headwise.analysis.roles.survey import Survey
@@ -86,6 +86,8 @@ def find_roles(
         run.notes.append("with no tokenizer, the roles come from repeated random tokens alone")
     else:
         run.texts(prober, items, total)
+    if prober is not None and not are_batches and (runner.is_decoder or not runner.is_transformers):
+        run.survey.run_rows(prober.needles(), [RETRIEVAL])
     if prober is not None and parsed is not None:
         run.sentences(prober, parsed)
     roles = run.survey.roles()

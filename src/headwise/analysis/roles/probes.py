@@ -4,7 +4,7 @@ import random
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 
 from headwise.analysis.roles.syntax import Relations
 from headwise.data.batches import encode, special_ends
+from headwise.data.samples import PASSAGES
 from headwise.data.treebank import Sentence
 
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 Row = dict[str, list[int]]
 
 _PERIODS = (23, 29, 34, 39, 44, 50)  # several, so that attending at a fixed offset is not mistaken for copying
+_NEEDLES, _NEEDLE_TOKENS = 3, 12
+_LEAD = 20  # tokens before them, as even a head with a short cache sees the first few
+_LEAST_GAP, _GAP = 52, 256  # between them and their copies: at least more than a period
 _WORD = re.compile(r"[^\s.,;:!?()\[\]\"“”«»。，、]+|\S")  # noqa: RUF001
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])")  # noqa: RUF001
 _MOST_PARTS = 4
@@ -55,10 +59,7 @@ class Prober:
 
     def repeats(self) -> Iterator[Row]:
         """Distinct random tokens, twice over."""
-        sizes = [] if self.tokenizer is None else [len(self.tokenizer)]
-        sizes += [] if self.embedding is None else [self.embedding.num_embeddings]
-        vocabulary = [token for token in range(min(sizes)) if token not in self.special]
-        before = self.start + self.before
+        vocabulary, before = self._vocabulary(), self.start + self.before
         longest = min(len(vocabulary), (self.max_length - len(before) - len(self.after)) // 2)
         for period in _PERIODS:
             period = period * min(longest, _PERIODS[-1]) // _PERIODS[-1]
@@ -69,6 +70,30 @@ class Prober:
                     "item": left + list(range(period)) * 2 + right,
                     "copy": left + [0] * period + [1] * period + right,
                 }
+
+    def needles(self) -> Iterator[Row]:
+        """Runs of random tokens that come again after much other text, in the opposite order, if they fit."""
+        vocabulary, before, chance = self._vocabulary(), self.start + self.before, random.Random(1)
+        room = self.max_length - len(before) - len(self.after) - _LEAD
+        size = min(_NEEDLE_TOKENS, len(vocabulary) // (2 * _NEEDLES), (room - _LEAST_GAP) // (2 * _NEEDLES))
+        if size < 4:
+            return
+        drawn = chance.sample(vocabulary, _NEEDLES * size)
+        prose = self.tokenizer(" ".join(PASSAGES), verbose=False)["input_ids"] if self.tokenizer is not None else []
+        others = set(vocabulary).difference(drawn)
+        prose = [token for token in prose if token in others] or chance.choices(sorted(others), k=_LEAD + _GAP)
+        filler = list(islice(cycle(prose), _LEAD + min(_GAP, room - 2 * len(drawn))))
+        # Numbers are skipped between the runs, since nothing follows from a run's last token.
+        runs = [[(drawn[run * size + at], run * (size + 1) + at) for at in range(size)] for run in range(_NEEDLES)]
+        first, second = (
+            [(token, item, copy) for run in order for token, item in run]
+            for copy, order in enumerate((runs, runs[::-1]))
+        )
+        lead, gap, end = (
+            [(token, -1, -1) for token in part] for part in (before + filler[:_LEAD], filler[_LEAD:], self.after)
+        )
+        columns = map(list, zip(*lead, *first, *gap, *second, *end, strict=True))
+        yield dict(zip(("input_ids", "item", "copy"), columns, strict=True))
 
     def text(self, text: str, pair: str | None = None) -> tuple[Row, bool]:
         """The row, and whether it was truncated."""
@@ -101,6 +126,11 @@ class Prober:
         row["governor"] = _per_token([word.governor for word in sentence], row["word"])
         row["relation"] = _per_token(relations.add(sentence), row["word"])
         return row
+
+    def _vocabulary(self) -> list[int]:
+        sizes = [] if self.tokenizer is None else [len(self.tokenizer)]
+        sizes += [] if self.embedding is None else [self.embedding.num_embeddings]
+        return [token for token in range(min(sizes)) if token not in self.special]
 
     def _encode(self, text: str, pair: str | None = None) -> tuple[Row, list[int], bool]:
         """Also gives where each token ends in the text (a pair follows after one space), or -1."""

@@ -25,6 +25,7 @@ for (const [number, map] of data.samples.flat().entries()) {
   map.columns = map.keys.tokens.length;
   map.roles = data.roles[map.name] ?? map.patterns;
   map.held = Object.keys(map.roles).filter((name) => map.roles[name].held);
+  map.hasWholeCache = data.wholeCache.includes(map.name);
   map.score = data.scores?.values[map.name];
 }
 
@@ -99,6 +100,7 @@ const HUES = {
   self: 255,
   duplicate: 345,
   induction: 30,
+  retrieval: 55,
   semantic: 85,
   topical: 115,
   local: 295,

@@ -27,6 +27,10 @@ class Grid {
       label,
     );
     const facts = [map.name, ...map.held];
+    if (map.hasWholeCache) {
+      facts.push("whole cache");
+      tile.classList.add("whole-cache");
+    }
     if (map.score !== undefined) {
       facts.push(`${data.scores.label} ${valueText(map.score)}`);
       tile.firstChild.after(element("div", "score", valueText(map.score)));

@@ -60,6 +60,7 @@ function describe(map) {
   if (measured && !statements.length)
     statements.push(element("li", "figures", `No role clearly beats chance${where}.`));
   if (map.score !== undefined) statements.unshift(element("li", "", `${data.scores.label}: ${valueText(map.score)}`));
+  if (map.hasWholeCache && !map.members) statements.push(element("li", "", "Keeps its whole cache."));
   $("roles").replaceChildren(...statements);
 }
 
@@ -127,6 +128,7 @@ function showSample(number) {
   $("summary").textContent = [
     maps.length === 1 ? "1 head" : `${maps.length} heads`,
     ...(data.removed.length ? [`${data.removed.length} removed`] : []),
+    ...(data.wholeCache.length ? [`${maps.filter((map) => map.hasWholeCache).length} with a whole cache (a dot)`] : []),
     `${lengths.join(" and ")} tokens`,
     ...data.notes,
   ].join(" · ");
