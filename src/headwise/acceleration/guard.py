@@ -73,12 +73,12 @@ class Guard:
             if not is_back or core.native.fingerprint((), self._objects, self._tensors) != self._places:
                 return False
             self._fingerprint = fingerprint
-        return (
-            (self._lists, list(map(core.native.digest, self._constants))) == self._contents
-            and self._code.holds()
-            and self._values.holds()
-            and settle(self._quantized)
-        )
+        if (self._lists or self._constants) and self._read_contents() != self._contents:
+            return False
+        return self._code.holds() and self._values.holds() and (not self._quantized or settle(self._quantized))
+
+    def _read_contents(self) -> tuple[list[list], list[int]]:
+        return self._lists, list(map(core.native.digest, self._constants))
 
     def foreign_code(self) -> str | None:
         forwards = filter(None, (lasting_attribute(each, "forward") for each in self._inner))

@@ -4,12 +4,13 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import cache
-from itertools import repeat
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+
+from headwise.backends.cpu import core
 
 _LIBRARIES = ("torch", "transformers", "sentence_transformers", "peft", "kernels", "headwise")
 # Their decorators check arguments, collect outputs or turn gradients off. Any other might change a result.
@@ -28,7 +29,7 @@ class StockCode:
         self._own_methods: dict[type, set[str]] = {}
         self._owners: tuple[object, ...] = ()
         self._names: tuple[str, ...] = ()
-        self._values: list[object] = []
+        self._values: tuple[object, ...] = ()
 
     def follow(self, module: nn.Module, *methods: str) -> None:
         kind = type(module)
@@ -40,11 +41,11 @@ class StockCode:
                 self.replaced = self.replaced or f"{name} of a {kind.__name__}"
         if len(self._found) > known:
             self._owners, self._names = zip(*self._found, strict=True)
-            self._values = list(self._found.values())
+            self._values = tuple(self._found.values())
 
     def holds(self) -> bool:
         """Whether each name that was followed still stands for the same thing."""
-        return list(map(getattr, self._owners, self._names, repeat(None))) == self._values
+        return core.native.has_attributes(self._owners, self._names, self._values)
 
     def _is_new(self, owner: object, name: str) -> bool:
         is_new = (owner, name) not in self._found
