@@ -147,7 +147,7 @@ def test_two_towers_patched_pruned_fused_and_saved(pair, precision, tmp_path):
     expected = zeroed(stock, heads)(**batch)
     model = accelerated(hw.remove_heads(stock, heads), precision)
     found = natively(model, **batch)
-    assert [part.name for part in hw.explain_model(model) if part.path == "fused"] == ["text_model", "vision_model"]
+    assert {part.name for part in hw.explain_model(model) if part.path == "fused"} >= {"text_model", "vision_model"}
     hw.save(model, tmp_path / "model")
     loaded = hw.load(tmp_path / "model")(**batch)
     for name in ("text_embeds", "image_embeds"):

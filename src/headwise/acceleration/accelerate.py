@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from headwise import compat
 from headwise.acceleration.calibration import quantize_weights
 from headwise.acceleration.engine import SETTINGS
-from headwise.acceleration.fast_path import FastPath, GenerateEntry, PipelineEntry, fast_paths_of
+from headwise.acceleration.fast_path import FastPath, GenerateEntry, PipelineEntry, fast_paths_of, fused_kind
 from headwise.acceleration.matrices import ROUNDED, Rounding, holders_of, is_packable, is_packed_table
 from headwise.acceleration.packing import Unsupported, check_weights
 from headwise.acceleration.parts import linears_of, own_modules, structure_if_known
 from headwise.acceleration.selection import Holders, as_matrix
 from headwise.backends.cpu import core
 from headwise.backends.cpu.packed import Quantized
-from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
+from headwise.models.adapters.base_models import is_language_model, task_head_of
 from headwise.models.adapters.sentence import entry_of, is_pipeline
+from headwise.models.adapters.torch_stacks import is_torch_stack
 from headwise.models.adapters.transformers import has_own_attention_function, model_in_pipeline, models_in
 from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import REPLICATE, Edit, lasting_attribute, undo_attributes
@@ -134,7 +135,7 @@ def hand_over(edit: Edit, holders: Holders, rounding: Rounding, freed: list[Tens
 
 def install(edit: Edit, model: nn.Module, structure: Structure | None, settings: Mapping[str, object]) -> None:
     """Give each part the widest fast path that can run it."""
-    for module in (model, *models_in(model)):
+    for module in (model, *models_in(model), *filter(is_torch_stack, model.modules())):
         edit.set(module, SETTINGS, dict(settings))
     if not is_frozen_copy(model):
         prepare_to_guard(floats := [each for each in model.parameters() if type(each) is nn.Parameter and each.is_cpu])
@@ -148,7 +149,7 @@ def install(edit: Edit, model: nn.Module, structure: Structure | None, settings:
             with suppress(Unsupported):
                 inner = fast_path.kind.inner_modules(fast_path.module) if fast_path.kind.path else ()
                 if fast_path.module in standing_by:
-                    covered.update(inner)
+                    covered.update(() if fast_path.kind.keeps_inner_paths else inner)
                 elif fast_path.kind.path:
                     (standing_by if fast_path.prepare(structure).keeps_inner_paths else covered).update(inner)
                     installed.append(fast_path)
@@ -195,8 +196,8 @@ def _candidates(model: nn.Module, structure: Structure | None) -> Iterator[FastP
     for module in own_modules(model):
         if isinstance(module, nn.MultiheadAttention):
             if isinstance(module, compat.MultiheadAttention) and linears_of(module):
-                yield FastPath(module, "_linear")
+                yield from (FastPath(module), FastPath(module, "_linear"))
         elif module in feed_forwards:
             yield FastPath(module, block=feed_forwards[module])
-        elif any(test(module) for test in (is_fusable, is_language_model, task_head_of, linears_of, is_packed_table)):
+        elif any(test(module) for test in (fused_kind, is_language_model, task_head_of, linears_of, is_packed_table)):
             yield FastPath(module)

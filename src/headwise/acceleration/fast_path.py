@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from headwise.acceleration.attention import FusedDropIn, FusedLayer
 from headwise.acceleration.engine import Engine, Materials
 from headwise.acceleration.exporting import check_not_lost_in_export
 from headwise.acceleration.fused import FusedStack
@@ -26,13 +27,17 @@ from headwise.acceleration.projections import (
     PackedOwnFeedForward,
     RoundedEmbedding,
 )
+from headwise.acceleration.torch_stacks import FusedTorchStack
 from headwise.backends.cpu import core
 from headwise.models.adapters.base_models import is_fusable, is_language_model, task_head_of
 from headwise.models.adapters.sentence import gives_pooled_output, is_pipeline, wanting_pooled_output
+from headwise.models.adapters.torch_stacks import is_torch_stack
 from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import is_hooked
 from headwise.models.heads import structure_of
 from headwise.models.structure import Structure
+from headwise.nn.layer import MultiHeadAttention
+from headwise.nn.observers import is_observed
 
 SomeEngine = TypeVar("SomeEngine", bound=Engine)
 
@@ -86,14 +91,14 @@ class FastPath:
             return PoolingPipeline
         if self.block is not None:
             return PackedOwnFeedForward if self.block is module else PackedFeedForward
-        if is_fusable(module):
-            return FusedStack
+        if (fused := fused_kind(module)) is not None:
+            return fused
         if is_language_model(module):
             return LanguageModelHead
         if task_head_of(module) is not None:
             return PoolingTaskHead
         if isinstance(module, nn.MultiheadAttention):
-            return PackedInputs
+            return FusedDropIn if self.method == "forward" else PackedInputs
         return RoundedEmbedding if isinstance(module, nn.Embedding) else PackedLinear
 
     def prepare(self, structure: Structure | None = None) -> Engine:
@@ -117,6 +122,8 @@ class FastPath:
             raise Unsupported(obstacle)
         # A gate or a recording changes the modules' attributes, and a new guard would cost more than many passes.
         if self._state is not None and self._state.guard.is_being_watched():
+            raise Unsupported(HOOKED)
+        if is_observed(self.module) and self.method == "forward":
             raise Unsupported(HOOKED)
         state = self._current_state()
         if obstacle := state.guard.obstacle():
@@ -191,6 +198,13 @@ class FastPath:
 def _bound_signature(method: Callable) -> inspect.Signature:
     """`generate` asks for it five times in each call."""
     return inspect.signature(MethodType(method, ...))
+
+
+def fused_kind(module: nn.Module) -> type[Engine] | None:
+    """The engine that would run all of the module in one native call."""
+    if isinstance(module, MultiHeadAttention):
+        return FusedLayer
+    return FusedTorchStack if is_torch_stack(module) else FusedStack if is_fusable(module) else None
 
 
 class PipelineEntry(FastPath):

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from torch import nn
 
 from headwise.acceleration.accelerate import obstacle_of
-from headwise.acceleration.fast_path import FastPath, fast_paths_of
+from headwise.acceleration.fast_path import FastPath, fast_paths_of, fused_kind
 from headwise.acceleration.fused import FusedStack
 from headwise.acceleration.packing import Unsupported
 from headwise.acceleration.padding import Pooling
 from headwise.acceleration.parts import linears_of
 from headwise.acceleration.storage import settings_of
-from headwise.models.adapters.base_models import is_fusable, is_language_model
+from headwise.acceleration.torch_stacks import FusedTorchStack
+from headwise.models.adapters.base_models import is_language_model
 from headwise.models.adapters.transformers import model_in_pipeline
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import unwrapped
@@ -44,9 +45,9 @@ class Parts(list[Part]):
 def explain_model(model: nn.Module) -> Parts:
     """The path that each part of `model` takes in inference, as a list of (name, path, precision, reason).
 
-    A "fused" stack is one native call, and its reason says whether it skips padded positions; "packed" is a
-    projection or a feed-forward sublayer; "rounded" is a packed embedding table; and "torch" runs as in a patched
-    model. Every large weight lies in one of these parts.
+    A "fused" stack or attention layer is one native call, and a stack's reason says whether it skips padded positions;
+    "packed" is a projection or a feed-forward sublayer; "rounded" is a packed embedding table; and "torch" runs as in
+    a patched model. Every large weight lies in one of these parts.
     """
     model = unwrapped(model_in_pipeline(model))
     if settings_of(model) is None:
@@ -70,8 +71,9 @@ def _parts(model: nn.Module, covered: set[nn.Module]) -> Iterator[Part]:
             with suppress(Unsupported):
                 if isinstance(engine := fast_path.prepare(), Pooling):
                     pooled_by |= dict.fromkeys(engine.encoders, module)
-        elif is_fusable(module):
-            yield Part(name, "torch", _dtype(module), f"only its projections are packed, as {_why_not_fused(module)}")
+        elif (kind := fused_kind(module)) is not None:
+            left = "its parts run one by one" if kind is FusedTorchStack else "only its projections are packed"
+            yield Part(name, "torch", _dtype(module), f"{left}, as {_why_not_fused(module)}")
         elif Linear(module).in_features and Linear(module).base is module:
             is_plain = linears_of(module) and "forward" not in vars(module)
             reason = (
@@ -100,8 +102,9 @@ def _fast_part(name: str, fast_path: FastPath, pooled_by: nn.Module | None) -> P
             raise Unsupported(obstacle)
     except Unsupported as reason:
         return Part(name, "torch", _dtype(fast_path.module), str(reason))
-    notes = [f"its last call ran on torch, as {fast_path.fallback_reason}"] if fast_path.fallback_reason else []
-    if isinstance(engine, FusedStack):
+    instead = "was not fused" if engine.keeps_inner_paths else "ran on torch"
+    notes = [f"its last call {instead}, as {fast_path.fallback_reason}"] if fast_path.fallback_reason else []
+    if isinstance(engine, FusedStack | FusedTorchStack):
         notes.append(_padding_note(engine.skip_padding, pooled_by))
     if fast_path.guard.hashed_weights():
         notes.append("some weights are read again at each call, as a view, an output's graph or a process holds them")
