@@ -48,6 +48,7 @@ bench-models: $(VENV)/.dev
 	$(INSTALL) openvino nncf psutil sentence-transformers
 	$(BIN)/python -m benchmarks.served --data $(DATA) --json build/served.json
 	$(BIN)/python -m benchmarks.models --json build/models.json
+	$(BIN)/python -m benchmarks.layers --json build/layers.json
 	$(BIN)/python -m benchmarks.compress --data $(DATA)
 	$(BIN)/python -m benchmarks.exported
 

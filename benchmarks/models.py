@@ -1,4 +1,4 @@
-"""ViT, our layer and one projection, accelerated: python -m benchmarks.models
+"""ViT and one projection, accelerated: python -m benchmarks.models
 
 One row alone, say: --models ViT-base --precisions int8 --only headwise openvino
 """
@@ -10,15 +10,13 @@ from matplotlib import cbook
 from PIL import Image
 from transformers import AutoModelForImageClassification
 
-import headwise as hw
 from benchmarks.race import Race, flags, forward_flops
 from benchmarks.runtimes import Conversions, arrays
 from headwise.acceleration.rounding import quantize
 from headwise.backends.cpu.packed import Matrix, Projection
 
 PEERS = ("OpenVINO", "oneDNN")  # ONNX Runtime does not fuse the attention of ViT, and would be a weak peer
-MODELS = ("ViT-base", "layer", "projection")
-_LAYERS = ((32, 10, 512, 16), (8, 128, 768, 12), (2, 512, 768, 12))  # batch, length, width, heads
+MODELS = ("ViT-base", "projection")
 _PROJECTIONS = ((1, 768, 3072), (24, 768, 3072), (1024, 768, 3072))  # rows, inputs, outputs
 
 
@@ -51,21 +49,6 @@ def _photographs(count):
         crop = photograph.resize((224, 224), box=(margin, margin, 512 - margin, 512 - margin))
         pixels = torch.frombuffer(bytearray(crop.tobytes()), dtype=torch.uint8).view(1, 224, 224, 3)
         yield pixels.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
-
-
-def layer(race, batch, length, width, heads):
-    theirs = torch.nn.MultiheadAttention(width, heads, batch_first=True).eval()
-    ours, x = hw.MultiHeadAttention.from_torch(theirs).eval(), torch.randn(batch, length, width)
-
-    def stock(keys):
-        return theirs(x, keys, keys, need_weights=False)[0]
-
-    makers = {
-        "stock": lambda _: [partial(stock, x), partial(stock, x.clone())],  # other keys turn the fast path off
-        "headwise": lambda precision: partial(race.accelerated(ours, precision), x),
-    }
-    flops = batch * length * width * (8 * width + 4 * length)
-    race.time("The layer", f"{batch} x {length} x {width}, {heads} heads", makers, flops)
 
 
 def projection(race, rows, inputs, outputs):
@@ -103,9 +86,8 @@ def main():
     torch.manual_seed(0)
     if "ViT-base" in options.models:
         vit(race)
-    for name, measure, shapes in (("layer", layer, _LAYERS), ("projection", projection, _PROJECTIONS)):
-        for shape in shapes if name in options.models else ():
-            measure(race, *shape)
+    for shape in _PROJECTIONS if "projection" in options.models else ():
+        projection(race, *shape)
 
 
 if __name__ == "__main__":
