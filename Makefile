@@ -11,7 +11,7 @@ DATA ?= data
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint bench bench-models bench-language clean
+.PHONY: demo test test-slow lint bench bench-models bench-language bench-seq2seq clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/headwise bench $(DEMO_MODEL) --data examples/messages.txt; status=$$?; \
@@ -58,6 +58,11 @@ bench-language: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.rounding --data $(DATA) --json build/rounding.json
 	$(BIN)/python -m benchmarks.generating --data $(DATA) --json build/generating.json
 	$(BIN)/python -m benchmarks.opening --data $(DATA) --json build/opening.json
+
+# docs/benchmarks.md lists the Debian packages that hold its sentences and speech.
+bench-seq2seq: $(VENV)/.dev
+	$(INSTALL) ctranslate2 babel
+	$(BIN)/python -m benchmarks.seq2seq --data $(DATA) --json build/seq2seq.json
 
 clean:
 	rm -rf $(VENV) build demo.html

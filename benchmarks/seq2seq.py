@@ -1,6 +1,6 @@
 """Translation, summaries and speech beside CTranslate2: python -m benchmarks.seq2seq --data FOLDER
 
-One row alone, say: --models whisper-tiny --rows beams --only headwise ctranslate2 --no-quality
+One row alone, say: --models whisper-tiny --rows beams --only headwise ctranslate2 --examples 0
 """
 
 import json
@@ -207,15 +207,15 @@ def time_work(task, work, precision, race):
     ours = seconds["headwise"]
     cells["Over CTranslate2"] = f"{seconds['CTranslate2'] / ours:.2f}" if "CTranslate2" in seconds else ""
     cells["Tokens a pass"] = f"{task.length / (count_passes(calls['headwise'][0]) - 1):.2f}"  # one is the encoder's
-    if race.options.quality and task.measure:
+    if race.options.examples != 0 and task.measure:
         cells |= quality(task, work.beams, precision)
     race.add(f"{type(task).__name__}, ms", cells | {"seconds": seconds}, cells)
 
 
 @cache
 def quality(task, beams, precision):
-    """Stock's score on all the examples, and each other runner's with a 95% interval of its difference from that."""
-    examples = sorted(task.examples, key=lambda each: len(each[1]))
+    """Stock's score, and each other runner's with a 95% interval of its difference from that."""
+    examples = sorted(task.examples[: task.options.examples], key=lambda each: len(each[1]))
     givens, references = map(list, zip(*examples, strict=True))
     size = max(work.texts for work in task.works.values())
 
@@ -245,7 +245,7 @@ def _ids(task, texts):
 @torch.no_grad()
 def main():
     parser = flags(__doc__, MODELS, ROWS, PEERS)
-    parser.add_argument("--no-quality", dest="quality", action="store_false", help="only time")
+    parser.add_argument("--examples", type=int, help="measure quality on only so many")
     parser.set_defaults(models=list(MODELS)[:2], precisions=["int8"])
     options = parser.parse_args()
     race = Race(options, PEERS)
