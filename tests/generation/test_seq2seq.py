@@ -128,6 +128,18 @@ def test_a_gate_after_a_row_has_finished(family, options, passes):
     assert passes and not any(each[0] for each in passes)
 
 
+@pytest.mark.parametrize("family", [*TEXT, "marian"])
+def test_a_pruned_model(family, passes):
+    stock = tiny_model(family)
+    heads = hw.list_heads(stock)
+    hw.remove_heads(stock, [*heads[::5], *(head for head in heads if str(head).startswith("cross.1"))])
+    model = hw.accelerate(copy.deepcopy(stock))
+    for beams in (1, 3):
+        call = source() | EVERYTHING | {"max_new_tokens": 6, "num_beams": beams}
+        assert_same(seeded(model.generate, **call), seeded(stock.generate, **call), 3e-4)
+    assert passes
+
+
 def test_a_recording_follows_the_returned_beams():
     def run(model):
         with hw.record(model) as maps:
