@@ -20,7 +20,10 @@ def prune(
     speedup: Annotated[float | None, target("Run this many times as fast here, such as 1.2.", "RATIO")] = None,
     repair: Annotated[bool, typer.Option(help="Refit the output projections.")] = True,
 ) -> None:
-    """Remove the heads that a model needs least, repair the rest, and save the smaller model."""
+    """Remove the heads that a model needs least, repair the rest, and save the smaller model.
+
+    To shrink a language model's KV cache, use `compress --cache-keep` instead.
+    """
     check_target(keep, max_drop, speedup, heads_only=True, as_flags=True)
     job.run(partial(_prune, keep=keep, max_drop=max_drop, speedup=speedup, repair=repair), "pruning", DEFAULT_TOKENS)
 
