@@ -1,5 +1,7 @@
 """`compress` and `prune` on modules that no adapter knows."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -104,3 +106,22 @@ def test_it_can_be_distilled_and_compressed_again_and_still_loads(tmp_path):
     hw.compress(model, batches("llama"), keep=0.3, precision="int4", **QUIET)
     hw.save(model, tmp_path / "small")
     assert torch.equal(logits_of(hw.load(tmp_path / "small", into=own.Llama()), test), logits_of(model, test))
+
+
+@pytest.mark.parametrize("job", ["compress", "attribute", "remove", "save"])
+def test_no_copy_outlives_a_job(job, tmp_path):
+    """While one shares a weight, each fast call must read all of that weight again."""
+    model, ids = own_model("gpt"), own_batch("gpt")
+    jobs = {
+        "compress": lambda: hw.compress(model, batches("gpt", 3), keep=0.7, **QUIET),
+        "attribute": lambda: hw.attribute_logits(hw.accelerate(model), ids, 3),
+        "remove": lambda: hw.remove_heads(hw.accelerate(model), ["0.1"]),
+        "save": lambda: hw.save(hw.accelerate(model), tmp_path / "m"),
+    }
+    gc.disable()
+    try:
+        jobs[job]()
+        logits_of(model, ids)
+        assert "read again" not in repr(hw.explain_model(model))
+    finally:
+        gc.enable()

@@ -39,7 +39,8 @@ class Packer:
             if (key := (linear.module, linear.weights.name)) not in matrices:
                 matrices[key] = self.matrix(linear)
             spans, bias = linear.weights.spans(matrices[key].out_features), linear.bias
-            biases = [None] * len(spans) if bias is None else bias.detach().split(list(map(len, spans)))
+            # A view of the bias would keep its guard from flagging it again.
+            biases = [None] * len(spans) if bias is None else bias.detach().clone().split(list(map(len, spans)))
             parts += [matrices[key].part(each, span.start, span.stop) for span, each in zip(spans, biases, strict=True)]
         return packed.Projection(*parts)
 

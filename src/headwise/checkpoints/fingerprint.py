@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from headwise.models.adapters.transformers import family_of
 from headwise.models.edits import is_in_use
 from headwise.models.made_up import made_up_call, main_output, sandbox
 
@@ -20,7 +21,9 @@ def fingerprint(model: nn.Module) -> dict[str, list[float]]:
         if (values := _steady_sample(module)) is not None:
             found[path] = [float(f"{value:.6g}") for value in values.tolist()]
         else:
-            waiting += ((f"{path}.{name}".lstrip("."), part) for name, part in module.named_children() if part._modules)
+            # How transformers divides its models into parts may change with any release.
+            parts = ((name, part) for name, part in module.named_children() if family_of(part) == "other")
+            waiting += ((f"{path}.{name}".lstrip("."), part) for name, part in parts if part._modules)
     return found
 
 

@@ -15,7 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from headwise.acceleration.accelerate import reset
-from headwise.acceleration.storage import quantized_weights, resume, settings_of
+from headwise.acceleration.matrices import Rounding, holders_of
+from headwise.acceleration.storage import quantized_weights, settings_of
+from headwise.backends.cpu.packed import Quantized
 from headwise.checkpoints.checksums import add_checksums
 from headwise.checkpoints.fingerprint import differing_part, fingerprint
 from headwise.checkpoints.rounded import give_integers
@@ -28,6 +30,7 @@ from headwise.models.edits import Edit, set_for_good
 from headwise.models.heads import structure_of
 from headwise.models.linear import PLAIN_PARAMETERS, Linear
 from headwise.models.manifest import MODULE_FORMAT, Manifest, layer_name, manifest_entry, read_manifest
+from headwise.models.quantized import drop_floats, is_quantized
 from headwise.models.removal import check_cuttable, keep_units
 from headwise.models.structure import Site, Structure, UnitGroup
 
@@ -52,15 +55,12 @@ def write_module(model: nn.Module, folder: Path) -> None:
     """Into an empty folder. A tensor that has several names is stored under the first."""
     structure, state, rounded = structure_of(model), model.state_dict(keep_vars=True), quantized_weights(model)
     tied = _ties(state)
-    tensors = _unshared({name: value for name, value in state.items() if name not in tied and name not in rounded})
+    tensors = _unshared({name: state[name] for name in state.keys() - tied.keys() - set(rounded)})
     for name, quantized in rounded.items():
         tensors |= pieces_of(name, quantized, Linear(model.get_submodule(name.rpartition(".")[0])).is_transposed)
-    entry, loaded = manifest_entry(structure, []) | {"format": MODULE_FORMAT}, model
+    entry = manifest_entry(structure, []) | {"format": MODULE_FORMAT}
     if rounded:
-        entry["acceleration"] = settings = {
-            name: (settings_of(model) or {}).get(name) for name in ("precision", "skip_padding")
-        }
-        resume(loaded := frozen_copy(model), settings, rounded)  # the model itself may still hold its floats
+        entry["acceleration"] = {name: (settings_of(model) or {}).get(name) for name in ("precision", "skip_padding")}
     unstored = {name: buffer for name, buffer in model.named_buffers() if name not in state}
     entry["module"] = {
         "class": type(model).__name__,
@@ -70,12 +70,12 @@ def write_module(model: nn.Module, folder: Path) -> None:
         "dtypes": {
             name: str(each.dtype) for name, each in (unstored | {name: state[name] for name in rounded}).items()
         },
-        "outputs": fingerprint(loaded),
+        "outputs": fingerprint(_on_integers(model, rounded)),
     }
     manifest = read_manifest(entry)
     save_file(tensors, folder / manifest.weights_file)
     add_checksums(folder / manifest.weights_file, manifest)
-    (folder / "config.json").write_text(json.dumps({"headwise": entry}, indent=2) + "\n", encoding="utf-8")
+    (folder / "config.json").write_text(json.dumps({"headwise": entry}) + "\n", encoding="utf-8")
 
 
 def fill_module(
@@ -109,6 +109,15 @@ def fill_module(
             f"cannot load {folder} into this {type(model).__name__}: {difference}. The folder is for a "
             f"{saved['class']}, built as the saved one first was. Nothing was changed"
         ) from None
+
+
+def _on_integers(model: nn.Module, rounded: Mapping[str, Quantized]) -> nn.Module:
+    """A copy with the weights that `load` will give. The model itself may still hold its floats."""
+    holders = holders_of(twin := frozen_copy(model))
+    for name in rounded:
+        if not is_quantized(weight := twin.get_parameter(name)):
+            drop_floats(weight, Rounding.of(rounded[name], holders[id(weight)], None))
+    return twin
 
 
 def _reshape(structure: Structure, manifest: Manifest, saved: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

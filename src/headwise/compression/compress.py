@@ -1,5 +1,6 @@
 """Make a model as fast as a target allows: remove heads, units and sublayers, repair the rest, and round it."""
 
+import gc
 from collections.abc import Iterable
 
 import torch
@@ -72,6 +73,12 @@ def compress(
     )
     model = unwrapped(model)
     check_precision(model, precision)
+    report = _compressed(model, batches, options, precision)
+    gc.collect()  # until the search's copies are gone, each fast call must read the weights that they share
+    return report
+
+
+def _compressed(model: nn.Module, batches: Iterable[AnyBatch], options: Options, precision: str) -> CompressionReport:
     with job_for(model, batches, options) as job:
         search, timer = job.search, job.search.timer
         curve = [Point(each.weights, timer.speedup(each).median, quality) for each, quality in search.curve.items()]

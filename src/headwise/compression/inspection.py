@@ -33,6 +33,7 @@ def inspected(model: nn.Module, batches: Iterable[AnyBatch], options: Options) -
     model, cuts = structure.model, options.keep != 1
     if options.portable:
         check_stock(structure)
+    check_cuttable(structure, [site for site in structure.sites if site.heads and cuts])
     if not models_in(model):
         first = list(islice(stream := checked_batches(batches), 1))
         batches = batches if isinstance(batches, Sequence) else chain(first, stream)

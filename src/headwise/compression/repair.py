@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headwise.acceleration.gptq import add_gram, mirrored
 from headwise.compression.projection import Projection
-from headwise.compression.tracing import Replay, Trace, stream_of, token_weights
+from headwise.compression.tracing import Replay, Trace, streams, token_weights
 from headwise.running.inputs import Batch
 from headwise.running.predictions import Predictor
 from headwise.running.ranks import Ranks
@@ -56,7 +56,7 @@ def repair(
                 continue
             weights, wanted = (part.to(grams) for part in targets[at])
             with replay.before(projection.group, number):
-                inputs, stream = stream_of(pruned, batch, projection.group, groups, len(weights))
+                inputs, stream = streams(pruned, batch, [projection.group], len(weights), groups)[projection.group]
             read = weights != 0
             scale = weights[read, None].sqrt()
             z = projection.features(inputs[read]).mul_(scale)

@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
 class Trace(NamedTuple):
     inputs: Tensor
     gradient: Tensor  # at the outputs, of the predictions along a random probe
-    stream: Tensor  # as `stream_of` gives it
+    stream: Tensor  # as `streams` gives it
 
 
 def token_weights(gradient: Tensor) -> Tensor:
@@ -67,16 +67,18 @@ def trace(predictor: Predictor, batch: Batch, groups: Sequence[UnitGroup]) -> di
     return {group: Trace(*gradients[group], stream) for group, (_, stream) in _by_group(watcher.calls).items()}
 
 
-def stream_of(predictor: Predictor, batch: Batch, group: UnitGroup, traced: Sequence[UnitGroup], rows: int) -> Tokens:
-    """The inputs of one projection, and the residual stream once its output has joined it.
+def streams(
+    predictor: Predictor, batch: Batch, groups: Sequence[UnitGroup], rows: int, traced: Sequence[UnitGroup] = ()
+) -> dict[UnitGroup, Tokens]:
+    """The inputs of these projections, and the residual stream once their outputs have joined it.
 
-    The pass stops once it has given `rows` rows. Where the output is scaled or normalised before it joins, or another
+    The pass stops once they have given `rows` rows. Where an output is scaled or normalised before it joins, or one
     of the `traced` sublayers runs first, the stream is the output alone.
     """
-    watcher = _StreamWatcher([group], rows)
-    with _hooked(traced, watcher.projected), suppress(_Enough), watcher:
+    watcher = _StreamWatcher(groups, rows)
+    with _hooked([*predictor.sites, *traced, *groups], watcher.projected), suppress(_Enough), watcher:
         predictor.run(batch)
-    return _by_group(watcher.calls)[group]
+    return _by_group(watcher.calls)
 
 
 class _Call(NamedTuple):

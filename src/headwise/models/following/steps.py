@@ -37,7 +37,6 @@ class Step:
     kwargs: dict[str, Any] = field(default_factory=dict)
     part: int = 0  # which of the function's results
     norm: Norm | None = None
-    users: list["Step"] = field(default_factory=list)
 
     @property
     def is_projection(self) -> bool:
@@ -100,9 +99,6 @@ class Recorder(TorchFunctionMode):
                 edit.before(module, partial(self._enter, module is model), with_kwargs=True)
                 edit.after(module, self._leave, prepend=True)
             yield
-        for step in self.steps:
-            for each in step.inputs:
-                each.users.append(step)
 
     def step_of(self, value: object) -> Step | None:
         return self._steps.get(value) if isinstance(value, Tensor) else None

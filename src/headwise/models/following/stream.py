@@ -1,5 +1,6 @@
 """Find the residual stream in a pass: where each sublayer reads and joins it, and what reads it last."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,11 @@ class Stream:
     def __init__(self, steps: Sequence[Step], paths: Mapping[Any, str], sublayers: Mapping[Step, Step | None]) -> None:
         self._steps, self._paths = steps, paths
         self._reads = {output: read and read.source for output, read in sublayers.items()}
-        self._joins = {output: join for output in sublayers if (join := _join_of(output)) is not None}
+        self._users: dict[Step, list[Step]] = defaultdict(list)
+        for step in steps:
+            for each in step.inputs:
+                self._users[each].append(step)
+        self._joins = {output: join for output in sublayers if (join := _join_of(self._users, output)) is not None}
 
     def is_residual(self, output: Step) -> bool:
         """Whether the sublayer's output is added to its input, or to what that was normalised from."""
@@ -77,14 +82,14 @@ class Stream:
             return Wiring()
         read, added = self._reads[output], self._added_to(output)
         before = read if read not in added and _unnormalised(read) in added else None
-        users = join.total.users
+        users = self._users[join.total]
         after = users[0] if before is None and len(users) == 1 and users[0].name == "norm" else None
         return Wiring(True, self._path_of(before), self._path_of(join.norm), self._path_of(after), join.scale)
 
     def _added_to(self, output: Step) -> set[Step | None]:
         """Sublayers that run side by side may be added to each other first."""
         sums = [self._joins[output].total] if output in self._joins else []
-        sums += [user for total in sums for user in total.users if user.is_sum]
+        sums += [user for total in sums for user in self._users[total] if user.is_sum]
         return {term for total in sums for term in self._terms(total)}
 
     def _terms(self, last: Step) -> dict[Step, float]:
@@ -113,18 +118,20 @@ def _unnormalised(step: Step | None) -> Step | None:
     return step.inputs[0].source if step is not None and step.name == "norm" else step
 
 
-def _join_of(step: Step, norm: Step | None = None, scale: Tensor | None = None) -> Join | None:
-    for user in step.users:
+def _join_of(
+    users: Mapping[Step, list[Step]], step: Step, norm: Step | None = None, scale: Tensor | None = None
+) -> Join | None:
+    for user in users[step]:
         found = None
         if user.is_sum:
             found = Join(user, norm, scale)
         elif user.passes_on and user.inputs[0] is step:
-            found = _join_of(user, norm, scale)
+            found = _join_of(users, user, norm, scale)
         elif user.name == "norm" and norm is None and scale is None:
-            found = _join_of(user, user)
+            found = _join_of(users, user, user)
         elif (factor := user.factor) is not None:
             found = _join_of(
-                user, norm, torch.as_tensor(factor, dtype=torch.float64).cpu() * (1 if scale is None else scale)
+                users, user, norm, torch.as_tensor(factor, dtype=torch.float64).cpu() * (1 if scale is None else scale)
             )
         if found is not None:
             return found
