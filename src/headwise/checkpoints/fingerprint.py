@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from headwise.models.adapters.transformers import family_of
-from headwise.models.edits import is_in_use
 from headwise.models.made_up import made_up_call, main_output, sandbox
 
 _VALUES = 32
@@ -14,8 +13,6 @@ _VALUES = 32
 
 def fingerprint(model: nn.Module) -> dict[str, list[float]]:
     """By path, for the model; or if no made-up input fits that, for its largest parts that some input does."""
-    if any(map(is_in_use, model.modules())):  # a gate would be no part of the module that is loaded
-        return {}
     found, waiting = {}, [("", model)]
     for path, module in waiting:
         if (values := _steady_sample(module)) is not None:

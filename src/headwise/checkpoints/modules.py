@@ -4,6 +4,7 @@ The "module" entry of the config says what a state dict cannot: which names shar
 built in, and what it gave for a made-up input.
 """
 
+import gc
 import json
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -26,7 +27,7 @@ from headwise.checkpoints.sources import explaining_failure
 from headwise.models.configs import unshare_configs
 from headwise.models.copies import frozen_copy
 from headwise.models.cutting import STOCK_SHAPE
-from headwise.models.edits import Edit, set_for_good
+from headwise.models.edits import Edit, is_in_use, set_for_good
 from headwise.models.heads import structure_of
 from headwise.models.linear import PLAIN_PARAMETERS, Linear
 from headwise.models.manifest import MODULE_FORMAT, Manifest, layer_name, manifest_entry, read_manifest
@@ -70,12 +71,14 @@ def write_module(model: nn.Module, folder: Path) -> None:
         "dtypes": {
             name: str(each.dtype) for name, each in (unstored | {name: state[name] for name in rounded}).items()
         },
-        "outputs": fingerprint(_on_integers(model, rounded)),
+        # A gate would be no part of the module that is loaded.
+        "outputs": {} if any(map(is_in_use, model.modules())) else fingerprint(_on_integers(model, rounded)),
     }
     manifest = read_manifest(entry)
     save_file(tensors, folder / manifest.weights_file)
     add_checksums(folder / manifest.weights_file, manifest)
     (folder / "config.json").write_text(json.dumps({"headwise": entry}) + "\n", encoding="utf-8")
+    gc.collect()  # until the copies are gone, each fast call must read the weights that they share
 
 
 def fill_module(
