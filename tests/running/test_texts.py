@@ -11,6 +11,7 @@ import headwise as hw
 from headwise.checkpoints.loading import load_pretrained
 from headwise.data.batching import SOURCES, Source
 from headwise.models.adapters.writing import english_normalizer
+from headwise.models.copies import frozen_copy
 from headwise.running import formulas
 from headwise.running.judge import Judge
 from headwise.running.predictions import Predictor
@@ -77,7 +78,7 @@ def test_with_no_references_the_originals_text_is_the_reference(speech):
     assert figure.after == pytest.approx(100 - figure.drop) == sacrebleu.corpus_chrf(texts[1], [texts[0]]).score
 
 
-def test_references_that_are_given_as_tokens_and_a_budget(speech):
+def test_references_that_are_given_as_tokens(speech):
     model, _, tokenizer, batch, texts = speech
     labels = tokenizer([" ".join(text.split()[:4]) for text in texts[0]], add_special_tokens=False)["input_ids"]
     labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, labels)), True, -100)
@@ -88,7 +89,15 @@ def test_references_that_are_given_as_tokens_and_a_budget(speech):
     assert report.quality.before == pytest.approx(100 * sum(len(w[4:]) for w in words) / sum(len(w[:4]) for w in words))
 
 
-def test_references_in_the_wrong_order_are_noticed(speech):
+@pytest.mark.filterwarnings("error:every alignment head")
+def test_shapes_that_are_only_tried_warn_of_nothing():
+    model = tiny_model("whisper")
+    model.generation_config.alignment_heads = [[layer, head] for layer in range(2) for head in range(4)]
+    hw.remove_heads(frozen_copy(model), ["cross.0.*", "cross.1.*"])
+    assert len(model.generation_config.alignment_heads) == 8
+
+
+def test_references_that_are_not_the_clips_are_noticed(speech):
     model, _, tokenizer, batch, texts = speech
     for references, is_wrong in ((texts[0], False), (["xy " * 12] * 20, True)):
         given = batch | {SOURCES: [Source(reference=text) for text in references]}

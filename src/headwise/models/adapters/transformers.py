@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from headwise.models.adapters.families import FAMILIES, OTHERS, UNSUPPORTED_OPTIONS, AttentionLayout
 from headwise.models.adapters.layouts import BlockLayout, Location, site_at, split
+from headwise.models.copies import is_frozen_copy
 from headwise.models.edits import lasting_attribute, set_for_good
 from headwise.models.linear import Linear
 from headwise.models.names import Head
@@ -283,4 +284,5 @@ def renumber_alignment_heads(model: "PreTrainedModel", sites: Sequence[Site], do
     vars(model.generation_config)["alignment_heads"] = renumbered
     if not renumbered:
         del vars(model.generation_config)["alignment_heads"]
-        warnings.warn("every alignment head was removed: this model can no longer time single words", stacklevel=3)
+        if not is_frozen_copy(model):  # a search tries many shapes that it does not choose
+            warnings.warn("every alignment head was removed: this model can no longer time single words", stacklevel=3)
