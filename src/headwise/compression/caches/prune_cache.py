@@ -53,8 +53,8 @@ def prune_cache(
 ) -> CacheReport:
     """Leave the share `keep` of a language model's key-value heads with their whole cache, in place.
 
-    The others see only a text's first 16 and last `window` tokens, and an accelerated model holds no more for them. A
-    second call replaces the first, and `keep=1` undoes it. If this raises, the model is unchanged.
+    The others see only a text's first 16 and last `window` tokens, and an accelerated model holds no more for them. It
+    patches the model. A second call replaces the first, and `keep=1` undoes it. If this raises, nothing has changed.
 
     Args:
         batches: typical texts, the longer the better. The default is text that the model writes itself.
@@ -71,21 +71,20 @@ def prune_cache(
     layers = candidates(sites, window)
     heads = [head for site in layers for head in site.heads]
     given = None if scores is None else _checked_scores(scores, heads)
-    alike = dict.fromkeys(heads, 0.0)
     notes = [f"No layer sees more than {window:,} tokens, so there is nothing to drop."] * (not layers)
-    short: list[Head] = []
+    short = choose(layers, given or dict.fromkeys(heads, 0.0), keep)  # with no scores yet, it shows if there are any
     figures: dict[str, Any] = {"perplexity": None, "recall": None, "recall_by_distance": [], "judged_on": ""}
-    if choose(layers, alike, keep):  # whether any head becomes short depends on no score
+    is_ranked = given is None and keep > 0
+    if short and (is_ranked or eval_texts):
         with measuring(), torch.autocast("cpu", enabled=False):
             trial = _Trial(language_model, window, tokenizer, eval_length, Progress(progress))
-            is_ranked = given is None and keep > 0
             trial.gather(batches, eval_batches, _RANKED_TEXTS * is_ranked, eval_texts)
-            given = trial.ranked(heads) if is_ranked else given
-            short = choose(layers, given or alike, keep)
+            if is_ranked:
+                short = choose(layers, given := trial.ranked(heads), keep)
             figures |= trial.judged(short)
         notes += trial.notes
-        if settings_of(language_model) is None or obstacle_of(language_model) is not None:
-            notes.append("Only a model that is accelerated on the CPU frees this memory.")
+    if short and (settings_of(language_model) is None or obstacle_of(language_model) is not None):
+        notes.append("Only a model that is accelerated on the CPU frees this memory.")
     kv_heads = [_kv_heads(site, short) for site in sites]
     report = CacheReport(
         kv_heads=Change(sum(map(sum, kv_heads)), sum(whole for whole, _ in kv_heads)),
