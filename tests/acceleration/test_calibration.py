@@ -221,6 +221,23 @@ def test_a_table_that_is_read_without_a_call_is_not_rounded():
     assert "deberta.encoder.rel_embeddings.weight" not in rounded
 
 
+def test_made_up_speech_reaches_every_projection():
+    rounded = integers(tiny_model("whisper"), "int8")
+    assert sum("encoder" in name for name in rounded) >= 20
+    assert all(each.input_scale.std() > 0 for name, each in rounded.items() if "embed_positions" not in name)
+
+
+@pytest.mark.pretrained
+def test_int8_keeps_the_predictions_of_an_encoder_decoder_with_huge_activations():
+    name = "google/flan-t5-small"
+    model, tokenizer = hw.load(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+    source, target = "Translate to German: The ships turned for home at dusk.", "Die Schiffe kehrten am Abend heim."
+    batch = tokenizer(source, text_target=target, return_tensors="pt")
+    expected = model(**batch).logits.double().log_softmax(-1)
+    found = hw.accelerate(model, precision="int8")(**batch).logits.double().log_softmax(-1)
+    assert (expected.exp() * (expected - found)).sum(-1).mean() < 0.005
+
+
 @pytest.mark.pretrained
 def test_int8_keeps_a_real_decoders_predictions_at_its_first_position_too():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -70,7 +70,7 @@ def fused(model, **inputs):
 def test_every_number_is_the_stock_one(family, config):
     stock, batch = model_and_batch(family, config)
     model = accelerated(stock)
-    assert hw.explain_model(model)[0].path == "fused"
+    assert hw.explain_model(model)[0][1:] == ("fused", "float32", "")
     for options in ({}, {"output_hidden_states": True}, {"output_hidden_states": True, "return_dict": False}):
         found, expected = fused(model, **batch, **options), stock(**batch, **options)
         assert type(found) is type(expected)

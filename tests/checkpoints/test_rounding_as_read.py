@@ -27,6 +27,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
         ("bert", "int8", torch.float16, "float32"),
         ("gpt2", "int4", torch.float32, None),
         ("t5", "int8", torch.bfloat16, torch.float32),
+        ("whisper", "int8", torch.float16, torch.float32),
         ("bert", "float32", torch.bfloat16, torch.float32),
     ],
 )

@@ -42,8 +42,9 @@ class FusedStack(Engine):
 
         self._module, self._original, self.model = module, materials.original, BaseModel(stack)
         layout, self.dtype = self.model.layout, embeddings.dtype
-        # A family's own pooling may read any slot.
-        self.skip_padding = False if layout.own_pooling else vars(module).get(SETTINGS, {}).get("skip_padding")
+        # Images and sound have no padding as a rule, and a family's own pooling may read any slot.
+        self.has_padding_to_skip = embeddings.tokens is not None and layout.own_pooling is None
+        self.skip_padding = self.has_padding_to_skip and vars(module).get(SETTINGS, {}).get("skip_padding")
         self._stack = packed.Stack(stack_spec(stack, packer, self.dtype))
         self._has_one_dtype = all(group.output.dtype == self.dtype for group in groups)
         self._shows_last_output = not layout.ties_last_state and stack.last_norm is not None
@@ -73,7 +74,9 @@ class FusedStack(Engine):
         pooling = {part for each in pooling_modules(module) for part in each.modules()}
         return [each for each in module.modules() if not reads_length(each) and each not in pooling][1:]
 
-    tables_read_in_place = staticmethod(looked_up_tables)
+    @staticmethod
+    def tables_read_in_place(module: nn.Module) -> Sequence[nn.Module]:
+        return looked_up_tables(module)
 
     def check(self) -> None:
         if self.model.has_foreign_attention():

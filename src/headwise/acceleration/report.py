@@ -104,7 +104,7 @@ def _fast_part(name: str, fast_path: FastPath, pooled_by: nn.Module | None) -> P
         return Part(name, "torch", _dtype(fast_path.module), str(reason))
     instead = "was not fused" if engine.keeps_inner_paths else "ran on torch"
     notes = [f"its last call {instead}, as {fast_path.fallback_reason}"] if fast_path.fallback_reason else []
-    if isinstance(engine, FusedStack | FusedTorchStack):
+    if isinstance(engine, FusedTorchStack) or (isinstance(engine, FusedStack) and engine.has_padding_to_skip):
         notes.append(_padding_note(engine.skip_padding, pooled_by))
     if fast_path.guard.hashed_weights():
         notes.append("some weights are read again at each call, as a view, an output's graph or a process holds them")

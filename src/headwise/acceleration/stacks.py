@@ -34,7 +34,7 @@ def stack_spec(stack: Stack, packer: Packer, dtype: torch.dtype) -> specs.StackS
         attention, *cross = (_attention_spec(site, stack, packer) for site in sites if isinstance(site, Site))
         feed_forward = feed_forward_spec(last, packer)._replace(norms=_norms_of(last))
         blocks.append(specs.BlockSpec(attention, feed_forward, *cross))
-    linear = stack.embeddings and stack.embeddings.projection
+    linear = None if stack.embeddings is None else stack.embeddings.projection
     widen = None if linear is None else packer.projection(linear)
     # Format 2 ran on a float32 cache, and a narrower one would change its outputs.
     is_wide = packer.precisions <= {"float32"} or packer.is_unturned_int8
