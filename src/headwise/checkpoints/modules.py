@@ -30,9 +30,11 @@ from headwise.models.cutting import STOCK_SHAPE
 from headwise.models.edits import Edit, is_in_use, set_for_good
 from headwise.models.heads import structure_of
 from headwise.models.linear import PLAIN_PARAMETERS, Linear
-from headwise.models.manifest import MODULE_FORMAT, Manifest, layer_name, manifest_entry, read_manifest
+from headwise.models.manifest import MODULE_FORMAT, Manifest, in_format, layer_name, manifest_entry, read_manifest
+from headwise.models.patching import patch_with
 from headwise.models.quantized import drop_floats, is_quantized
 from headwise.models.removal import check_cuttable, keep_units
+from headwise.models.shortening import shorten_layers
 from headwise.models.structure import Site, Structure, UnitGroup
 
 
@@ -59,7 +61,7 @@ def write_module(model: nn.Module, folder: Path) -> None:
     tensors = _unshared({name: state[name] for name in state.keys() - tied.keys() - set(rounded)})
     for name, quantized in rounded.items():
         tensors |= pieces_of(name, quantized, Linear(model.get_submodule(name.rpartition(".")[0])).is_transposed)
-    entry = manifest_entry(structure, []) | {"format": MODULE_FORMAT}
+    entry = in_format(manifest_entry(structure, []), MODULE_FORMAT)
     if rounded:
         entry["acceleration"] = {name: (settings_of(model) or {}).get(name) for name in ("precision", "skip_padding")}
     unstored = {name: buffer for name, buffer in model.named_buffers() if name not in state}
@@ -98,6 +100,9 @@ def fill_module(
         reset(edit, model)
     try:
         _reshape(structure, manifest, saved, tensors)
+        if manifest.short_heads:
+            patch_with(edit, model)
+        shorten_layers(model, manifest.short_heads)
         _assign(model, tensors, saved["tied"], dtypes, device)
         if manifest.acceleration is not None:
             with explaining_failure(str(folder)):

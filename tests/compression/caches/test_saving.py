@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import headwise as hw
 from headwise.models import manifest
@@ -65,6 +66,15 @@ def test_save_pretrained_keeps_the_choice_and_undoing_it_leaves_a_stock_folder(t
     model.save_pretrained(tmp_path / "whole")
     assert hw.unpatch(model).config.to_dict().keys() == config.keys() and model.config._attn_implementation == "sdpa"
     assert torch.equal(AUTO.from_pretrained(tmp_path / "whole")(**batch).logits, stock()(**batch).logits)
+
+
+def test_a_module_around_the_model_keeps_the_choice(tmp_path):
+    def build():
+        return nn.ModuleDict({"writer": stock("mistral")})
+
+    shorten(module := build())
+    hw.save(module, tmp_path)
+    assert torch.equal(hw.load(tmp_path, into=build()).writer(**texts()).logits, module.writer(**texts()).logits)
 
 
 def test_compress_keeps_the_choice_and_portable_refuses_it():
