@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import headwise as hw
 from tests import own_models as own
+from tests.generation.helpers import seeded
 from tests.own_models import logits_of, own_batch, own_model
 
 IDS = own_batch("gpt")
@@ -55,6 +56,11 @@ class ByGlobal(own.ByFormula):
         return self.c_proj(functional.dropout(self.c_fc(x).relu(), SHARPNESS - 1))
 
 
+class AlwaysDropping(own.ByFormula):
+    def forward(self, x):
+        return self.c_proj(functional.dropout(self.c_fc(x).relu(), 0.5))
+
+
 class Residual(own.ByFormula):
     def forward(self, x):
         return x + self.c_proj(self.c_fc(x).relu())
@@ -77,6 +83,11 @@ def test_any_other_code_runs_around_packed_projections(mlp):
     model = hw.accelerate(with_mlp(mlp))
     assert_as_stock(model)
     assert ("stack.0.think.c_fc", "packed") in [part[:2] for part in hw.explain_model(model)]
+
+
+def test_dropout_that_stays_on_in_eval_mode_still_drops():
+    stock, model = with_mlp(AlwaysDropping), hw.accelerate(with_mlp(AlwaysDropping))
+    torch.testing.assert_close(*(seeded(logits_of, each, IDS)[0] for each in (model, stock)), atol=1e-4, rtol=1e-4)
 
 
 def test_a_change_to_its_settings_its_code_or_its_parts_is_seen(monkeypatch):

@@ -110,7 +110,7 @@ class Recorder(TorchFunctionMode):
         stand_ins = tuple(self.step_of(each) or each for each in args)
         version = args[0]._version if name in _CONVERTING and args and self.step_of(args[0]) else None
         result = func(*args, **kwargs)
-        if version is not None and result is args[0] and args[0]._version == version:
+        if version is not None and result is args[0] and args[0]._version == version and not _drops(name, args, kwargs):
             return result
         weights = tuple(weight for each in tensors for weight in self._weights_of(each))
         module = self._running[-1][0] if self._running else None
@@ -146,6 +146,11 @@ class Recorder(TorchFunctionMode):
         if norm is not None:
             del self.steps[start:]
             self._add(result, Step("norm", result.shape, [first], module, norm=norm))
+
+
+def _drops(name: str, args: tuple, kwargs: dict) -> bool:
+    """Dropout hands an empty tensor back even while it is on, so its share and its flag must tell."""
+    return name == "dropout" and all([*args[1:], *(value for key, value in kwargs.items() if key != "inplace")])
 
 
 def _tensors_in(value: object) -> list[Tensor]:
