@@ -28,7 +28,7 @@ from tests.acceleration.helpers import (
     texts,
 )
 from tests.data.tokenizer import tokenizer_for
-from tests.tiny_models import SMALL, with_lively_weights
+from tests.tiny_models import SMALL, tiny_inputs, tiny_model, with_lively_weights
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 every_family = pytest.mark.parametrize("family", ENCODERS)
@@ -147,6 +147,19 @@ def test_debertas_with_other_parts_are_packed(config):
     stock, ids = encoder("DebertaV2", **config), texts()["input_ids"]
     assert_near(natively(model := accelerated(stock), ids)[0], stock(ids)[0])
     assert not is_fused(model)
+
+
+@pytest.mark.parametrize("family", ["deberta_v2", "t5"])
+def test_relative_positions_that_a_layer_reads_in_part_or_not_at_all(family):
+    stock, batch = tiny_model(family), tiny_inputs(family, padded=False)
+    model = accelerated(stock)
+    before = natively(model, **batch).logits
+    for part in (*stock.modules(), *model.modules()):
+        for name, value in {"pos_ebd_size": 4, "has_relative_attention_bias": False}.items():
+            if hasattr(part, name):
+                setattr(part, name, value)
+    assert_near(model(**batch).logits, expected := stock(**batch).logits)
+    assert not torch.allclose(before, expected, atol=1e-3)
 
 
 def test_a_classifier_that_reads_more_than_the_first_token_gets_it_all():

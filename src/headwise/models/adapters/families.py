@@ -44,10 +44,18 @@ def _adds_its_positions(embeddings: Any) -> bool:
     return getattr(embeddings, "position_biased_input", False) or not getattr(embeddings, "position_embeddings", None)
 
 
+def _is_usual_deberta(model: Any) -> bool:
+    """A layer reads as many rows of the relative positions as its own span says."""
+    rows = getattr(getattr(model.encoder, "rel_embeddings", None), "num_embeddings", None)
+    reads_all = all(2 * part.pos_ebd_size == rows for part in model.modules() if hasattr(part, "pos_ebd_size"))
+    return model.z_steps <= 1 and _adds_its_positions(model.embeddings) and reads_all
+
+
 def _is_t5_side(model: Any, is_decoder: bool) -> bool:
-    """One class serves for both, and each of its parts is told which."""
+    """One class serves for both, and each of its parts is told which. A flag can switch the relative bias off."""
     parts = model.config, *model.modules()
-    return all(getattr(part, "is_decoder", is_decoder) == is_decoder for part in parts)
+    adds_bias = all(part.has_relative_attention_bias for part in parts if hasattr(part, "relative_attention_bias"))
+    return adds_bias and all(getattr(part, "is_decoder", is_decoder) == is_decoder for part in parts)
 
 
 @dataclass(frozen=True)
@@ -252,7 +260,7 @@ FAMILIES: dict[str, Family] = {
         (
             ModelLayout(
                 "DebertaV2",
-                when=lambda model: model.z_steps <= 1 and _adds_its_positions(model.embeddings),
+                when=_is_usual_deberta,
                 relative_states="encoder.rel_embeddings",
                 relative_norm="encoder.LayerNorm",
                 buckets=distances.deberta_buckets,
