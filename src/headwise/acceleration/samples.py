@@ -56,7 +56,7 @@ def _sample(model: Any, matrices: dict[nn.Module, packed.Matrix], seed: int) -> 
     twin, generator = Twin(model, has_heads=False), torch.Generator().manual_seed(seed)
     for module in matrices.keys() & twin.linears.keys():
         projection = packed.Projection(matrices[module].part(twin.linears[module][0].bias))
-        twin.modules[module].forward = projection  # type: ignore[method-assign]
+        twin.modules[module].forward = projection
     ids = _made_up_ids(model, (_SAMPLED_AT_ONCE, 1), generator)
     cache = None
     for _ in range(longest_input(model, most=_SAMPLED_TOKENS) - 1):

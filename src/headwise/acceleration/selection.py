@@ -89,9 +89,9 @@ def by_block(groups: list[Group], blocks: Blocks) -> tuple[Mapping[nn.Module, li
     block_of = {module: block for block in blocks for module in block.modules() if linears_of(module)}
     in_blocks, others = defaultdict(list), []
     for group in groups:
-        places = [block_of.get(module) for holders in group for module, _ in holders]
-        if None in places or as_matrix(group[0]).shape[1] < GROUP:
+        modules = [module for holders in group for module, _ in holders]
+        if not block_of.keys() >= set(modules) or as_matrix(group[0]).shape[1] < GROUP:
             others.append(group)
         else:
-            in_blocks[places[0]].append(group)
+            in_blocks[block_of[modules[0]]].append(group)
     return dict(in_blocks), others

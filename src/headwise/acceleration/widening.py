@@ -36,7 +36,7 @@ class _Widened(Tensor):
     """Seems to be float32, and is so only during each operation. Then its file's pages are given back."""
 
     stored: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Tensor) -> "_Widened":
         self = Tensor._make_wrapper_subclass(

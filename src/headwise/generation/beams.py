@@ -110,7 +110,7 @@ class _Search:
         """Returns the next beams, by their places among all texts' candidates."""
         width, first_node = self._config.num_beams, len(self._steps) * len(parents)
         self._steps.append((self._beams[parents], parents, found.tokens))
-        self.totals, best = _highest(found.scores + has_ended * _RULED_OUT, width)
+        self.totals, best = _highest(np.where(has_ended, found.scores + _RULED_OUT, found.scores), width)
         chosen = (best + self._texts * self.candidates).ravel()
         self._beams = first_node + chosen
         self._enter_results(found.scores, has_ended, first_node)
@@ -121,7 +121,7 @@ class _Search:
         """The best sequences, their scores, and the row that each of their tokens came from."""
         config, count = self._config, self._config.num_return_sequences
         before, rows, tokens = (np.concatenate(each, None) for each in zip(*self._steps, strict=True))
-        paths = []
+        paths: list[list[int]] = []
         for node in self._results[:, :count].ravel().tolist():
             paths.append(path := [])
             while node >= 0:
@@ -172,7 +172,7 @@ def best_continuations(scores: Floats, totals: Floats, texts: list[int], count: 
     vocabulary = scores.shape[2]
     if vocabulary > count:
         sums, places = _highest_by_folds(scores, totals, texts, count + 1)
-        is_clear = (sums[:, :-1] > sums[:, 1:]).all(1).tolist()
+        is_clear = np.asarray((sums[:, :-1] > sums[:, 1:]).all(1)).tolist()
         sums, places, texts = sums[:, :count], places[:, :count], [text for text in texts if not is_clear[text]]
     else:
         sums, places = np.zeros((len(scores), count), np.float32), np.zeros((len(scores), count), np.int64)

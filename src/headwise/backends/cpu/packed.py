@@ -72,7 +72,7 @@ class Matrix:
     def unpacked(self) -> Tensor | Quantized:
         """Equal to what it was built from."""
         values, *scale = (torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._arrays)
-        self.native.unpack(specs.UnpackCall(values, *(scale or [None])))
+        self.native.unpack(specs.UnpackCall(values, scale[0] if scale else None))
         return Quantized(values, scale[0], self.input_scale, self.turned) if scale else values
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -225,9 +225,21 @@ class Stack:
         logits = None
         if output_layer is not None:
             logits = out.new_empty((batch, len(slots), output_layer.out_features), dtype=torch.float32)
-        call = length, embeddings, keep, padding_until, slots.start, out, tuple(inputs)
-        scores = relative_bias, buckets, score_bias, rotations, cache, source, source_keep, source_bias
-        self.native.run(specs.StackCall(*call, *scores, output_layer, output_scale, logits))
+        call = length, embeddings, keep, padding_until, slots.start, out, tuple(inputs), relative_bias, buckets
+        self.native.run(
+            specs.StackCall(
+                *call,
+                score_bias,
+                rotations,
+                cache,
+                source,
+                source_keep,
+                source_bias,
+                output_layer,
+                output_scale,
+                logits,
+            )
+        )
         return States(inputs, out, logits)
 
 

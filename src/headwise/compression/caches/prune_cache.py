@@ -20,7 +20,7 @@ from headwise.compression.caches.prose import read_prose, sampled_prose, start_t
 from headwise.compression.caches.report import CacheReport
 from headwise.compression.options import CACHE_WINDOW, EVAL_LENGTH, EVAL_TEXTS, check_cache_options
 from headwise.compression.report import Change
-from headwise.data.batches import check_tokenizer, special_ends
+from headwise.data.batches import check_tokenizer, special_ends, tokenizer_in
 from headwise.models.adapters.tokens import longest_input
 from headwise.models.copies import frozen_copy
 from headwise.models.heads import structure_of, unwrapped
@@ -122,7 +122,7 @@ class _Trial:
         self._ranked_length = min(self._length, window + _RANKED_BEYOND)
         if tokenizer is None:
             with suppress(OSError, ValueError, ImportError):  # the report then says that the facts were not in words
-                tokenizer = check_tokenizer(model, load_processor(model))
+                tokenizer = check_tokenizer(model, tokenizer_in(load_processor(model)))
         else:
             tokenizer = check_tokenizer(model, tokenizer)
         self._start = start_token(model) if tokenizer is None else special_ends(tokenizer)[0]
