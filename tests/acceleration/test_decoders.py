@@ -110,7 +110,7 @@ def test_what_the_stack_cannot_do_is_left_to_the_model(family):
     ]
     for call in calls:
         assert_near(natively(model, IDS, **call()).logits, stock(IDS, **call()).logits)
-        assert "on torch" in hw.explain_model(model)[0].reason
+        assert "not fused" in hw.explain_model(model)[0].reason
     assert_near(model(IDS, output_attentions=True).attentions[1], stock(IDS, output_attentions=True).attentions[1])
     fused(model, IDS)
 
@@ -334,7 +334,7 @@ def test_a_tuned_model(kind):
     stock, batch = peft.get_peft_model(decoder(), settings).eval(), prompts()
     model = accelerated(stock)
     assert_near(model(**batch).logits, stock(**batch).logits)
-    assert [part.reason[:11] for part in hw.explain_model(model) if part.path == "fused"] == ["it computes"]
+    assert [part.reason[:11] for part in hw.explain_model(model) if part.path == "fused"] == ["it skips pa"]
 
 
 def test_tracing_sees_the_heads():

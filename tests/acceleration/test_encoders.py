@@ -87,7 +87,7 @@ def test_what_the_stack_cannot_do_is_left_to_the_model(family):
     for call in ({"attention_mask": causal}, {"position_ids": torch.arange(13)[None] % 5}):
         assert_near(model(ids, **call)[0], stock(ids, **call)[0])
     natively(model, **batch)
-    assert "on torch" not in hw.explain_model(model)[0].reason
+    assert "last call" not in hw.explain_model(model)[0].reason
 
 
 @every_family

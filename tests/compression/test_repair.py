@@ -97,3 +97,10 @@ def test_an_endless_stream_is_sampled():
 def test_a_classifier_of_long_inputs_gets_enough_examples(share, sizes):
     data = split(Predictor(seeded(Classifier)), vectors(200, 4, 200), None, [share], heads_only=True)
     assert (data.examples, data.held_out_examples) == sizes
+
+
+def test_a_transcript_counts_as_one_prediction_however_many_words_it_has():
+    model = tiny_model("whisper", max_source_positions=500)
+    batches = [{"input_features": torch.randn(8, 8, 1000), "labels": torch.randint(3, 40, (8, 12))} for _ in range(48)]
+    data = split(Predictor(model), batches, None, [1 / 3, 1 / 6], heads_only=False)
+    assert (len(data.used), *map(len, data.held)) == (32, 128, 64)

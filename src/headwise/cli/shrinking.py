@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from headwise.compression.report import CompressionReport, PruningReport
 
 _EVAL_EXAMPLES, _EVAL_TOKENS, _EVAL_IMAGES = 2000, 8192, 1024
-_IMAGES = 640  # of --data, and more in proportion to --tokens
+_IMAGES, _CLIPS = 640, 576  # of --data, and more in proportion to --tokens
 
 
 def target(help: str, metavar: str) -> typer.models.OptionInfo:
@@ -80,7 +80,8 @@ class Job:
 
         from headwise.checkpoints import saving
         from headwise.checkpoints.loading import load_pretrained
-        from headwise.data.for_task import task_batches
+        from headwise.data.for_task import CLIP_COST, task_batches
+        from headwise.models.tasks import medium_of
         from headwise.viewer.paper import save_figure
 
         if is_first_process():
@@ -91,7 +92,8 @@ class Job:
             prune_cache = cache_step and cache_step(network, tokenizer, examples, *eval_examples)
             amount = 3 * (self.tokens or fitted)  # others are held out or distilled on
             read = partial(task_batches, network, tokenizer, max_length=self.max_length)
-            images = max(_IMAGES, _IMAGES * (self.tokens or 0) // fitted)
+            images = _CLIPS * CLIP_COST if medium_of(network) == "sound" else _IMAGES
+            images = max(images, images * (self.tokens or 0) // fitted)
             # Few texts are under four tokens, so this many are enough to sample from.
             batches = read(examples, limit=amount // 4 + 1, tokens=amount, images=images)
             tell(batches.notes)

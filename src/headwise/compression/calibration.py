@@ -64,7 +64,8 @@ def split(
         held.append(rest[:count])
         rest = rest[count:]
     # The repair holds every sublayer's stream for every token, so with feed-forward layers it affords fewer examples.
-    used = _take(rest, tokens, fewest if heads_only else min(fewest, 2 * _FEWEST_EXAMPLES))
+    fewest = fewest if heads_only else min(fewest, 2 * _FEWEST_EXAMPLES)
+    used = _take(rest, tokens, _FEWEST_EXAMPLES if predictor.gives_text else fewest)
     validated = math.ceil((len(used) - 1) / _VALIDATION_EVERY)
     if heads_only:
         # Losing an eighth of the sample harms this fit. Spare examples validate instead, or else held-out ones.
@@ -124,6 +125,7 @@ def _draw(
     if first is None:
         raise ValueError("there are no examples to prune with: batches is empty, or is an iterator that was used up")
     examples, positions, made = _size(predictor, first)
+    made = examples if predictor.gives_text else made  # a text's errors come together, so it counts as one prediction
     fewest = max(_FEWEST_EXAMPLES, predictions * examples // max(made, 1))
     divisible = predictor.batch_first and examples == len(main_input(first)) and _is_divisible(first)
     is_sound = medium_of(predictor.model) == "sound"
