@@ -1,6 +1,15 @@
+import gc
+
 import pytest
 import torch
 import transformers.dynamic_module_utils
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Every full collection would otherwise walk the libraries' million objects, for half of the suite's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -23,11 +23,12 @@ Format format_of(Type type, const LinearKernels& kernels) {
 // The bytes of one row of a two-axis array.
 void copy_row(const View& array, Index row, char* bytes, bool into_array) {
     const Index size = bytes_of(array.type), count = array.shape[1];
+    if (count == 0) return;  // such an array has no address
     char* first = static_cast<char*>(array.data) + row * array.stride[0] * size;
     const auto copy = [&](char* there, char* here, Index length) {
         into_array ? std::memcpy(there, here, length) : std::memcpy(here, there, length);
     };
-    if (array.stride[1] == 1 && count) return copy(first, bytes, count * size);
+    if (array.stride[1] == 1) return copy(first, bytes, count * size);
     for (Index i = 0; i < count; ++i) copy(first + i * array.stride[1] * size, bytes + i * size, size);
 }
 

@@ -93,6 +93,8 @@ class Driver:
 
     def read(self, count):
         data = self.process.stdout.read(count)
+        if len(data) < count:
+            start.cache_clear()  # so that the next test gets a new one
         assert len(data) == count, "the driver died: see its error output"
         return data
 
