@@ -28,7 +28,7 @@ def test_a_pruned_encoder_runs_in_onnx_runtime_as_the_gated_one_does(family, tmp
     model = tiny_model(family)
     inputs = tiny_inputs(family, batch=4, length=9)
     inputs.pop("decoder_input_ids", None)
-    if family in ("albert", "electra", "bert", "roberta"):
+    if family in ("albert", "electra", "bert", "nomic_bert", "roberta"):
         inputs["token_type_ids"] = inputs["input_ids"] % 2
     with hw.gate_heads(model, dict.fromkeys(first_layers(model), 0.0)), torch.no_grad():
         expected = (model.get_encoder() if family in SEQ2SEQ else model)(**inputs)[0]

@@ -94,6 +94,7 @@ OTHER_CALLS = {
     ),
     "no cache": lambda model, call: call | {"use_cache": False},
     "a static cache": lambda model, call: call | {"cache_implementation": "static"},
+    "a prompt in chunks": lambda model, call: call | {"prefill_chunk_size": 2},
     "hidden states": lambda model, call: call | {"output_hidden_states": True},
     "the source's runs banned": lambda model, call: call | {"encoder_no_repeat_ngram_size": 1},
 }

@@ -96,6 +96,8 @@ class _GenerateProxy:
         config, inputs = self._model._prepare_generation_config(*args, **kwargs)
         if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample", "beam_search"):
             raise Unsupported(f"it was asked for {mode}")
+        if config.prefill_chunk_size is not None and self._model.config.is_encoder_decoder:
+            raise Unsupported("it was asked for a prompt in chunks, which changes the source's mask")
         return config, inputs
 
     def _maybe_prepare_encoder_kwargs_for_generation(
