@@ -1,44 +1,62 @@
-"""The bar chart of the docs: python -m benchmarks.chart FIGURES.json PICTURE.png"""
+"""The README's bar chart: python -m benchmarks.chart SERVED.json GENERATING.json SEQ2SEQ.json -o PICTURE.png"""
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_COLOURS = {"ONNX Runtime": "#c3c8d0", "OpenVINO": "#7d8694", "headwise": "#2a6fdb"}
+# Each panel's title, and the works that it shows in int8.
+_PANELS = {
+    "Encoders": "one sentence|batches of 32, in file order",
+    "Generation": "48 tokens from 16, greedy|a prompt of 512",
+    "Translation and speech": "one sentence|8 sentences, 4 beams|30 seconds(, 5 beams)?",
+}
+_OURS, _PEER = "#2a6fdb", "#9aa2ae"
+_BAR = 0.36
 
 
-def draw(figures, path):
-    """A panel for each model that was served, from the JSON of `benchmarks.served`."""
-    rows = [row for row in figures["Speed, ms"] if "from text" not in row["work"]]
-    models = list(dict.fromkeys(row["model"] for row in rows))
-    figure = Figure(figsize=(4.2 * len(models) + 1.4, 5.4), layout="constrained")
-    for axes, model in zip(figure.subplots(1, len(models), sharey=True, squeeze=False)[0], models, strict=True):
-        _draw_model(axes, sorted((row for row in rows if row["model"] == model), key=lambda row: row["precision"]))
-        axes.set_title(model, fontsize=11)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(_COLOURS), frameon=False)
-    figure.supxlabel(f"Times as fast as stock PyTorch in float32\n{figures['machine']}", fontsize=9)
-    figure.savefig(path, dpi=130, facecolor="white")
+def draw(runs, path):
+    """`runs` holds what each panel's benchmark wrote with --json."""
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    for axes, (title, works), run in zip(figure.subplots(1, len(runs)), _PANELS.items(), runs, strict=True):
+        _draw_panel(axes, dict(_rows(run, works)))
+        axes.set_title(title, fontsize=11, loc="left")
+    machines = "; ".join(dict.fromkeys(run["machine"] for run in runs))
+    figure.supxlabel(
+        f"Times as fast as stock PyTorch in float32: headwise and its fastest peer, in int8\n{machines}", size=9
+    )
+    figure.savefig(path, dpi=120, facecolor="white")
 
 
-def _draw_model(axes, rows):
-    height = 0.8 / len(_COLOURS)
-    for place, (runner, colour) in enumerate(_COLOURS.items()):
-        ratios = [row["ms"]["stock"] / row["ms"][runner] for row in rows]
-        places = [index + (place - 1) * height for index in range(len(rows))]
-        axes.bar_label(axes.barh(places, ratios, height, color=colour, label=runner), fmt="%.1f", padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [f"{row['work'].partition(':')[0]}\n{row['precision']}" for row in rows])
+def _rows(run, works):
+    """A label, and each runner's time."""
+    for row in (row for table in run.values() if isinstance(table, list) for row in table):
+        row = {name.lower(): value for name, value in row.items()}
+        times = row.get("ms") or row.get("seconds")
+        if isinstance(times, dict) and row["precision"] == "int8" and (work := re.match(works, row["work"])):
+            yield f"{row['model']}\n{work[0]}", times
+
+
+def _draw_panel(axes, rows):
+    for place, times in enumerate(rows.values()):
+        peer = min(times.keys() - {"stock", "headwise"}, key=times.get)
+        for runner, side, colour in ((peer, -0.5, _PEER), ("headwise", 0.5, _OURS)):
+            ratio = times["stock"] / times[runner]
+            bar = axes.barh(place + side * _BAR, ratio, _BAR, color=colour)
+            axes.bar_label(bar, [f"{ratio:.1f}  {runner}"], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.margins(x=0.1)
-    axes.axvline(1, color="#222222", linewidth=1, linestyle=(0, (3, 2)))
+    axes.margins(x=0.45)
+    axes.set_xticks([])
     axes.tick_params(axis="y", length=0, labelsize=9)
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, help="what benchmarks.served wrote with --json")
-    parser.add_argument("picture", type=Path)
+    parser.add_argument("runs", type=Path, nargs=len(_PANELS), help="what the three benchmarks wrote with --json")
+    parser.add_argument("-o", "--output", type=Path, required=True)
     arguments = parser.parse_args()
-    draw(json.loads(arguments.figures.read_text()), arguments.picture)
+    draw([json.loads(path.read_text()) for path in arguments.runs], arguments.output)
