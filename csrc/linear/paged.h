@@ -152,8 +152,8 @@ private:
         }
         const auto hide = [&](Index i) HW_LAMBDA {
             const Ints token = lane_numbers() + int(i);
-            store(scores + i,
-                  (token >= int(seen.begin)) & (token < int(seen.end)) ? load(scores + i) : splat(-kInfinity));
+            const Ints is_seen = (token >= int(seen.begin)) & (token < int(seen.end));
+            store(scores + i, is_seen ? load(scores + i) : splat(-kInfinity));
         };
         for (Index i = 0; i < seen.begin; i += kLanes) hide(i);
         for (Index i = seen.end / kLanes * kLanes; i < count; i += kLanes) hide(i);
