@@ -168,13 +168,61 @@ def test_removal_that_could_go_wrong_changes_nothing():
     rounded, tied, extended = (hw.mlx.MultiHeadAttention(32, 4) for _ in range(3))
     nn.quantize(rounded, group_size=32)
     tied.k_proj, extended.norm = tied.q_proj, nn.RMSNorm(32)
-    for last, message in ((rounded, "before quantising"), (tied, "Untie"), (extended, "norm"), (Mixing(), "itself")):
+    for last, message in ((rounded, "before quantising"), (tied, "Untie"), (extended, "norm"), (Mixing(), "trial")):
         model = nn.Sequential(hw.mlx.MultiHeadAttention(32, 4), last)
         with pytest.raises(ValueError, match=message):
             hw.mlx.remove_heads(model, "*.0")
         assert len(hw.mlx.list_heads(model)) == 8 and model.layers[0].q_proj.weight.shape == (32, 32)
     with hw.mlx.record(model), pytest.raises(ValueError, match="Leave the block"):
         hw.mlx.remove_heads(model, "0.0")
+
+
+def mean_head(layer, x):
+    return layer.head_outputs(x).mean(-3)
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = hw.mlx.MultiHeadAttention(16, 4)
+
+
+def doubled(method):
+    return lambda self, x: 2 * method(self, x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda self, x: mean_head(self.attention, x),
+        lambda self, x: (lambda: self.attention.head_outputs(x).mean(-3))(),
+        doubled(lambda self, x: self.attention.attention_weights(x).mean(-3)),
+        lambda self, x: self.attention(x) + self.attention.v_proj(x).mean(-1, keepdims=True),
+        lambda self, x: self.attention(x) / self.attention.num_heads,
+        lambda self, x: self.attention(x, score_bias=mx.arange(100.0).reshape(1, 4, 5, 5) % 3),
+    ],
+)
+def test_code_that_counts_on_every_head_is_refused(call):
+    model, x = type("Own", (Holder,), {"__call__": call})(), mx.random.normal((2, 5, 16))
+    before = model(x)
+    for inputs, message in ((None, "without a trial pass"), (x, "in a trial pass")):
+        with pytest.raises(ValueError, match=message):
+            hw.mlx.remove_heads(model, "0.1", inputs=inputs)
+    assert mx.array_equal(model(x), before)
+
+
+def test_a_trial_pass_vouches_for_the_layers_that_it_runs():
+    class Biased(Holder):
+        def __call__(self, x, skip=False):
+            return x if skip else self.attention(x, score_bias=mx.eye(5))
+
+    model, x = Biased(), mx.random.normal((2, 5, 16))
+    with pytest.raises(ValueError, match="without a trial pass"):
+        hw.mlx.remove_heads(model, "0.1", inputs={"x": x, "skip": True})
+    with hw.mlx.gate_heads(model, {"0.1": 0}):
+        gated = model(x)
+    assert_same(hw.mlx.remove_heads(model, "0.1", inputs=x)(x), to_torch(gated))
+    assert len(hw.mlx.list_heads(model)) == 3
 
 
 def test_a_module_is_viewed_as_in_torch():

@@ -9,8 +9,10 @@ from mlx.utils import tree_flatten
 
 from headwise.mlx.heads import Site, heads_of, sites_of
 from headwise.mlx.layer import MultiHeadAttention
-from headwise.mlx.taps import is_tapped
-from headwise.models.names import Heads, choose_heads
+from headwise.mlx.own_code import reader_of_heads
+from headwise.mlx.recording import gate_heads, record
+from headwise.mlx.taps import call_with, is_tapped, tapping, twin_of
+from headwise.models.names import Head, Heads, choose_heads
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,24 +20,69 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "gate_proj", "out_proj")
 _OWN = {*_PROJECTIONS, "q_norm", "k_norm", "score_weight", "alibi"}
 
 
-def remove_heads(model: Model, heads: Heads) -> Model:
+def remove_heads(model: Model, heads: Heads, *, inputs: object = None) -> Model:
     """Remove `heads` (Heads or names) in place. The smaller model computes what it did with those heads gated to zero.
 
     The other heads keep their names. Make any optimiser or compiled function afterwards. If this raises, nothing has
-    changed.
+    changed. `inputs` (an array, a tuple of arguments or a dict) is for a trial pass, which a module needs if its own
+    code looks inside an attention layer.
     """
     if heads is None:
         raise TypeError('heads must be Heads or names, as in ["5.3"], got None')
     sites = sites_of(model)
     doomed = set(choose_heads(heads_of(sites), heads))
-    cuts = [
-        (site, [at for at, head in enumerate(site.heads) if head not in doomed])
-        for site in sites
-        if doomed.intersection(site.heads)
-    ]
-    for site, _ in cuts:
-        if obstacle := _obstacle(model, site, sites):
+    losing = [site for site in sites if doomed.intersection(site.heads)]
+    for site in losing:
+        if obstacle := _obstacle(site, sites):
             raise ValueError(f"cannot remove heads from {site.path or type(model).__name__}: {obstacle}")
+    tried = set() if inputs is None else _try_cuts(model, doomed, inputs)
+    for site in losing:
+        if site.path not in tried and (reader := reader_of_heads(model, site.layer)) is not None:
+            raise ValueError(
+                f"cannot remove heads from {site.path or 'the layer'} without a trial pass, as {type(reader).__name__} "
+                "has code that may count on all of them. Give remove_heads the arguments of a call that runs this "
+                "layer, as in inputs=(x, y)"
+            )
+    _cut(losing, doomed)
+    return model
+
+
+def _try_cuts(model: nn.Module, doomed: set[Head], inputs: object) -> set[str]:
+    """The paths of the layers that the call runs. Raises unless cutting equals gating, on a copy in float32."""
+    twin = twin_of(model)
+    twin.set_dtype(mx.float32)
+    sites = [site for site in sites_of(twin) if doomed.intersection(site.heads)]
+
+    def outputs() -> list[mx.array]:
+        leaves = dict(tree_flatten([call_with(twin, inputs)], destination={})).values()
+        return [leaf.astype(mx.float32) for leaf in leaves if isinstance(leaf, mx.array)]
+
+    with gate_heads(model, dict.fromkeys(doomed, 0), local=True), record(twin, what="outputs", local=True) as seen:
+        gated = outputs()
+    tried = {site.path for site in sites if gated and any(head in seen for head in site.heads)}
+    _cut(sites, doomed)
+    refusal = ValueError(
+        f"cannot remove heads from {type(model).__name__}: in a trial pass, the cut copy did not give what the gated "
+        "one gave. Something in it counts on all of a layer's heads, such as a norm or a bias that spans them. Nothing "
+        "was changed, and gate_heads can still switch them off"
+    )
+    try:
+        with tapping([], local=True):  # which keeps compiled functions from running their old graphs
+            is_same = all(_is_close(*pair) for pair in zip(outputs(), gated, strict=True))
+    except Exception as error:
+        raise refusal from error
+    if not is_same:
+        raise refusal
+    return tried
+
+
+def _is_close(found: mx.array, wanted: mx.array) -> bool:
+    found, wanted = mx.nan_to_num(found, 0, 0, 0), mx.nan_to_num(wanted, 0, 0, 0)
+    return found.shape == wanted.shape and bool(mx.square(found - wanted).sum() <= 1e-8 * mx.square(wanted).sum())
+
+
+def _cut(sites: list[Site], doomed: set[Head]) -> None:
+    cuts = [(site, [at for at, head in enumerate(site.heads) if head not in doomed]) for site in sites]
     smaller = [_cut_arrays(site.layer, kept) for site, kept in cuts]
     mx.eval(smaller)  # which frees the old arrays, and is the last step that can fail
     for (site, kept), arrays in zip(cuts, smaller, strict=True):
@@ -43,10 +90,9 @@ def remove_heads(model: Model, heads: Heads) -> Model:
         site.layer.stock_heads = len(site.heads) + len(site.removed)
         site.layer.kept_heads = tuple(site.heads[at].index for at in kept)
         site.layer._keep_heads(kept)
-    return model
 
 
-def _obstacle(model: nn.Module, site: Site, sites: list[Site]) -> str:
+def _obstacle(site: Site, sites: list[Site]) -> str:
     layer = site.layer
     if is_tapped(layer):
         return "a `gate_heads` or `record` block counts on the heads that it started with. Leave the block first"
@@ -58,16 +104,7 @@ def _obstacle(model: nn.Module, site: Site, sites: list[Site]) -> str:
             return f"its {name} is shared with another projection. Untie them"
     if extra := {str(path).partition(".")[0] for path in tree_flatten(layer.parameters(), destination={})} - _OWN:
         return f"its {min(extra)} may depend on the number of heads. gate_heads can still switch them off"
-    # What such code does with the heads cannot be seen: it may normalise or mix them.
-    holders = [module for module in model.modules() if any(part is layer for part in module.modules())]
-    if reader := next((module for module in holders if _reads_heads(type(module))), None):
-        return f"{type(reader).__name__} calls head_outputs itself. gate_heads can still switch them off"
     return ""
-
-
-def _reads_heads(kind: type) -> bool:
-    methods = (method for base in kind.__mro__ if base is not MultiHeadAttention for method in vars(base).values())
-    return any("head_outputs" in method.__code__.co_names for method in methods if hasattr(method, "__code__"))
 
 
 def _cut_arrays(layer: MultiHeadAttention, kept: list[int]) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -50,6 +50,11 @@ def twin_of(model: nn.Module) -> nn.Module:
         own._twin_of = id(original)
     twin.eval()
     return twin
+
+
+def call_with(model: nn.Module, inputs: object) -> Any:
+    """`inputs` is one argument, a tuple of them, or a mapping of keyword arguments."""
+    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs if isinstance(inputs, tuple) else [inputs])
 
 
 def is_tapped(layer: nn.Module) -> bool:

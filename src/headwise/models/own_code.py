@@ -8,13 +8,14 @@ from types import CodeType
 from torch import nn
 
 from headwise.models.stock_code import dotted_names, is_library_class
+from headwise.support.bytecode import names_in
 
 _DESCRIBING = {"dtype", "device", "shape", "size"}
 
 
 def names_used(module: nn.Module) -> set[str]:
     """The attributes and keywords in it."""
-    return {name for code in _code_of(module) for name in _names_in(code)}
+    return {name for code in _code_of(module) for name in names_in(code)}
 
 
 def weights_read_directly(model: nn.Module) -> set[nn.Module]:
@@ -34,13 +35,4 @@ def _code_of(module: nn.Module) -> Iterator[CodeType]:
     for name in names:
         for method in filter(inspect.isfunction, (vars(kind).get(name) for kind in kinds)):
             yield (code := inspect.unwrap(method).__code__)
-            names += set(_names_in(code)).difference(names)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        else:
-            yield from (each for each in (constant if isinstance(constant, tuple) else [constant]) if type(each) is str)
+            names += set(names_in(code)).difference(names)

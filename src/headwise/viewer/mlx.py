@@ -1,10 +1,9 @@
 """Run an MLX module for `view`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from headwise.mlx.recording import Maps, record
-from headwise.mlx.taps import twin_of
+from headwise.mlx.taps import call_with, twin_of
 
 
 def run_module(model: Any, inputs: object) -> Maps:
@@ -16,10 +15,7 @@ def run_module(model: Any, inputs: object) -> Maps:
         )
     model = twin_of(model)
     with record(model) as maps:
-        if isinstance(inputs, Mapping):
-            model(**inputs)
-        else:
-            model(*inputs if isinstance(inputs, tuple) else [inputs])
+        call_with(model, inputs)
     if not maps:
         raise ValueError("there is nothing to show: no head ran on these inputs")
     return maps
