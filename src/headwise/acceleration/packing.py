@@ -26,9 +26,8 @@ class Packer:
         return {matrix.precision for matrix in self._matrices if matrix.in_features and matrix.out_features}
 
     @property
-    def is_unturned_int8(self) -> bool:
-        """As in the checkpoints of format 2."""
-        return "int8" in self.precisions and not any(matrix.turned for matrix in self._matrices)
+    def is_turned(self) -> bool:
+        return any(matrix.turned for matrix in self._matrices)
 
     def projection(self, *linears: Linear) -> packed.Projection:
         """These side by side. They must read the same input."""

@@ -36,10 +36,15 @@ def stack_spec(stack: Stack, packer: Packer, dtype: torch.dtype) -> specs.StackS
         blocks.append(specs.BlockSpec(attention, feed_forward, *cross))
     linear = None if stack.embeddings is None else stack.embeddings.projection
     widen = None if linear is None else packer.projection(linear)
-    # Format 2 ran on a float32 cache, and a narrower one would change its outputs.
-    is_wide = packer.precisions <= {"float32"} or packer.is_unturned_int8
-    cache_type = _CACHE_TYPES.get(dtype, "float32" if is_wide else "float16")
-    return specs.StackSpec(tuple(blocks), norm_spec(stack.first_norm), widen, norm_spec(stack.last_norm), cache_type)
+    stored = cache_type(dtype, packer.precisions, is_turned=packer.is_turned)
+    return specs.StackSpec(tuple(blocks), norm_spec(stack.first_norm), widen, norm_spec(stack.last_norm), stored)
+
+
+def cache_type(dtype: torch.dtype, precisions: set[str], *, is_turned: bool) -> specs.CacheType:
+    """What a model of this dtype, with weights of these precisions, holds its keys and values in."""
+    # The unturned int8 of format 2 ran on a float32 cache, and a narrower one would change its outputs.
+    is_narrow = is_turned if "int8" in precisions else "int4" in precisions
+    return _CACHE_TYPES.get(dtype, "float16" if is_narrow else "float32")
 
 
 def feed_forward_spec(group: FeedForward, packer: Packer) -> specs.FeedForwardSpec:

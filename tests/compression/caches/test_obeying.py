@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import DynamicCache, StaticCache
 
 import headwise as hw
 from headwise.generation.cache import PagedCache
+from headwise.models.heads import structure_of
 from tests.compression.caches.helpers import (
     FUSED,
     WINDOW,
@@ -175,6 +177,15 @@ def test_the_memory_is_freed_as_the_report_says(family, precision):
     report = hw.prune_cache(model, keep=0.5, window=WINDOW, scores=scores, eval_texts=0)
     assert list(report.cache_bytes.items()) == list(zip((128, 256, 512, 1024), zip(before, sizes())))  # noqa: B905
     assert model(ids).cache.nbytes == sizes()[-1] < 0.62 * before[-1]  # a prompt's is freed before any step
+
+
+def test_the_report_counts_the_float32_cache_of_format_2():
+    model = hw.load(Path(__file__).parents[2] / "checkpoints/fixtures/format2/llama")
+    model.config.max_position_embeddings = 1024
+    scores = {head: head.index for head in hw.list_heads(model)}
+    report = hw.prune_cache(model, keep=0.5, window=WINDOW, scores=scores, eval_texts=0)
+    sites = structure_of(model).sites
+    assert report.cache_bytes[1024].before == sum(1024 * 2 * site.kv_heads * site.head_size * 4 for site in sites)
 
 
 @pytest.mark.parametrize("state", ["paged", "tensors", "paged again", "pickled"])

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from headwise.acceleration.accelerate import accelerate, obstacle_of
-from headwise.acceleration.matrices import ROUNDED
+from headwise.acceleration.matrices import rounded_weights
+from headwise.acceleration.stacks import cache_type
 from headwise.acceleration.storage import settings_of
 from headwise.checkpoints.loading import load_processor
 from headwise.compression.caches import judging
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 _RANKED_TEXTS, _RANKED_BEYOND = 4, 768  # each is that much longer than the window
 _LONGEST_REPORTED = 131_072
-_PAGE = 64  # tokens
+_PAGE = 64  # tokens, as in the core's cache
 
 
 def prune_cache(
@@ -213,8 +214,9 @@ def _kv_heads(site: Site, short: Collection[Head]) -> tuple[int, int]:
 
 def _cache_sizes(model: Any, sites: Sequence[Site], short: Collection[Head], window: int) -> dict[int, Change[int]]:
     """At the model's longest input, or the power of two below it, and at three shorter ones."""
-    is_rounded = (settings_of(model) or {}).get("precision") in ROUNDED
-    itemsize = 2 if is_rounded else min(4, model.dtype.itemsize)
+    roundings = [rounding for _, _, rounding in rounded_weights(model)]
+    precisions, is_turned = {each.precision for each in roundings}, any(each.turned for each in roundings)
+    itemsize = getattr(torch, cache_type(model.dtype, precisions, is_turned=is_turned)).itemsize
 
     def size(tokens: int, short: Collection[Head]) -> int:
         total, end = 0, -(-tokens // _PAGE)
