@@ -77,9 +77,8 @@ void Projection::apply_part(Span columns, Index rows, const Input& in, FloatRows
 
 void Projection::run(const ProjectionCall& call) const {
     const FlatRows in(call.x, "x", inputs()), out(call.out, "out", outputs());
-    const FlatRows residual = call.residual.given ? FlatRows(call.residual, "residual", outputs()) : out;
-    require(in.count == out.count && residual.count == out.count, "x, residual and out differ in their rows");
-    apply(in.count, {in}, out, {}, call.residual.given ? FloatRows(residual) : FloatRows{}, call.activation);
+    require(in.count == out.count, "x and out differ in their rows");
+    apply(in.count, {in}, out, {}, {}, call.activation);
 }
 
 }  // namespace headwise

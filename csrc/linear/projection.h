@@ -24,8 +24,7 @@ struct ProjectionSpec {
 struct ProjectionCall {
     View x, out;
     Activation activation;
-    View residual;
-    HW_FIELDS(x, out, activation, residual)
+    HW_FIELDS(x, out, activation)
 };
 
 // It never changes once it is built, so any number of threads may run it.

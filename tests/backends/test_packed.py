@@ -66,12 +66,11 @@ def quantized(weight, input_scale=None):
 @pytest.mark.parametrize("precision", PRECISIONS[:3])
 def test_floats(precision, rows, inputs, outputs):
     x, weight, bias = torch.randn(rows, inputs), drawn(precision, outputs, inputs)[0], torch.randn(outputs)
-    x, residual = x.to(weight.dtype).float(), torch.randn(rows, outputs)
+    x = x.to(weight.dtype).float()
     exact = F.linear(x.double(), weight.double(), bias.double())
     project = projection(weight, bias)
     assert (project(x) - exact).abs().max() < 5e-6
-    assert (project(x, residual=residual) - exact - residual).abs().max() < 5e-6
-    assert (project(x, "gelu", residual) - F.gelu(exact) - residual).abs().max() < 5e-6
+    assert (project(x, "gelu") - F.gelu(exact)).abs().max() < 5e-6
 
 
 @pytest.mark.parametrize("name", typing.get_args(specs.Activation))
@@ -175,8 +174,6 @@ def test_wrong_arguments_are_refused():
     for x in (torch.randn(2, 9), torch.randn(2, 8).half()):
         with pytest.raises(ValueError, match="float32 rows of width 8"):
             project(x)
-    with pytest.raises(ValueError, match="differ in their rows"):
-        project(torch.randn(2, 8), residual=torch.randn(3, 5))
     with pytest.raises(ValueError, match="bias"):
         projection(torch.randn(5, 8), torch.randn(4))
     with pytest.raises(ValueError, match="at most 65536 inputs"):

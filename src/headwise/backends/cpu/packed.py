@@ -100,11 +100,10 @@ class Projection:
         self.parts, self.native = parts, core.native.Projection(specs.ProjectionSpec(parts))
         self.out_features = sum(part.stop - part.start for part in parts)
 
-    def __call__(self, x: Tensor, activation: specs.Activation = "none", residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, activation: specs.Activation = "none") -> Tensor:
         """All in float32."""
         out = x.new_empty((*x.shape[:-1], self.out_features))
-        residual = None if residual is None else _rows(residual)
-        self.native.run(specs.ProjectionCall(_rows(x), _rows(out), activation, residual))
+        self.native.run(specs.ProjectionCall(_rows(x), _rows(out), activation))
         return out
 
 

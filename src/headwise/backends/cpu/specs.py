@@ -59,12 +59,11 @@ class ProjectionSpec(NamedTuple):
 
 
 class ProjectionCall(NamedTuple):
-    """out = activation(x @ weight.T + bias) + residual."""
+    """out = activation(x @ weight.T + bias)."""
 
     x: Tensor
     out: Tensor
     activation: Activation
-    residual: Tensor | None
 
 
 class NormSpec(NamedTuple):
