@@ -58,6 +58,7 @@ bench-language: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.rounding --data $(DATA) --json build/rounding.json
 	$(BIN)/python -m benchmarks.generating --data $(DATA) --json build/generating.json
 	$(BIN)/python -m benchmarks.opening --data $(DATA) --json build/opening.json
+	$(BIN)/python -m benchmarks.caches --data $(DATA)
 
 # docs/benchmarks.md lists the Debian packages that hold its sentences and speech.
 bench-seq2seq: $(VENV)/.dev

@@ -49,6 +49,23 @@ def test_the_chrf_is_that_of_the_folder_with_the_prefix(run, tmp_path):
     assert (report["measure"], report["quality"]["after"]) == ("chrF", pytest.approx(expected)) and expected > 0
 
 
+@pytest.mark.slow
+def test_a_budget_holds_for_the_word_error_rate(run, tmp_path):
+    model, out, (table, rows) = saved_model(tmp_path / "m", "whisper"), tmp_path / "out", write_clips(tmp_path, 24)
+
+    def transcripts(folder):
+        hear = transformers.pipeline("automatic-speech-recognition", str(folder), trust_remote_code=True, device="cpu")
+        sounds = [{"raw": soundfile.read(path)[0], "sampling_rate": RATE} for path, _ in rows]
+        return [each["text"] for each in hear(sounds, generate_kwargs={"num_beams": 1, "max_new_tokens": 11})]
+
+    own = transcripts(model)  # so that the model starts with no errors, and every change is one
+    table.write_text("audio,text\n" + "".join(f"{path},{text}\n" for (path, _), text in zip(rows, own, strict=True)))
+    report = reported(run, "compress", model, "--data", table, "--eval", table, "--max-drop", 30, "-o", out)
+    assert (report["measure"], report["quality"]["before"]) == ("word error rate", 0)
+    assert report["quality"]["after"] == pytest.approx(100 * jiwer.wer(own, transcripts(out)))
+    assert report["quality"]["after"] <= 30 and report["parameters"]["after"] < report["parameters"]["before"]
+
+
 @pytest.mark.parametrize(("family", "measure"), [("vit", "accuracy"), ("dinov2", "cosine similarity")])
 @torch.no_grad()
 def test_class_folders(family, measure, run, tmp_path):

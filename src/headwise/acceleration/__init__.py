@@ -1,1 +1,1 @@
-"""Whole models on packed weights: fused encoders, packed projections and int8."""
+"""Whole models on packed weights: fused stacks, packed projections, int8 and int4."""

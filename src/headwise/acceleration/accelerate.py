@@ -53,8 +53,8 @@ def accelerate(
         precision: "float32" rounds no weight, so a 16-bit model stays one. "int8" is for the projections and the large
             embedding tables, and "int4" takes 4 bits for most of the blocks' matrices.
         batches: typical inputs, which make rounding more exact. Labels are not needed.
-        skip_padding: by default a fused encoder skips padded positions only where `model` is a classifier or a
-            pipeline that is known not to read them. True always skips them, and gives zeros there. False never does.
+        skip_padding: by default a fused stack skips padded positions only where nothing reads them, as in a
+            classifier, `encode` or `generate`. True always skips them, and gives zeros there. False never does.
         keep_float: False frees the float weights, so the packed ones are the only ones, and rounding is for good.
     """
     if precision not in PRECISIONS:
