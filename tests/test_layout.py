@@ -121,6 +121,7 @@ def families_named(source):
     return {family.partition("_")[0] for family in FAMILIES}.intersection(words)
 
 
+@pytest.mark.slow
 def test_only_adapters_name_a_family():
     sources = {name: source for name, source in package_sources().items() if ".adapters." not in name}
     assert {name: found for name, source in sources.items() if (found := families_named(source))} == {}

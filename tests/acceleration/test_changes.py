@@ -202,6 +202,7 @@ def test_hooks_gates_and_recordings(stock, without_gradients):
     assert_near(natively(model, **BATCH)[0], stock(**BATCH)[0])
 
 
+@pytest.mark.slow
 @both_precisions
 def test_removing_and_pruning_heads(stock, precision):
     model = accelerated(stock, precision)

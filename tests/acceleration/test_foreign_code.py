@@ -185,6 +185,7 @@ def other_values(value):
     return [value * 3 + 1, value * 0] if isinstance(value, int | float) else []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*ENCODERS, *(pytest.param(each, marks=pytest.mark.slow) for each in DECODERS)])
 def test_every_number_and_flag_in_the_config_and_the_modules(family):
     is_encoder = family in ENCODERS

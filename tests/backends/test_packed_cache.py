@@ -94,6 +94,7 @@ def test_a_window_frees_its_past_and_the_latest_call_can_be_cropped():
     assert cache[0].nbytes == 0 and torch.equal(decoder(ids, cache=cache), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "first", "last"), [(400, 16, 100), (30, 70, 1), (400, 0, 300)])
 def test_short_heads_see_their_first_and_last_tokens(window, first, last, threads):
     decoder = Decoder(window=window, short_heads=specs.ShortHeads((1,), first, last))

@@ -45,6 +45,7 @@ def test_few_queries_against_few_keys(backend):
         check_output(random_case(seed, lengths=(2, 3, 5, 8, 9, 10, 13, 16, 19, 24), head_sizes=(16, 32, 48, 112, 144)))
 
 
+@pytest.mark.slow
 def test_long_calls_on_three_threads(backend, threads):
     threads(3)
     for seed in range(ROUNDS // 12):
@@ -58,6 +59,7 @@ def test_gradients(backend):
         check_gradients(random_case(seed))
 
 
+@pytest.mark.slow
 def test_additive_scores(backend):
     for seed in range(ROUNDS // 2):
         case = random_case(seed, lengths=SHORT, additive=True)
@@ -82,6 +84,7 @@ def test_weights_and_their_parts(additive):
         torch.testing.assert_close(part, exact[:, [-1, 0], 1::2])
 
 
+@pytest.mark.slow
 def test_statistics(backend, threads):
     for seed in range(ROUNDS):
         threads(1 + seed % 3)

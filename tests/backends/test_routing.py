@@ -106,6 +106,7 @@ def test_second_derivatives_keep_every_mask_and_option():
             check_second_derivative(case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_opcheck(seed):
     case = random_case(seed, lengths=(5, 9), head_sizes=(4, 8), extras=0.7, additive=seed == 5)
@@ -141,6 +142,7 @@ def test_the_environment_chooses_the_instruction_set():
     assert "HEADWISE_ISA must be one of" in python(code, HEADWISE_ISA="mmx").stderr
 
 
+@pytest.mark.slow
 def test_32768_causal_tokens_take_linear_memory():
     run = python(
         "import torch, headwise as hw\n"

@@ -141,6 +141,7 @@ def test_an_encoder_in_int4(bench, texts, tmp_path):
     assert int8["relative_error"] < int4["relative_error"] < 0.3
 
 
+@pytest.mark.slow
 def test_long_texts_are_fewer_unless_a_limit_is_given(bench, texts, tmp_path):
     texts.write_text(("a " * 126 + "\n") * 70)
     folder = saved(tmp_path / "model", "bert")

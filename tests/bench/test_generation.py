@@ -58,6 +58,7 @@ def test_the_first_token_is_timed_apart_from_the_rest(monkeypatch):
     assert found == (2, 6, 5, (36, 12), (3, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "least", "most"), [("float32", 0, 1e-7), ("int4", 1e-7, 0.1)])
 def test_a_generating_model(precision, least, most, bench, tmp_path):
     report = json.loads(bench(saved(tmp_path, "llama"), "--length", 12, "--precision", precision, "--json"))
@@ -68,6 +69,7 @@ def test_a_generating_model(precision, least, most, bench, tmp_path):
     assert least <= report["divergence"]["mean"] < most
 
 
+@pytest.mark.slow
 def test_a_bfloat16_checkpoint_and_its_rounded_folder(bench, texts, tmp_path):
     tiny_model("llama").bfloat16().save_pretrained(original := tmp_path / "original")
     hw.save(hw.accelerate(hw.load(original), precision="int8"), rounded := tmp_path / "rounded")

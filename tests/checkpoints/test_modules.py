@@ -66,6 +66,7 @@ def test_it_comes_back_to_the_bit(name, precision, tmp_path):
     assert {file.suffix for file in (tmp_path / "m").iterdir()} == {".json", ".safetensors"}
 
 
+@pytest.mark.slow
 def test_a_loaded_module_can_be_trained_cut_and_saved_again(saved, tmp_path):
     model = hw.load(saved, into=own.Gpt()).train()
     model(IDS).square().mean().backward()

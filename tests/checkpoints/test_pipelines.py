@@ -81,6 +81,7 @@ def test_the_model_inside_keeps_its_pipeline_unless_it_gets_another_task(tmp_pat
     assert not [*folder.glob("modules.json"), *folder.glob("*sentence*"), *folder.glob("?_*")]
 
 
+@pytest.mark.slow
 def test_commands_run_the_pipeline_and_keep_it(data, tmp_path):
     original, out = embedder(tmp_path, ("cls", "max")), tmp_path / "out"
     source = published(original, tmp_path / "source")
@@ -204,6 +205,7 @@ def two_towers(folder, second):
     return library.SentenceTransformer(modules=[modules.Router.for_query_document(*towers)], device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

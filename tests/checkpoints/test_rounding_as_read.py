@@ -87,6 +87,7 @@ def mapped_bytes(file):
     return 1024 * sum(map(int, found))
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("precision", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
 def test_the_file_is_never_in_memory_whole(precision, tmp_path, monkeypatch):

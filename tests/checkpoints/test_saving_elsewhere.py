@@ -109,6 +109,7 @@ def assert_reloads(fresh, weights, model):
     assert torch.equal(fresh.eval()(x), model(x))
 
 
+@pytest.mark.slow
 def test_an_own_module_reloads_as_the_docs_say(tmp_path):
     model, _ = pruned_own_module(0.75, 0.5)
     torch.save({"heads": [head.name for head in hw.list_heads(model)], "weights": model.state_dict()}, tmp_path / "pt")
@@ -118,6 +119,7 @@ def test_an_own_module_reloads_as_the_docs_say(tmp_path):
     assert_reloads(fresh, saved["weights"], model)
 
 
+@pytest.mark.slow
 def test_a_reports_removed_heads_round_trip(tmp_path):
     model, (report,) = pruned_own_module(0.5)
     names = report.to_dict()["removed"]

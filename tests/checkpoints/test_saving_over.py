@@ -58,6 +58,7 @@ def test_a_users_files_stay_and_ours_go(listed, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"stock", "saved"}
 
 
+@pytest.mark.slow
 @with_and_without_a_list
 @pytest.mark.parametrize(("command", "report"), [("prune", "pruning.json"), ("compress", "compression.json")])
 def test_a_commands_report_goes_with_its_model(command, report, listed, tmp_path):

@@ -6,6 +6,8 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 ANSWERS = {"absent": (401, "RepoNotFound"), "gated": (403, "GatedRepo"), "mirrored": (404, ""), "down": (418, "")}
 SCRIPT = """
 import sys
@@ -29,6 +31,7 @@ class Hub(BaseHTTPRequestHandler):
     do_GET = do_HEAD
 
 
+@pytest.mark.slow
 def test_a_missing_model_is_told_from_a_hub_that_fails(tmp_path):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

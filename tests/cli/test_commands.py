@@ -30,6 +30,7 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "architecture", "measure"),
     [
@@ -63,6 +64,7 @@ def test_each_kind_of_model_is_scored_and_pruned(family, architecture, measure, 
     assert (out / "pruning.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_scores_are_each_rows_gate_gradients_averaged(saved, data, run):
     model, tokenizer = load_pretrained(folder := saved())
     heads, rows = hw.list_heads(model.double()), [line.split("\t") for line in data.read_text().splitlines()[1:]]
@@ -94,6 +96,7 @@ def test_masking_hides_words_only_and_at_least_one(saved, data):
         assert not set(batch["labels"][hidden].tolist()) & set(tokenizer.all_special_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pad", [None, 63])
 def test_a_decoder_classifies_by_each_texts_last_token_whatever_pads_it(pad, saved, data, run, tmp_path):
     model = saved("gpt2", "GPT2ForSequenceClassification", pad_token_id=pad)
@@ -104,6 +107,7 @@ def test_a_decoder_classifies_by_each_texts_last_token_whatever_pads_it(pad, sav
     assert code == 0 and len(hw.list_heads(hw.load(tmp_path / "out"))) == 6, log
 
 
+@pytest.mark.slow
 def test_a_pruned_model_keeps_its_narrow_dtype_and_its_pooling(saved, data, run, tmp_path):
     folder, out = saved("bert", "BertModel"), tmp_path / "out"
     (original := tiny_model("bert", architecture="BertModel").bfloat16()).save_pretrained(folder)

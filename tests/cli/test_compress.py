@@ -10,6 +10,7 @@ from headwise.checkpoints import saving
 from tests.models.helpers import contents
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_model_that_the_report_measured(saved, data, run, tmp_path):
     out = tmp_path / "out"
     code, printed, log = run("compress", saved(), "--data", data, "--eval", data, "--keep", 0.5, "-o", out, "--json")
@@ -32,6 +33,7 @@ def test_the_folder_holds_the_model_that_the_report_measured(saved, data, run, t
     assert [each["label"] for each in served(list(texts))] == [f"LABEL_{each}" for each in chosen]
 
 
+@pytest.mark.slow
 def test_a_portable_folder_needs_no_remote_code(saved, data, run, tmp_path):
     code, printed, log = run("compress", saved(), "--data", data, "--keep", 0.6, "--portable", "-o", tmp_path / "out")
     assert code == 0 and "in float32" in printed, log
@@ -39,6 +41,7 @@ def test_a_portable_folder_needs_no_remote_code(saved, data, run, tmp_path):
     assert model.num_parameters() < hw.load(tmp_path / "model").num_parameters()
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(saved, data, run, tmp_path, monkeypatch):
     def fill(model, folder, tokenizer):
         (folder / "model.safetensors").write_text("half")
@@ -57,6 +60,7 @@ def test_the_input_is_never_written_over(saved, data, run):
     assert run("compress", folder, "--data", data, "--keep", 1, "-o", folder)[0] == 1 and contents(folder) == before
 
 
+@pytest.mark.slow
 def test_the_cache_is_pruned_last_and_saved(saved, data, run, tmp_path):
     folder, out = saved("llama", max_position_embeddings=96), tmp_path / "out"
     arguments = ["compress", folder, "--data", data, "--eval", data, "--keep", 1, "-o", out, "--cache-window", 8]

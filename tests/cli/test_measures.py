@@ -38,6 +38,7 @@ def served(tmp_path, name="out"):
     return hw.load(tmp_path / name, library="sentence-transformers")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["prune", "compress"])
 def test_a_tagger_is_judged_by_whole_entities(command, figures, tmp_path):
     names = ["O", "B-LOC", "I-LOC"]
@@ -61,6 +62,7 @@ def test_a_tagger_is_judged_by_whole_entities(command, figures, tmp_path):
     assert figure["entity F1"]["after"] == pytest.approx(200 * right / total)
 
 
+@pytest.mark.slow
 def test_a_search_model_is_judged_by_retrieval(figures, tmp_path):
     passages = list(dict.fromkeys(f"{text} w9 w8" for text in pipelines.texts(30)))
     queries = [f"w{10 + number} {text}" for number, text in enumerate(passages)]
@@ -75,6 +77,7 @@ def test_a_search_model_is_judged_by_retrieval(figures, tmp_path):
         assert found["MRR"][when] == pytest.approx(100 * (1 / ranks).mean().item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [pipelines.embedder, pipelines.reranker])
 def test_scored_pairs_are_judged_by_spearman(make, figures, tmp_path):
     pairs, scores = pipelines.pairs(40), [number % 6 for number in range(40)]
@@ -90,6 +93,7 @@ def test_scored_pairs_are_judged_by_spearman(make, figures, tmp_path):
     assert found["after"] == pytest.approx(100 * stats.spearmanr(predicted, scores)[0], abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_reader_is_judged_by_its_answers(figures, tmp_path):
     contexts = [f"w8 {text}" for text in pipelines.texts(30)]
     rows = [
@@ -111,6 +115,7 @@ def test_a_reader_is_judged_by_its_answers(figures, tmp_path):
     assert [found["F1"]["after"], found["exact match"]["after"]] == pytest.approx([np.mean(overlaps), np.mean(matches)])
 
 
+@pytest.mark.slow
 def test_a_bfloat16_checkpoint_is_judged_on_the_weights_that_are_saved(figures, tmp_path):
     texts = pipelines.texts(60)
     model = tiny_model("bert", architecture="BertModel").bfloat16()
@@ -141,6 +146,7 @@ def test_macro_f1_and_the_paired_interval_leave_out_labels_of_minus_100():
     assert accuracy.interval == pytest.approx(tuple(paired), abs=0.3)
 
 
+@pytest.mark.slow
 def test_four_examples_are_too_few_for_a_budget():
     few = [tiny_inputs("bert", batch=4, seed=9)]
     report = hw.prune(

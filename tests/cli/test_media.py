@@ -23,6 +23,7 @@ def reported(run, *arguments):
     return json.loads(printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "command"), [("whisper", "compress"), pytest.param("wav2vec2", "prune", marks=pytest.mark.slow)]
 )
@@ -37,6 +38,7 @@ def test_the_word_error_rate_is_that_of_the_folders_pipeline(family, command, ru
     assert report["quality"]["after"] == pytest.approx(100 * jiwer.wer([t.lower()[:-1] for _, t in rows], found))
 
 
+@pytest.mark.slow
 def test_the_chrf_is_that_of_the_folder_with_the_prefix(run, tmp_path):
     pairs = [{"de": " ".join(WORDS[n : n + 9]), "en": WORDS[n + 9]} for n in range(6)]
     (data := tmp_path / "a.jsonl").write_text("".join(json.dumps({"translation": pair}) + "\n" for pair in pairs))
@@ -66,6 +68,7 @@ def test_a_budget_holds_for_the_word_error_rate(run, tmp_path):
     assert report["quality"]["after"] <= 30 and report["parameters"]["after"] < report["parameters"]["before"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "measure"), [("vit", "accuracy"), ("dinov2", "cosine similarity")])
 @torch.no_grad()
 def test_class_folders(family, measure, run, tmp_path):

@@ -39,6 +39,7 @@ def test_the_effects_are_those_on_the_difference_of_logits(family, architecture,
     assert effects(run("trace", folder, *flags(row), "--json")) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pairs.csv", "pairs.jsonl"])
 def test_a_file_gives_the_mean_over_its_pairs_and_a_page(name, saved, run, tmp_path):
     folder, columns = saved("gpt2"), ("clean", "corrupt", "answer", "against")
@@ -84,6 +85,7 @@ def test_a_files_mistakes_are_named(content, message, saved, run, tmp_path):
     assert code == 1 and message in log
 
 
+@pytest.mark.slow
 def test_score_writes_a_page_too(saved, data, run, tmp_path):
     _, printed, _ = run("score", saved(), "--data", data, "--json", "-o", tmp_path / "page.html")
     scores = {name: figures["score"] for name, figures in json.loads(printed)["heads"].items()}

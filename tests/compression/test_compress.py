@@ -40,6 +40,7 @@ def layer_weights(model):
     return sum(map(weights_of, structure_of(model).groups))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_every_family_shrinks_and_comes_back_from_disk_exactly(family, tmp_path):
     model, inputs = tiny_model(family), tiny_inputs(family, seed=9)
@@ -98,6 +99,7 @@ def test_keeping_everything_is_int8_alone():
     assert 0 < (output(model, inputs) - before).norm() < 0.1 * before.norm()
 
 
+@pytest.mark.slow
 def test_the_reported_quality_is_that_of_the_model_that_comes_back():
     model, evaluation = tiny_model("bert"), tiny_inputs("bert", batch=200, seed=9)
     right = output(model, evaluation).argmax(-1)
@@ -117,6 +119,7 @@ def test_the_reported_quality_is_that_of_the_model_that_comes_back():
     assert "200 evaluation examples" in str(report) and "units left in each layer" in str(report)
 
 
+@pytest.mark.slow
 def test_evaluation_batches_do_not_change_the_result():
     models = tiny_model("bert"), tiny_model("bert")
     for model, seed in zip(models, (8, 9), strict=True):
@@ -129,6 +132,7 @@ def closeness(original, inputs):
     return lambda model: -((output(model, inputs) - before).norm() / before.norm()).item()
 
 
+@pytest.mark.slow
 def test_a_larger_budget_removes_more_and_each_holds():
     sizes = []
     for budget in (0.1, 0.6):
@@ -140,6 +144,7 @@ def test_a_larger_budget_removes_more_and_each_holds():
     assert sizes[0] > sizes[1]
 
 
+@pytest.mark.slow
 def test_where_int8_breaks_the_budget_some_matrices_stay_in_float32(tmp_path):
     model, inputs = tiny_model("bert"), tiny_inputs("bert", batch=32, seed=9)
     metric = closeness(model, inputs)
@@ -151,6 +156,7 @@ def test_where_int8_breaks_the_budget_some_matrices_stay_in_float32(tmp_path):
     assert torch.equal(output(hw.load(tmp_path / "model"), inputs), output(model, inputs))
 
 
+@pytest.mark.slow
 def test_a_budget_keeps_in_int8_what_int4_harms_most(tmp_path):
     model, inputs = tiny_model("bert"), tiny_inputs("bert", batch=32, seed=9)
     first, last = model.bert.encoder.layer
@@ -175,6 +181,7 @@ def tensor_bytes(model, folder):
     return sum(tensor.nbytes for tensor in tensors.values() if tensor.dtype != torch.bool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "shrink"),
     [
@@ -201,6 +208,7 @@ def test_16_bit_and_rounded_models_shrink_as_reported(start, shrink, tmp_path):
         assert is_quantized(model.lm_head.weight) and torch.equal(model.lm_head.weight, table)
 
 
+@pytest.mark.slow
 def test_a_speed_is_met_with_little_to_spare():
     model = tiny_model("bert")
     before = model.num_parameters()
@@ -227,6 +235,7 @@ def test_a_refusal_leaves_the_model_as_it_was(options, message):
     assert has_state(model, state) and model.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portable", [False, True])
 def test_an_interruption_at_the_very_end_leaves_the_model_as_it_was(portable, monkeypatch):
     def interrupt(**_):
@@ -241,6 +250,7 @@ def test_an_interruption_at_the_very_end_leaves_the_model_as_it_was(portable, mo
     assert torch.equal(output(model, inputs), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", pytest.param("llama", marks=pytest.mark.slow)])
 def test_distillation_is_seeded_and_comes_closer_to_the_original(family):
     metric = closeness(tiny_model(family), tiny_inputs(family, batch=64, seed=99))
@@ -255,6 +265,7 @@ def test_distillation_is_seeded_and_comes_closer_to_the_original(family):
     assert has_state(trained[0], state_of(trained[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [0.15, 0.001])
 def test_distillation_widens_a_budget_if_it_gains_enough(gain):
     """Quality here is the share of the weights left, and `gain` more once a norm has changed, as only training does."""
@@ -269,6 +280,7 @@ def test_distillation_widens_a_budget_if_it_gains_enough(gain):
     assert (report.weights.after < 0.7 * report.weights.before) == (gain == 0.15)
 
 
+@pytest.mark.slow
 def test_distillation_that_does_harm_is_left_out(monkeypatch):
     monkeypatch.setattr("headwise.compression.distillation._RATE", 3.0)
     plain, model = tiny_model("bert"), tiny_model("bert")
@@ -281,6 +293,7 @@ def test_distillation_that_does_harm_is_left_out(monkeypatch):
     assert has_state(model, state_of(plain))
 
 
+@pytest.mark.slow
 def test_a_result_trains_compresses_again_and_can_be_viewed(tmp_path):
     model, inputs = tiny_model("bert"), tiny_inputs("bert")
     compress(model, family_batches("bert"), keep=0.7)
@@ -300,6 +313,7 @@ def test_a_result_trains_compresses_again_and_can_be_viewed(tmp_path):
     assert list(contents(hw.view(model, inputs))[0]) == hw.list_heads(model)
 
 
+@pytest.mark.slow
 def test_a_pipeline_keeps_its_modules(tmp_path):
     model = pipelines.embedder(tmp_path)
     before = pipelines.answers(model)
@@ -339,6 +353,7 @@ def test_portable_models_open_where_headwise_cannot_be_imported(tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_HEADWISE, tmp_path / "cases.pt"], check=True, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_portable_model_is_a_stock_one(tmp_path):
     model, inputs = tiny_model("llama", num_hidden_layers=4), tiny_inputs("llama")
     report = compress(model, family_batches("llama"), keep=0.4, portable=True)
@@ -348,6 +363,7 @@ def test_a_portable_model_is_a_stock_one(tmp_path):
     torch.testing.assert_close(output(stock, inputs), output(model, inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "config"),
     [
@@ -364,6 +380,7 @@ def test_a_portable_model_changes_only_what_its_config_controls(family, config, 
     )
 
 
+@pytest.mark.slow
 def test_autocast_around_the_call_changes_nothing():
     plain, cast, inputs = tiny_model("bert"), tiny_model("bert"), tiny_inputs("bert")
     compress(plain, family_batches("bert"), keep=0.5)

@@ -86,6 +86,7 @@ def test_a_measure_that_reads_no_labels_is_not_refused_for_them(metric):
     assert report.removed and "numbered differently" in str(report)
 
 
+@pytest.mark.slow
 @both
 def test_evaluation_batches_do_not_change_the_result(shrink):
     (model, batches), (other, _) = balanced(), balanced()

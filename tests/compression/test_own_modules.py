@@ -30,6 +30,7 @@ def perplexity(model, batch):
     return nn.functional.cross_entropy(logits_of(model, batch)[:, :-1].mT.double(), ids[:, 1:]).exp().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", own.BUILDERS)
 def test_half_of_the_layers_weights_go_and_the_result_is_saved_at_the_size_reported(name, tmp_path):
     model, test = own_model(name), own_batch(name, 9, size=16)
@@ -100,6 +101,7 @@ def test_heads_that_cannot_go_stop_the_search():
         hw.prune(own_model(lambda: own.Gpt(WideNorm)), batches("gpt"), keep=0.5, **QUIET)
 
 
+@pytest.mark.slow
 def test_it_can_be_distilled_and_compressed_again_and_still_loads(tmp_path):
     model, test = own_model("llama"), own_batch("llama", 9)
     hw.compress(model, batches("llama"), keep=0.7, precision="float32", distill=2, **QUIET)

@@ -63,6 +63,7 @@ def test_a_repair_that_hurts_is_left_out(monkeypatch):
     assert has_state(model, state_of(hw.remove_heads(seeded(Classifier), report.removed)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [f if f in ("bert", "llama", "t5") else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
 )
@@ -135,6 +136,7 @@ def test_pruning_again_takes_a_share_of_what_is_left():
     assert report.heads == (8, 4) and not set(report.removed) & set(hw.list_heads(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repair", [True, False])
 def test_a_larger_budget_removes_more_and_is_kept(repair):
     left = []

@@ -85,6 +85,7 @@ def test_what_a_standard_writer_wrote_is_read_back(tmp_path, name):
         assert [(example.text, example.label) for example in read] == rows, content
 
 
+@pytest.mark.slow
 def test_any_mix_of_layouts_gives_the_clean_result(tmp_path):
     draw = random.Random(0)
     titles = ["", "Reviews\n\n", "Source{0}survey\n", "Source: survey, wave 2\n", "Export{0}{0}\n"]

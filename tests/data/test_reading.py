@@ -274,6 +274,7 @@ def test_a_total_is_left_out_only_under_the_table(tmp_path):
     assert pairs(write(tmp_path, "a.csv", "text,label\nfine,5\nAverage,3\n")) == [("fine", "5"), ("Average", "3")]
 
 
+@pytest.mark.slow
 def test_a_very_wide_table_is_read_or_names_the_limit(tmp_path):
     def wide(name):
         header = [f"{name}{number}" for number in range(19_998)]
@@ -465,6 +466,7 @@ def test_only_a_few_long_lines_are_searched_for_a_header(tmp_path):
     assert len(_start(file)) == 4
 
 
+@pytest.mark.slow
 def test_a_bad_file_is_reported_before_torch_loads(tmp_path):
     path = write(tmp_path, "a.csv", "text,label\na,b,c\n")
     command = [sys.executable, "-X", "importtime", "-m", "headwise", "roles", "any", "--data", str(path)]

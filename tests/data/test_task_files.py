@@ -121,6 +121,7 @@ def test_an_answer_starts_where_the_file_says(start, form, tmp_path):
     assert batch[SOURCES][0].offsets[batch["start_positions"][0]][0] == 27
 
 
+@pytest.mark.slow
 def test_a_start_that_is_no_number_and_a_huge_context_are_refused(tmp_path):
     row = {"question": "Where?", "context": "In Lisbon.", "answers": [{"text": "Lisbon", "answer_start": "far"}]}
     with pytest.raises(ValueError, match=r"line 1: .* is not an answer"):

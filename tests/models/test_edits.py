@@ -310,6 +310,7 @@ def compiled_by_layer(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "prepare", "compile_"),
     [

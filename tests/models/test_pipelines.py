@@ -63,6 +63,7 @@ def test_heads_are_scored_by_what_the_pipeline_gives(tmp_path):
         assert scores[head] == pytest.approx(1 - (before * after).sum(1).mean().item(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [embedder, reranker])
 def test_every_function_takes_a_pipeline(make, tmp_path):
     model = make(tmp_path)

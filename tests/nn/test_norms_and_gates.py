@@ -60,6 +60,7 @@ def test_removing_heads_equals_gating_them(layer, doomed):
     assert_close(pickle.loads(pickle.dumps(layer))(x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shrink", [hw.prune, hw.compress])
 def test_a_pruned_layer_still_follows_the_formula(layer, shrink):
     with torch.no_grad():

@@ -138,6 +138,7 @@ def test_a_prompt_tuned_model_is_scored_by_its_own_loss(family, task, kind, conf
     assert min(hw.score_heads(model, [batch]).values()) > 0
 
 
+@pytest.mark.slow
 def test_a_prompt_tuned_model_has_roles_and_a_view_and_is_pruned():
     model, tokenizer = prompted("gpt2", "CAUSAL_LM", n_positions=24), tokenizer_for()
     roles = hw.find_roles(model, TEXTS, tokenizer=tokenizer)
@@ -148,6 +149,7 @@ def test_a_prompt_tuned_model_has_roles_and_a_view_and_is_pruned():
     assert (report.measure, len(hw.list_heads(model))) == ("perplexity", 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labelled", [True, False])
 def test_a_start_token_that_only_the_generation_config_has(labelled):
     model, stated = tiny_model("t5", decoder_start_token_id=None), tiny_model("t5", decoder_start_token_id=5)
@@ -159,6 +161,7 @@ def test_a_start_token_that_only_the_generation_config_has(labelled):
     assert model.config.decoder_start_token_id is None
 
 
+@pytest.mark.slow
 def test_a_module_takes_tensors_and_pairs_as_it_does_keywords():
     x, y = vectors(1)[0]["x"], torch.arange(16) % 2
     model = seeded(Classifier)

@@ -78,6 +78,7 @@ def test_with_no_references_the_originals_text_is_the_reference(speech):
     assert figure.after == pytest.approx(100 - figure.drop) == sacrebleu.corpus_chrf(texts[1], [texts[0]]).score
 
 
+@pytest.mark.slow
 def test_references_that_are_given_as_tokens(speech):
     model, _, tokenizer, batch, texts = speech
     labels = tokenizer([" ".join(text.split()[:4]) for text in texts[0]], add_special_tokens=False)["input_ids"]

@@ -4,7 +4,7 @@ from tests.viewer.browser import chromium, firefox, is_ci, new_context, why_no_b
 from tests.viewer.pages import DESKTOP, PHONE, painted
 
 
-@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.slow) for name in ("chromium", "firefox")])
 def browser(request):
     if reason := why_no_browser(request.param):
         (pytest.fail if is_ci() else pytest.skip)(reason)

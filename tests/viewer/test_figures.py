@@ -23,6 +23,7 @@ def test_each_format_takes_any_token(tmp_path, name, start):
 CONTROLS = "".join(map(chr, [*range(32), *range(127, 160), 0xD800, 0xDC80, 0xFFFE, 0xFFFF])).replace("\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["large", "tiled", "scores"])
 def test_control_characters_stay_text_in_every_format(tmp_path, kind):
     heads = [f"s\x1b[32m.0.{index}" for index in range(7 if kind == "tiled" else 1)]

@@ -74,6 +74,7 @@ def test_a_padded_batch_of_pairs_is_the_same_by_every_route(tokenizer):
         assert_shows(shown, output.attentions[1][1, 2, :6, :6].detach(), 1e-5)
 
 
+@pytest.mark.slow
 def test_labels_are_those_of_find_roles(tokenizer):
     model = tiny_model("bert", num_hidden_layers=1)
     with torch.no_grad():  # every query finds the first position
@@ -139,6 +140,7 @@ def test_a_model_that_gives_nan_is_still_shown(tokenizer):
     assert view.figure("1.0").axes[0].images[0].get_array().mask.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "roberta", "t5", "bart"])
 def test_one_position_at_most_gets_logits_and_no_hook_is_left(family, tokenizer):
     model = tiny_model(family)

@@ -165,6 +165,7 @@ def test_mistakes(family, arguments, error, message):
         hw.find_roles(tiny_model(family), **arguments)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     model, folder = tiny_model("bert"), tmp_path / "model"
     model.save_pretrained(folder)

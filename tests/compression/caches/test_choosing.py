@@ -53,6 +53,7 @@ def retriever():
     return model
 
 
+@pytest.mark.slow
 def test_the_head_that_retrieves_keeps_its_cache_and_the_report_sees_it_go():
     model, prose = retriever(), [{"input_ids": each["input_ids"] % 2} for each in batches(40)]
     options = {**SMALL, "eval_texts": 12, "eval_length": 64}
@@ -94,6 +95,7 @@ def test_the_scores_equal_the_formula(family):
         assert [found[f"{layer}.{head}"] for head in range(len(moved))] == pytest.approx(expected.tolist(), rel=2e-3)
 
 
+@pytest.mark.slow
 def test_perplexity_is_the_served_models_on_text_that_did_not_rank(monkeypatch):
     seen, outcomes_of, rank_heads = {}, judging.outcomes_of, ranking.rank_heads
     monkeypatch.setattr(judging, "outcomes_of", lambda *a: seen.update(judged=a[1]) or outcomes_of(*a))
