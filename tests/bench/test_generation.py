@@ -16,6 +16,20 @@ from tests.data.tokenizer import tokenizer_for
 from tests.tiny_models import VOCAB, tiny_inputs, tiny_model
 
 
+@pytest.mark.parametrize("has_data", [False, True])
+def test_nothing_slows_the_timed_model_by_viewing_its_weights(has_data, bench, texts, tmp_path, monkeypatch):
+    explained, time_pair = [], generation.time_pair
+
+    def spy(stock, ours, **options):
+        timing = time_pair(stock, ours, **options)
+        explained.extend(hw.explain_model(ours.__self__.model))
+        return timing
+
+    monkeypatch.setattr(generation, "time_pair", spy)
+    bench(saved(tmp_path, "llama"), "--precision", "int8", *(["--data", texts] if has_data else ["--length", 12]))
+    assert explained and not [part for part in explained if "read again" in part.reason]
+
+
 def random_texts(*shape):
     return torch.randint(3, VOCAB, shape, generator=torch.Generator().manual_seed(0))
 

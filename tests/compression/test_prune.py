@@ -266,3 +266,11 @@ def test_mistakes_are_named(options, error, words):
 def test_a_full_batch_is_timed_and_not_the_remnant():
     report = hw.prune(seeded(Classifier), vectors(1, 7, 128), keep=0.9, **QUICK)  # it fits four, and then one
     assert report.timed_shape == (4, 128, 16)
+
+
+@torch.no_grad()
+def test_an_accelerated_model_is_left_with_no_view_that_would_slow_it():
+    model = hw.accelerate(tiny_model("gpt2"))
+    hw.prune(model, family_batches("gpt2"), keep=0.8, **QUICK)
+    model(**tiny_inputs("gpt2"))
+    assert not [part for part in hw.explain_model(model) if "read again" in part.reason]

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -39,9 +40,16 @@ class Quality:
     def __init__(
         self, stock: "PreTrainedModel", batches: Iterable[Batch], tokenizer: "Tokenizer | None" = None
     ) -> None:
-        self.stock, self.tokenizer, self._given = Predictor(stock, pooling_of(stock)), tokenizer, list(batches)
+        self._model, self.tokenizer, self._given = stock, tokenizer, list(batches)
+        predictor = Predictor(stock, pooling_of(stock))
         with measuring():
-            self.batches = [self.stock.prepare(batch) for batch in self._given]
+            self.batches = [predictor.prepare(batch) for batch in self._given]
+        self.calls = [predictor.bound(stock, batch).keywords for batch in self.batches]
+
+    @cached_property
+    def stock(self) -> Predictor:
+        """Made after the timing. Its copy views the weights, which an accelerated model then reads at each call."""
+        return Predictor(self._model, pooling_of(self._model))
 
     def agreement(self, ours: nn.Module) -> Estimate | None:
         """None for a model that neither chooses nor embeds."""

@@ -98,7 +98,7 @@ class OwnData:
 
         self.notes, self.unit = made.notes, _UNITS[examples.medium or "text"]
         self.quality = Quality(model, made, tokenizer_in(processor))
-        calls = [self.quality.stock.bound(model, each).keywords for each in self.quality.batches]
+        calls = self.quality.calls
         self.batches = [{name: value for name, value in call.items() if name not in SETTINGS} for call in calls]
         count, largest = made.examples, max(len(main_input(each)) for each in made)
         where = (

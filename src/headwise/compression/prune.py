@@ -1,11 +1,13 @@
 """Remove the heads that a model needs least, and repair what is left."""
 
+import gc
 import random
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 
+from headwise.acceleration.storage import settings_of
 from headwise.compression.job import job_for
 from headwise.compression.options import Options
 from headwise.compression.report import Change, PruningReport
@@ -63,7 +65,10 @@ def prune(
         group=group,
         heads_only=True,
     )
-    return prune_with(model, batches, options)
+    report = prune_with(model, batches, options)
+    if settings_of(model) is not None:
+        gc.collect()  # the measured copies view its weights, which would be read again at each call while they live
+    return report
 
 
 def prune_with(model: nn.Module, batches: Iterable[AnyBatch], options: Options) -> PruningReport:
